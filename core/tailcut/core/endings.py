@@ -1,0 +1,43 @@
+"""The ways a request can end. An ending gives the metric label, the HTTP status and the gRPC code."""
+
+from enum import Enum
+
+import msgspec
+
+
+class Ending(Enum):
+    COMPLETED = ("completed", 200, "OK")
+    CANCELLED = ("cancelled", 499, "CANCELLED")
+    DEADLINE = ("deadline_exceeded", 504, "DEADLINE_EXCEEDED")
+    QUEUE_FULL = ("queue_full", 429, "RESOURCE_EXHAUSTED")
+    INVALID = ("invalid_request", 400, "INVALID_ARGUMENT")
+    NOT_FOUND = ("not_found", 404, "NOT_FOUND")
+    TOO_LARGE = ("too_large", 413, "RESOURCE_EXHAUSTED")
+    UNAVAILABLE = ("unavailable", 503, "UNAVAILABLE")
+    WORKER_FAILED = ("worker_failed", 502, "UNAVAILABLE")
+    INTERNAL = ("internal_error", 500, "INTERNAL")
+
+    def __init__(self, label: str, status: int, grpc_code: str) -> None:
+        self.label = label
+        self.status = status
+        self.grpc_code = grpc_code
+
+
+class RequestError(Exception):
+    """Any ending but a whole answer. `status` and `body` are set when they are a worker's own."""
+
+    def __init__(
+        self, ending: Ending, message: str, *, retry_after_s: int = 0, status: int = 0, body: bytes = b""
+    ) -> None:
+        super().__init__(message)
+        self.ending = ending
+        self.retry_after_s = retry_after_s
+        self.status = status or ending.status
+        self._body = body
+
+    @property
+    def body(self) -> bytes:
+        """The error in OpenAI's shape."""
+        kind = "invalid_request_error" if self.status < 429 else "server_error"
+        error = {"message": str(self), "type": kind, "param": None, "code": self.ending.label}
+        return self._body or msgspec.json.encode({"error": error})

@@ -1,0 +1,275 @@
+"""An HTTP/1.1 server. Each request runs as a task, which is cancelled if its client goes away."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from http.client import responses
+from typing import cast
+
+import httptools
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.errors import InputError
+
+MAX_BODY_BYTES = 64 << 20
+MAX_HEAD_BYTES = 64 << 10
+IDLE_TIMEOUT_S = 120.0
+JSON = b"content-type: application/json\r\n"
+EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
+TEXT = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes = b""
+    target: bytes = b""
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    """Names are in lower case."""
+    body: list[bytes] = field(default_factory=list)
+    """In the pieces that arrived: joining a large body would stall every other stream."""
+    size: int = 0
+    keep_alive: bool = True
+    chunked_reply: bool = True
+
+    @property
+    def path(self) -> bytes:
+        return self.target.partition(b"?")[0]
+
+    def no_route(self) -> RequestError:
+        route = (self.method + b" " + self.path[:100]).decode(errors="replace")
+        return RequestError(Ending.NOT_FOUND, f"there is no route {route}")
+
+
+Handler = Callable[[Request, "Connection"], Awaitable[None]]
+
+
+class Connection(asyncio.Protocol):
+    """One client. A handler answers with `send`, or with `start`, `write` and `end`, or by raising.
+
+    `headers` arguments are whole lines, each ending in CRLF.
+    """
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._parser = httptools.HttpRequestParser(self)
+        self._incoming = Request()
+        self._head_bytes = 0
+        self._in_head = True
+        self._pending: deque[Request] = deque()
+        self._current = Request()
+        self._refused = False
+        self._streaming = False
+        self._chunked = True
+        self.active_at = time.monotonic()
+        self.task: asyncio.Task[None] | None = None
+        self.on_backpressure: Callable[[bool], None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._send = self.transport.write
+        self._server.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._send = lambda data: None
+        del self._parser  # it refers back to this object
+        if self.task:
+            self.task.cancel()
+
+    def pause_writing(self) -> None:
+        if self.on_backpressure:
+            self.on_backpressure(True)
+
+    def resume_writing(self) -> None:
+        if self.on_backpressure:
+            self.on_backpressure(False)
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self.active_at = time.monotonic()
+        try:
+            self._parser.feed_data(data)
+            # The parser gathers an unfinished header silently, so count what it has been given.
+            self._head_bytes = self._head_bytes + len(data) if self._in_head and self._incoming.target else 0
+            if self._head_bytes > MAX_HEAD_BYTES:
+                raise self._head_too_large()
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except RequestError as error:
+            self._refuse(error)
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            malformed = RequestError(Ending.INVALID, f"malformed HTTP request: {error}")
+            self._refuse(cause if isinstance(cause, RequestError) else malformed)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers h2c with every request, and the parser then skips the body. Parse it again."""
+        request, self._incoming = self._incoming, Request()
+        if request.headers.pop(b"upgrade", None) is None:
+            self._refuse(request.no_route())
+            return
+        request.headers.pop(b"expect", None)
+        head = b"".join(b"%b: %b\r\n" % header for header in request.headers.items())
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.target, head, rest))
+
+    def _refuse(self, error: RequestError) -> None:
+        """Answers, then discards what still comes: closing now would reset the connection and lose the answer."""
+        self._refused = True
+        self._incoming = Request()
+        if self.task:
+            (self._pending[-1] if self._pending else self._current).keep_alive = False
+            return
+        self._current = Request(keep_alive=False)
+        self.fail(error)
+        self.transport.write_eof()
+        asyncio.get_running_loop().call_later(5, self.transport.close)
+
+    @staticmethod
+    def _head_too_large() -> RequestError:
+        return RequestError(
+            Ending.TOO_LARGE, f"headers are over the limit of {MAX_HEAD_BYTES} bytes", status=431
+        )
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise RequestError(Ending.TOO_LARGE, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+
+    def on_url(self, url: bytes) -> None:
+        self._incoming.target += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._in_head:
+            self._incoming.headers[name.lower()] = value
+            self._incoming.size += len(name) + len(value)
+
+    def on_headers_complete(self) -> None:
+        request, self._in_head = self._incoming, False
+        if request.size + len(request.target) > MAX_HEAD_BYTES:
+            raise self._head_too_large()
+        request.size = 0
+        request.method = self._parser.get_method()
+        request.chunked_reply = self._parser.get_http_version() == "1.1"
+        request.keep_alive = request.chunked_reply and self._parser.should_keep_alive()
+        self._check_size(int(request.headers.get(b"content-length", 0)))
+        if request.headers.get(b"expect", b"").lower() == b"100-continue" and not self.task:
+            self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, body: bytes) -> None:
+        self._incoming.body.append(body)
+        self._incoming.size += len(body)
+        self._check_size(self._incoming.size)
+
+    def on_message_complete(self) -> None:
+        self._in_head = True
+        if self._parser.should_upgrade():
+            return
+        self._pending.append(self._incoming)
+        self._incoming = Request()
+        if self.task is None:
+            self.task = asyncio.get_running_loop().create_task(self._serve())
+        elif len(self._pending) > 1:
+            self.transport.pause_reading()
+
+    async def _serve(self) -> None:
+        try:
+            while self._pending:
+                self._current = self._pending.popleft()
+                self._streaming = False
+                try:
+                    await self._server.handler(self._current, self)
+                except RequestError as error:
+                    self.fail(error)
+                except Exception:
+                    log.exception("request failed")
+                    self.fail(RequestError(Ending.INTERNAL, "internal error"))
+                self.on_backpressure = None
+                if not self._current.keep_alive or self.transport.is_closing():
+                    self.transport.close()
+                    return
+            self.transport.resume_reading()
+        finally:
+            self.task, self._current, self.active_at = None, Request(), time.monotonic()
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        if self._server.closing:
+            self._current.keep_alive = False
+        if not self._current.keep_alive:
+            headers += b"connection: close\r\n"
+        return b"HTTP/1.1 %d %b\r\n%b\r\n" % (status, responses.get(status, "").encode(), headers)
+
+    def send(self, status: int, headers: bytes, body: bytes) -> None:
+        head = self._head(status, b"%bcontent-length: %d\r\n" % (headers, len(body)))
+        if not self.transport.is_closing():
+            self._send(head if self._current.method == b"HEAD" else head + body)
+
+    def start(self, headers: bytes) -> None:
+        self._streaming, self._chunked = True, self._current.chunked_reply
+        if not self.transport.is_closing():
+            self._send(self._head(200, headers + b"transfer-encoding: chunked\r\n" * self._chunked))
+
+    def write(self, data: bytes) -> None:
+        """Sends `data`, which must not be empty."""
+        try:
+            self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        except RuntimeError:  # the transport has just closed, and `connection_lost` is on its way
+            self._send = lambda data: None
+
+    def end(self) -> None:
+        if self._chunked and not self.transport.is_closing():
+            self._send(b"0\r\n\r\n")
+
+    def fail(self, error: RequestError, headers: bytes = b"") -> None:
+        """Ends the reply with `error`: as the status if none has been sent, otherwise as a last event."""
+        if self._streaming:
+            self.write(b"data: %b\n\n" % error.body)
+            self.end()
+            return
+        if error.retry_after_s:
+            headers += b"retry-after: %d\r\n" % error.retry_after_s
+        self.send(error.status, JSON + headers, error.body)
+
+
+class Server:
+    def __init__(self, handler: Handler) -> None:
+        self.handler = handler
+        self.connections: set[Connection] = set()
+        self.closing = False
+
+    async def listen(self, host: str, port: int) -> int:
+        """Starts to accept connections, and returns the port, which matters when `port` is 0."""
+        loop = asyncio.get_running_loop()
+        try:
+            self._listener = await loop.create_server(lambda: Connection(self), host, port, backlog=4096)
+        except OSError as error:
+            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+        self._sweep()
+        return int(self._listener.sockets[0].getsockname()[1])
+
+    def _sweep(self) -> None:
+        idle_since = time.monotonic() - IDLE_TIMEOUT_S
+        for connection in [c for c in self.connections if c.task is None and c.active_at < idle_since]:
+            connection.transport.abort()
+        self._sweeper = asyncio.get_running_loop().call_later(IDLE_TIMEOUT_S / 4, self._sweep)
+
+    async def close(self, grace_s: float) -> None:
+        """Stops accepting, and gives running requests `grace_s` to finish and be sent."""
+        self.closing = True
+        self._listener.close()
+        self._sweeper.cancel()
+        deadline = time.monotonic() + grace_s
+        try:
+            while self.connections and time.monotonic() < deadline:
+                for connection in [c for c in self.connections if c.task is None]:
+                    connection.transport.close()
+                await asyncio.sleep(0.02)
+        finally:
+            for connection in list(self.connections):
+                connection.transport.abort()
+        await asyncio.sleep(0)

@@ -1,0 +1,34 @@
+"""The command line of a worker: the same in a pod and in a local process."""
+
+from tailcut.core.spec import Pool, Spec, seconds
+
+VLLM_IMAGE = "vllm/vllm-openai:v0.32.0"
+
+
+def worker_command(spec: Spec, pool: Pool, host: str, port: int) -> list[str]:
+    engine = spec.engine_of(pool)
+    options: dict[str, object] = {
+        "--host": host,
+        "--port": port,
+        "--max-num-seqs": spec.slots_of(pool),
+        "--max-model-len": engine.context_length,
+        # Without this, vLLM aborts running answers on SIGTERM.
+        "--shutdown-timeout": round(spec.drain_s_of(pool)),
+    }
+    if engine.type == "vllm":
+        command = ["vllm", "serve", spec.model, "--enable-per-request-metrics"]
+        options["--served-model-name"] = spec.model
+        options["--scheduling-policy"] = "priority"
+        options["--tensor-parallel-size"] = max(1, spec.gpus_of(pool))
+    else:
+        command = ["tailcut", "worker", engine.type, spec.model]
+    if engine.type == "sim" and engine.sim:
+        options["--profile"] = engine.sim.profile
+        options["--tokens-per-second"] = engine.sim.tokens_per_second
+        options["--kv-tokens"] = engine.sim.kv_tokens
+        options["--startup-seconds"] = engine.sim.startup and seconds(engine.sim.startup)
+        options["--prompts"] = engine.sim.prompts
+    for flag, value in options.items():
+        if value is not None:
+            command += [flag, str(value)]
+    return command + (engine.args or [])

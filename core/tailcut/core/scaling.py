@@ -1,0 +1,276 @@
+"""How many replicas each pool should have, and why. No I/O and no clock: the simulator runs it as it is.
+
+    need = (demand + what a rising trend adds during one start + backlog to drain) * (1 + headroom)
+
+Demand says how much. The p95 can only say "more", so it steers the headroom. Pools lend to each other, so
+the sum of their needs is rounded up, not each of them: needs of 0.3, 1.4 and 2.2 take four replicas, not six.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tailcut.core.demand import History, Startup
+from tailcut.core.spec import Objective, Pool, Spec, seconds
+from tailcut.core.stats import Window, in_words
+
+PRESETS = {
+    "autocomplete": ("first_token", 0.3),
+    "voice": ("first_token", 0.5),
+    "chat": ("first_token", 1.0),
+    "search": ("total", 3.0),
+    "batch": ("queue_wait", 60.0),
+}
+_MEASURE_NAMES = {"queue_wait": "queue-wait", "first_token": "time-to-first-token", "total": "total-time"}
+
+HEADROOM_START = 0.25
+HEADROOM_MIN = 0.1
+HEADROOM_MAX = 2.0
+HEADROOM_STEP = 0.04
+HEADROOM_DECAY_PER_START = 0.02
+EXTRA_SHARE = 0.12
+"""The most that trend and backlog add to demand. More would be bought for minutes and be idle on arrival."""
+DRAIN_STARTS = 3
+"""A backlog is spread over this many start times."""
+
+
+def target_of(objective: Objective) -> tuple[str, float]:
+    """What is measured, and the seconds that its p95 should stay under."""
+    if objective.preset:
+        return PRESETS[objective.preset]
+    return "queue_wait", seconds(objective.queue_wait_p95 or "250ms")
+
+
+@dataclass(frozen=True)
+class Count:
+    replicas: int
+    ready: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    replicas: int
+    reason: str | None
+    """Set when `replicas` has just changed."""
+    demand: float | None
+    headroom: float
+    queue_wait_p95_s: float | None
+    startup_s: float | None
+    limited_by: str | None
+
+
+class _Pool:
+    def __init__(self, wanted: int, headroom: float | None, startup_s: float | None) -> None:
+        self.wanted = wanted
+        self.headroom = HEADROOM_START if headroom is None else headroom
+        self.startup = Startup(startup_s)
+        self.history = History()
+        self.usable_slots = math.inf
+        """Fewer than it has, when a fuller batch misses the objective on time per token."""
+        self.demand = self.need = 0.0
+        self.steered_at = self.short_at = -math.inf
+        self.last_backlog = 0.0
+        self.miss = ""
+        self.loading = 0
+        self.limited_by: str | None = None
+
+
+class Autoscaler:
+    def __init__(self, spec: Spec) -> None:
+        self._pools: dict[str, _Pool] = {}
+        self._needs: deque[tuple[float, dict[str, float]]] = deque()
+        self._read_at: float | None = None
+        self._watching_since: float | None = None
+        self.configure(spec)
+
+    def configure(self, spec: Spec) -> None:
+        """Takes an edited spec. Counts and all that was learned stay."""
+        self._spec = spec
+        self._specs = {pool.name: pool for pool in spec.pools}
+        self._slots = {pool.name: spec.slots_of(pool) for pool in spec.pools}
+        self._gpus = {pool.name: spec.gpus_of(pool) for pool in spec.pools}
+        self._pools = {name: pool for name, pool in self._pools.items() if name in self._specs}
+
+    def resume(self, name: str, replicas: int, headroom: float | None, startup_s: float | None) -> None:
+        """Starts a pool from what an earlier autoscaler left, unless this one already has it."""
+        self._pools.setdefault(name, _Pool(replicas, headroom, startup_s))
+
+    def decide(
+        self, now: float, counts: Mapping[str, Count], windows: Mapping[str, Window] | None
+    ) -> dict[str, Decision]:
+        """`windows` covers the time since the last call. Without it, counts only keep to the spec's limits."""
+        for name in self._specs:
+            self.resume(name, counts[name].replicas, None, None)
+        before = {name: pool.wanted for name, pool in self._pools.items()}
+        why: dict[str, str] = {}
+        for name, pool in self._pools.items():
+            pool.startup.observe(now, counts[name].replicas, counts[name].ready)
+            pool.loading = max(0, counts[name].replicas - counts[name].ready)
+        self._keep_to_limits(why)
+        span_s, self._read_at = now - (now if self._read_at is None else self._read_at), now
+        seen = windows is not None and span_s > 0 and all(name in windows for name in self._specs)
+        if windows is not None and seen:
+            ready = sum(counts[name].ready for name in self._specs)
+            short = ready < sum(pool.need for pool in self._pools.values()) or any(
+                p.loading for p in self._pools.values()
+            )
+            for name, pool in self._pools.items():
+                self._assess(self._specs[name], pool, now, span_s, windows[name], short)
+            self._grow(why)
+            self._shrink(now, why)
+        else:
+            self._watching_since = None
+        if self._spec.scaling.mode == "auto":
+            for name, pool in self._pools.items():
+                pool.startup.observe(now, pool.wanted, counts[name].ready)
+        return {name: self._decision(name, before[name], why.get(name), seen) for name in self._specs}
+
+    def _decision(self, name: str, before: int, why: str | None, seen: bool) -> Decision:
+        pool = self._pools[name]
+        loading = f", {pool.loading} loading" if pool.loading else ""
+        return Decision(
+            replicas=pool.wanted,
+            reason=f"{name} {before}→{pool.wanted}: {why}{loading}" if pool.wanted != before else None,
+            demand=pool.demand if seen else None,
+            headroom=pool.headroom,
+            queue_wait_p95_s=pool.history.p95_s("queue_wait") if seen else None,
+            startup_s=pool.startup.seconds,
+            limited_by=pool.limited_by,
+        )
+
+    def _assess(
+        self, spec: Pool, pool: _Pool, now: float, span_s: float, window: Window, short: bool
+    ) -> None:
+        # Every span follows the start time: there is no use in seeing faster than one can act.
+        start_s = min(600.0, pool.startup.expected_s(now))
+        level_s = min(90.0, max(8.0, start_s / 2))
+        recent_s = max(6.0, level_s / 3)
+        pool.history.add(now, span_s, window, recent_s, keep_s=9 * level_s)
+        pool.miss = ""
+        if short:
+            pool.short_at = now
+        self._steer_headroom(pool, now, span_s, start_s, recent_s)
+        self._steer_batch(pool, now, recent_s)
+        slots = min(self._slots[spec.name], pool.usable_slots)
+        pool.demand = pool.history.replicas(slots, now, level_s) or 0.0
+        if pool.miss:
+            pool.demand = max(pool.demand, pool.history.replicas(slots, now, recent_s) or 0.0)
+        trend = pool.history.rise_per_s(slots, now, 3 * level_s) * (start_s + level_s / 2)
+        backlog = window.backlog_slot_seconds / slots / (DRAIN_STARTS * start_s)
+        need = (pool.demand + min(trend + backlog, max(0.5, EXTRA_SHARE * pool.demand))) * (1 + pool.headroom)
+        pool.limited_by = (
+            f"maxReplicas {spec.max_replicas}" if need > spec.max_replicas <= pool.wanted else None
+        )
+        pool.need = min(need, spec.max_replicas)
+
+    def _steer_headroom(
+        self, pool: _Pool, now: float, span_s: float, start_s: float, recent_s: float
+    ) -> None:
+        measure, target_s = target_of(self._spec.objective)
+        p95_s, wait_s = pool.history.p95_s(measure) or 0.0, pool.history.p95_s("queue_wait") or 0.0
+        backlog, last_backlog = pool.history.latest.backlog_slot_seconds, pool.last_backlog
+        pool.last_backlog = backlog
+        # More replicas shorten only the queue's part of a latency.
+        if p95_s > target_s and wait_s > target_s / 10:
+            pool.miss = f"{_MEASURE_NAMES[measure]} p95 {in_words(p95_s)} over {in_words(target_s)}"
+            if backlog < last_backlog and now - pool.short_at < 2 * recent_s:
+                pool.short_at = now
+            # A miss is the headroom's only if all that was asked for was there, and an old backlog is gone.
+            if now - max(pool.short_at, pool.steered_at) >= recent_s and not pool.limited_by:
+                step = max(HEADROOM_STEP, 0.25 / max(0.5, sum(p.demand for p in self._pools.values())))
+                pool.headroom, pool.steered_at = min(HEADROOM_MAX, pool.headroom + step), now
+        elif p95_s < target_s / 2 or wait_s < target_s / 20:
+            keep = math.exp(-HEADROOM_DECAY_PER_START * span_s / start_s)
+            pool.headroom = HEADROOM_MIN + (pool.headroom - HEADROOM_MIN) * keep
+
+    def _steer_batch(self, pool: _Pool, now: float, recent_s: float) -> None:
+        objective, pace_s = self._spec.objective.time_per_output_token, pool.history.seconds_per_token()
+        if objective is None:
+            pool.usable_slots = math.inf
+        elif pace_s and pace_s > seconds(objective):
+            pool.miss = pool.miss or f"{pace_s * 1000:.1f} ms a token over {objective}"
+            # The batch that was too slow: requests spread over every pool, so it is the fleet's mean.
+            busy = sum(p.history.latest.served_slots for p in self._pools.values())
+            batch = busy / max(1, sum(p.wanted - p.loading for p in self._pools.values()))
+            if now - max(pool.short_at, pool.steered_at) >= recent_s and not pool.limited_by:
+                pool.usable_slots, pool.steered_at = max(1.0, min(pool.usable_slots, batch) * 0.95), now
+        elif pace_s and pace_s < 0.85 * seconds(objective) and now - pool.steered_at >= 4 * recent_s:
+            pool.usable_slots, pool.steered_at = pool.usable_slots * 1.05, now
+
+    def _gpus_over_budget(self, more: int = 0) -> bool:
+        used = sum(pool.wanted * self._gpus[name] for name, pool in self._pools.items())
+        return used + more > (self._spec.scaling.gpu_budget or math.inf)
+
+    def _most_spare(self, needs: Mapping[str, float], *, with_gpus: bool = False) -> str | None:
+        names = [
+            name
+            for name, pool in self._pools.items()
+            if pool.wanted > self._specs[name].min_replicas and (self._gpus[name] or not with_gpus)
+        ]
+        return max(names, key=lambda name: self._pools[name].wanted - needs.get(name, 0.0), default=None)
+
+    def _keep_to_limits(self, why: dict[str, str]) -> None:
+        for name, pool in self._pools.items():
+            low, high = self._specs[name].min_replicas, self._specs[name].max_replicas
+            if not low <= pool.wanted <= high:
+                why[name] = f"minReplicas is {low}" if pool.wanted < low else f"maxReplicas is {high}"
+                pool.wanted = min(high, max(low, pool.wanted))
+        needs = {name: pool.need for name, pool in self._pools.items()}
+        while self._gpus_over_budget() and (name_over := self._most_spare(needs, with_gpus=True)):
+            self._pools[name_over].wanted -= 1
+            why[name_over] = f"the GPU budget is {self._spec.scaling.gpu_budget}"
+
+    def _sized(self, pool: _Pool) -> str:
+        return f"demand {pool.demand:.1f} replicas with {pool.headroom:.0%} headroom"
+
+    def _grow(self, why: dict[str, str]) -> None:
+        pools = self._pools
+        needs = {name: pool.need for name, pool in pools.items()}
+        candidates = set(pools)
+        while candidates:
+            name = max(sorted(candidates), key=lambda name: needs[name] - pools[name].wanted)
+            pool, lack = pools[name], needs[name] - pools[name].wanted
+            borrowable = sum(p.wanted for p in pools.values()) >= sum(needs.values())
+            # A pool borrows what others can spare, until it lacks a whole replica and its requests suffer.
+            if lack <= 1e-9 or (
+                borrowable and not (lack >= 1 and (pool.miss or lack >= 2 or not pool.wanted))
+            ):
+                candidates.remove(name)
+            elif not self._gpus_over_budget(self._gpus[name]):
+                pool.wanted += 1
+                why[name] = pool.miss or self._sized(pool)
+            elif (donor := self._most_spare(needs, with_gpus=True)) and (
+                needs[donor] - (pools[donor].wanted - 1) < lack - max(1.0, lack / 2)
+                and self._gpus[donor] >= self._gpus[name]
+                and not any(p.loading for p in pools.values())
+            ):
+                pools[donor].wanted -= 1
+                why[donor] = f"{name} has more need of the GPU budget"
+            else:
+                pool.limited_by = f"gpuBudget {self._spec.scaling.gpu_budget}"
+                candidates.remove(name)
+
+    def _shrink(self, now: float, why: dict[str, str]) -> None:
+        """Removes what was not needed at any moment of scaleDownAfter, all of which must have been seen."""
+        after_s = seconds(self._spec.scaling.scale_down_after)
+        self._needs.append((now, {name: pool.need for name, pool in self._pools.items()}))
+        while self._needs[0][0] < now - after_s:
+            self._needs.popleft()
+        if self._watching_since is None:
+            self._watching_since = now
+        if now - self._watching_since < after_s or any(
+            pool.miss and not pool.limited_by for pool in self._pools.values()
+        ):
+            return
+        peak = max(sum(needs.values()) for _, needs in self._needs)
+        peaks = {name: max(needs.get(name, 0.0) for _, needs in self._needs) for name in self._pools}
+        while name := self._most_spare(peaks):
+            pool = self._pools[name]
+            if (
+                sum(p.wanted for p in self._pools.values()) - 1 < peak * 1.03
+                or peaks[name] - (pool.wanted - 1) >= 0.9
+            ):
+                break
+            pool.wanted -= 1
+            why[name] = f"{self._sized(pool)} for {self._spec.scaling.scale_down_after}"

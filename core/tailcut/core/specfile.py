@@ -1,0 +1,57 @@
+"""Reads an InferenceService from a YAML file, with errors that name the field."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from tailcut.core.crd import section_in
+from tailcut.core.errors import InputError
+from tailcut.core.spec import API_VERSION, DURATION, KIND, Section, Spec
+from tailcut.core.textfile import read_text
+
+
+def _nearest_field(location: tuple[int | str, ...]) -> str:
+    section: type[Section] = Spec
+    for part in location[:-1]:
+        for field in section.model_fields.values():
+            if field.alias == part:
+                section = section_in(field.annotation) or section
+    names = {str(field.alias).lower(): str(field.alias) for field in section.model_fields.values()}
+    close = difflib.get_close_matches(str(location[-1]).lower(), names, n=1)
+    return f"did you mean {names[close[0]]}?" if close else f"valid here: {', '.join(names.values())}"
+
+
+def parse_spec(data: Any) -> Spec:
+    try:
+        return Spec.model_validate(data)
+    except ValidationError as failure:
+        problems = []
+        for error in failure.errors():
+            path = "spec" + "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])
+            message = error["msg"].removeprefix("Value error, ")
+            if error["type"] == "extra_forbidden":
+                message = f"unknown field; {_nearest_field(error['loc'])}"
+            elif error.get("ctx", {}).get("pattern") == DURATION:
+                message = "must be a duration such as 250ms, 30s or 5m"
+            problems.append(f"{path}: {message}")
+        raise InputError("; ".join(problems)) from None
+
+
+def load_spec(path: Path) -> Spec:
+    """The one InferenceService in `path`, which may hold other Kubernetes objects too."""
+    try:
+        documents = list(yaml.safe_load_all(read_text(path, max_bytes=1 << 20)))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    services = [doc for doc in documents if isinstance(doc, dict) and doc.get("kind") == KIND]
+    if len(services) != 1:
+        raise InputError(f"{path} must hold one object with `kind: {KIND}`, and holds {len(services)}")
+    if services[0].get("apiVersion") != API_VERSION:
+        raise InputError(f"{path}: apiVersion must be {API_VERSION}")
+    try:
+        return parse_spec(services[0].get("spec") or {})
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,60 @@
+"""The status of an InferenceService. The API server prunes whatever is not declared here."""
+
+from typing import Literal
+
+from tailcut.core.spec import Section
+
+
+class Condition(Section):
+    type: str
+    """Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive: statistics arrive."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, in one word."""
+    message: str
+    """The cause, for people."""
+    last_transition_time: str
+    """When the status last changed."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+
+
+class PoolStatus(Section):
+    name: str
+    """Name of the pool."""
+    replicas: int
+    """Replicas asked of Kubernetes."""
+    ready_replicas: int
+    """Replicas that serve."""
+    recommended_replicas: int
+    """Replicas that the autoscaler wants."""
+    demand: float | None = None
+    """Work offered to this pool, in replicas."""
+    headroom: float | None = None
+    """Spare capacity kept on top of demand, as a fraction."""
+    queue_wait_p95: str | None = None
+    """Recent queue-wait p95, counting requests that still wait."""
+    startup_seconds: int | None = None
+    """How long a replica has been seen to take to start."""
+    reason: str | None = None
+    """The latest scaling decision, and why."""
+
+
+class Status(Section):
+    observed_generation: int | None = None
+    """The generation of the spec that the operator last acted on."""
+    conditions: list[Condition] | None = None
+    """Ready, WorkersHealthy and ScalingActive."""
+    endpoint: str | None = None
+    """Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000."""
+    replicas: str | None = None
+    """Ready and wanted replicas of each pool, in one line."""
+    queue_wait_p95: str | None = None
+    """The highest queue-wait p95 of any pool."""
+    gpus: int | None = None
+    """GPUs that the replicas ask for."""
+    cost_per_hour: str | None = None
+    """Those GPUs at scaling.gpuPricePerHour."""
+    pools: list[PoolStatus] | None = None
+    """Each pool in detail."""
