@@ -1,0 +1,101 @@
+"""Keeps the statistics that a router publishes. Like the scheduler, it is fed the time."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from tailcut.core.stats import PoolStats, observe
+from tailcut.router.ticket import Ticket
+
+_ASSUMED_SECONDS_PER_TOKEN = 0.02
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.stats = PoolStats()
+        self.waiting: dict[Ticket, float] = {}
+        self.started: dict[Ticket, float] = {}
+        self.kv_tokens = 0
+        self.settled_at = 0.0
+        self.recent_seconds = 0.0
+        self.recent_predicted = 0.0
+
+    def settle(self, now: float) -> None:
+        self.stats.slot_seconds += self.stats.running * (now - self.settled_at)
+        self.stats.kv_token_seconds += self.kv_tokens * (now - self.settled_at)
+        self.settled_at = now
+
+    def hold(self, ticket: Ticket, sign: int, now: float) -> None:
+        self.settle(now)
+        self.stats.running += sign * ticket.width
+        self.kv_tokens += sign * (ticket.prompt_tokens + ticket.predicted * ticket.width // 2)
+
+    def work_s(self, ticket: Ticket) -> float:
+        """Slot-seconds that a ticket will take, from what this pool's predictions have turned out to cost."""
+        rate = (
+            self.recent_seconds / self.recent_predicted
+            if self.recent_predicted
+            else _ASSUMED_SECONDS_PER_TOKEN
+        )
+        return rate * ticket.predicted * ticket.width
+
+
+class Ledger:
+    def __init__(self, pools: Sequence[str]) -> None:
+        self._names = pools
+        self._accounts = [_Account() for _ in pools]
+
+    def queued(self, ticket: Ticket, now: float) -> None:
+        account = self._accounts[ticket.home]
+        account.stats.requests += not ticket.admitted
+        account.waiting[ticket] = now
+
+    def _left_queue(self, account: _Account, ticket: Ticket, now: float) -> None:
+        wait_s = now - account.waiting.pop(ticket)
+        account.stats.queue_wait_seconds += wait_s
+        observe(account.stats.queue_wait, wait_s)
+
+    def refused(self, ticket: Ticket) -> None:
+        account = self._accounts[ticket.home]
+        del account.waiting[ticket]
+        account.stats.shed_slot_seconds += account.work_s(ticket)
+
+    def started(self, ticket: Ticket, now: float) -> None:
+        account = self._accounts[ticket.home]
+        self._left_queue(account, ticket, now)
+        account.started[ticket] = now
+        account.hold(ticket, 1, now)
+
+    def stopped(self, ticket: Ticket, now: float) -> None:
+        """Ends one stay in the queue or on a replica."""
+        account = self._accounts[ticket.home]
+        if ticket in account.waiting:
+            self._left_queue(account, ticket, now)
+            account.stats.shed_slot_seconds += account.work_s(ticket)
+        else:
+            del account.started[ticket]
+            account.hold(ticket, -1, now)
+
+    def completed(self, ticket: Ticket, now: float, first_token_at: float | None, tokens: int) -> None:
+        """Call before `stopped`, for a whole answer."""
+        account = self._accounts[ticket.home]
+        started = account.started[ticket]
+        account.recent_seconds = 0.98 * account.recent_seconds + now - started
+        account.recent_predicted = 0.98 * account.recent_predicted + ticket.predicted
+        observe(account.stats.total, now - ticket.arrival)
+        # An answer that is not streamed shows no first token: the end of its queue wait is all that is known.
+        observe(account.stats.first_token, (first_token_at or started) - ticket.arrival)
+        if (steps := tokens // ticket.width - 1) > 0 and not ticket.moved:
+            account.stats.decode_seconds += now - (first_token_at or started)
+            account.stats.decode_tokens += steps
+
+    def snapshot(self, now: float) -> dict[str, PoolStats]:
+        pools = {}
+        for name, account in zip(self._names, self._accounts, strict=True):
+            account.settle(now)
+            copies = {h: dict(getattr(account.stats, h)) for h in ("queue_wait", "first_token", "total")}
+            stats = pools[name] = msgspec.structs.replace(account.stats, waiting_ages={}, **copies)
+            for ticket, since in account.waiting.items():
+                observe(stats.waiting_ages, now - since)
+                stats.backlog_slot_seconds += account.work_s(ticket)
+        return pools

@@ -1,0 +1,82 @@
+"""The predictor folder. It holds data only, so opening one runs no code.
+
+manifest.json   the format's version, the names of the measures, and a checksum of each other file
+terms.npz       `weights`: for each term hash, its weight in each linear score
+median.txt.gz   LightGBM models of log(1 + output tokens), over the measures and then the scores
+p90.txt.gz
+"""
+
+import gzip
+import hashlib
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tailcut.core.errors import InputError
+from tailcut.core.textfile import read_text
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("shipped")
+_FILES = ("terms.npz", "median.txt.gz", "p90.txt.gz")
+
+
+@dataclass
+class Model:
+    measures: list[str]
+    weights: NDArray[np.float16]
+    median: bytes
+    p90: bytes
+    p90_offset: float
+    rows: int
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Manifest(_Versioned):
+    measures: list[str]
+    p90_offset: float
+    rows: int
+    sha256: dict[str, str]
+
+
+def save(model: Model, folder: Path) -> None:
+    terms = io.BytesIO()
+    np.savez_compressed(terms, weights=model.weights)
+    contents = (terms.getvalue(), gzip.compress(model.median, mtime=0), gzip.compress(model.p90, mtime=0))
+    files = dict(zip(_FILES, contents, strict=True))
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    manifest = _Manifest(FORMAT_VERSION, model.measures, model.p90_offset, model.rows, sums)
+    files["manifest.json"] = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Everything is written before anything is replaced, so that a full disk leaves the old model whole.
+        for name, data in files.items():
+            (folder / f".{name}.new").write_bytes(data)
+        for name in files:
+            (folder / f".{name}.new").replace(folder / name)
+    except OSError as error:
+        raise InputError(f"cannot write the predictor to {folder}: {error.strerror}") from None
+
+
+def load(folder: Path) -> Model:
+    try:
+        text = read_text(folder / "manifest.json", max_bytes=1 << 20)
+        if (version := msgspec.json.decode(text, type=_Versioned).version) > FORMAT_VERSION:
+            raise ValueError(f"its format version is {version}; upgrade Tailcut to read it")
+        manifest = msgspec.json.decode(text, type=_Manifest)
+        files = [(folder / name).read_bytes() for name in _FILES]
+        for name, data in zip(_FILES, files, strict=True):
+            # LightGBM's parser can crash the process on a damaged model.
+            if hashlib.sha256(data).hexdigest() != manifest.sha256.get(name):
+                raise ValueError(f"{name} is damaged: its checksum differs from the manifest's")
+        weights = np.load(io.BytesIO(files[0]), allow_pickle=False)["weights"]
+    except (OSError, ValueError, InputError) as error:
+        raise InputError(f"{folder} is not a usable predictor folder: {error}") from None
+    median, p90 = map(gzip.decompress, files[1:])
+    return Model(manifest.measures, weights, median, p90, manifest.p90_offset, manifest.rows)

@@ -1,0 +1,51 @@
+"""Predicts the median and the 90th percentile of an answer's length."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tailcut.core.errors import InputError
+from tailcut.core.prompt import Prompt
+from tailcut.router.predict import folder
+from tailcut.router.predict.booster import Booster
+from tailcut.router.predict.features import MEASURES, extract
+
+
+class Prediction(NamedTuple):
+    tokens: int
+    p90: int
+
+
+def _tokens(log_length: float, cap: int | None) -> int:
+    tokens = round(math.expm1(min(log_length, 14)))
+    return max(1, tokens if cap is None else min(tokens, cap))
+
+
+class Predictor:
+    def __init__(self, model: folder.Model) -> None:
+        self._columns = np.array([MEASURES.index(name) for name in model.measures])
+        self._weights = model.weights.astype(np.float32)
+        self._ones = np.ones(8192, np.float32)
+        row = np.zeros(len(model.measures) + model.weights.shape[1])
+        self._measures, self._scores = np.split(row, [len(model.measures)])
+        self._median, self._p90 = Booster(model.median, row), Booster(model.p90, row)
+        self._p90_offset = model.p90_offset
+
+    @classmethod
+    def load(cls, path: Path | None = None) -> Self:
+        """The shipped model, unless a folder is given."""
+        try:
+            return cls(folder.load(path or folder.SHIPPED))
+        except ValueError as error:
+            raise InputError(f"{path} is not a usable predictor folder: {error}") from None
+
+    def predict(self, prompt: Prompt) -> Prediction:
+        terms, measures = extract(prompt)
+        np.array(measures, np.float64).take(self._columns, out=self._measures, mode="clip")
+        sums = self._ones[: len(terms)].dot(self._weights.take(terms, axis=0, mode="clip"))
+        np.multiply(sums, len(terms) ** -0.5, out=self._scores)
+        median = self._median()
+        p90 = max(median, self._p90() + self._p90_offset)
+        return Prediction(_tokens(median, prompt.max_tokens), _tokens(p90, prompt.max_tokens))

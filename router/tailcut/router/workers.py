@@ -1,0 +1,166 @@
+"""Follows each known worker, and keeps it in the scheduler for as long as it is fit to serve."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tailcut.core.http.client import Origin, TransportError
+from tailcut.core.routing import RouterConfig
+from tailcut.router.dispatcher import Dispatcher
+from tailcut.router.ticket import Replica
+
+PROBE_EVERY_S = 1.0
+_PROBES_PER_S = 100
+"""Of the whole fleet: a large one is probed less often."""
+_FAILED_PROBES = 2
+_WARM_UP_TIMEOUT_S = 120.0
+_WARM_UP_WORDS = (4, 200)
+_KV_SIZE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*?kv_cache_size_tokens="(\d+)"')
+_WAITING = re.compile(rb"\nvllm:num_requests_waiting(?:\{[^\n]*\})? (\d[\d.e+-]*)")
+_KV_USED = re.compile(rb"\nvllm:kv_cache_usage_perc(?:\{[^\n]*\})? (\d[\d.e+-]*)")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    pool: str
+    zone: str = ""
+
+
+class _Card(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+
+
+@dataclass
+class Worker:
+    origin: Origin
+    pool: int
+    zone: str
+    probed: asyncio.Event
+    task: asyncio.Task[None] | None = None
+
+
+class Workers:
+    def __init__(self, config: RouterConfig, dispatcher: Dispatcher) -> None:
+        self._config = config
+        self._dispatcher = dispatcher
+        self._scheduler = dispatcher.scheduler
+        self._first_list = True
+        self.known: dict[str, Worker] = {}
+        self.models: dict[str, dict[str, Any]] = {}
+        """What /v1/models lists. Kept while there is no worker, so that a request can wait for one."""
+        if config.model:
+            self.models[config.model] = {
+                "id": config.model,
+                "object": "model",
+                "created": 0,
+                "owned_by": "tailcut",
+            }
+
+    def update(self, addresses: Iterable[Address]) -> None:
+        """Takes the whole list of workers that may be sent work."""
+        pools = {pool.name: index for index, pool in enumerate(self._config.pools)}
+        wanted = {address.url: address for address in addresses if address.pool in pools}
+        for url, worker in list(self.known.items()):
+            if url not in wanted or worker.pool != pools[wanted[url].pool]:
+                self._drop(url)
+        for url in [url for url in wanted if url not in self.known]:
+            worker = self.known[url] = Worker(
+                Origin(url), pools[wanted[url].pool], wanted[url].zone, asyncio.Event()
+            )
+            worker.task = asyncio.create_task(self._follow(url, worker, cold=not self._first_list))
+        self._first_list = False
+
+    async def probed(self, timeout_s: float = 2.0) -> None:
+        """Returns once each known worker has been tried."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                for worker in list(self.known.values()):
+                    await worker.probed.wait()
+
+    def origin(self, url: str) -> Origin:
+        return self.known[url].origin if url in self.known else Origin(url)
+
+    def any_serving(self, but: Collection[str]) -> bool:
+        return any(url not in but for url in self._scheduler.replicas)
+
+    def unreachable(self, url: str) -> None:
+        self._scheduler.remove_replica(url)
+
+    def close(self) -> None:
+        self.update([])
+
+    def _drop(self, url: str) -> None:
+        worker = self.known.pop(url)
+        assert worker.task is not None
+        worker.task.cancel()
+        worker.origin.close()
+        self._scheduler.remove_replica(url)
+
+    async def _follow(self, url: str, worker: Worker, cold: bool) -> None:
+        failures = 0
+        while True:
+            try:
+                if (status := (await worker.origin.fetch(b"/health")).status) != 200:
+                    raise TransportError(f"/health answered {status}")
+                if url not in self._scheduler.replicas:
+                    await self._bring_in(url, worker, cold)
+                await self._read_metrics(url, worker)
+                failures = 0
+            except (TransportError, ValueError) as error:
+                failures += 1
+                if failures == _FAILED_PROBES:
+                    log.warning("worker %s gets no requests: %s", url, error)
+                    self._scheduler.remove_replica(url)
+            cold = True
+            worker.probed.set()
+            self._dispatcher.dispatch()
+            await asyncio.sleep(max(PROBE_EVERY_S, len(self.known) / _PROBES_PER_S))
+
+    async def _bring_in(self, url: str, worker: Worker, cold: bool) -> None:
+        reply = await worker.origin.fetch(b"/v1/models")
+        listing = msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
+        if not listing.get("data"):
+            raise TransportError(f"/v1/models answered {reply.status} and named no model")
+        cards = msgspec.convert(listing["data"], list[_Card])
+        for words in _WARM_UP_WORDS if cold else ():
+            body = {
+                "model": cards[0].id,
+                "messages": [{"role": "user", "content": "hi " * words}],
+                "max_tokens": 4,
+            }
+            reply = await worker.origin.fetch(
+                b"/v1/chat/completions", [msgspec.json.encode(body)], _WARM_UP_TIMEOUT_S
+            )
+            if (
+                reply.status >= 500
+            ):  # a 4xx is a model with no chat template, which may well serve completions
+                raise TransportError(f"a warm-up request was answered {reply.status}")
+        self.models |= {card["id"]: card for card in listing["data"]}
+        now, pool = time.monotonic(), self._config.pools[worker.pool]
+        replica = Replica(url, worker.pool, pool.slots, worker.zone, cards[0].max_model_len)
+        replica.ramp_from = now if cold else None
+        self._scheduler.add_replica(replica, now)
+        log.info("worker %s serves pool %s", url, pool.name)
+
+    async def _read_metrics(self, url: str, worker: Worker) -> None:
+        """vLLM's figures, where the engine has them."""
+        try:
+            text = b"\n" + (await worker.origin.fetch(b"/metrics")).body
+        except TransportError:
+            text = b""
+        if replica := self._scheduler.replicas.get(url):
+            replica.kv_tokens = sum(map(int, _KV_SIZE.findall(text))) or None
+            used = [float(value) for value in _KV_USED.findall(text)]
+            waiting = round(sum(map(float, _WAITING.findall(text))))
+            self._scheduler.report(url, waiting, sum(used) / len(used) if used else None, time.monotonic())
