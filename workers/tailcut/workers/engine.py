@@ -1,0 +1,43 @@
+"""What the OpenAI server asks of an engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One choice of one request."""
+
+    prompt: Any
+    """What the engine's `prepare` made of the request."""
+    prompt_tokens: int
+    max_tokens: int
+    request: dict[str, Any]
+    emit: Callable[[str, int, str | None], None]
+    """Takes new text, the tokens so far, and the finish reason with the last. The reason may be "error"."""
+    queued_s: float | None = None
+
+
+@dataclass
+class Load:
+    running: int
+    waiting: int
+    kv_tokens: int
+    kv_used: float | None
+
+
+class Engine(Protocol):
+    fingerprint: str
+    context_tokens: int
+
+    def prepare(self, request: dict[str, Any], chat: bool) -> tuple[Any, int]:
+        """A request's one prompt in the engine's own form, and its tokens. Raises RequestError."""
+
+    def start(self, job: Job) -> None: ...
+    def abort(self, job: Job) -> None:
+        """Does nothing to a job that has ended."""
+
+    def load(self) -> Load: ...
+    def healthy(self) -> bool: ...
+    def close(self) -> None: ...

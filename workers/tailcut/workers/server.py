@@ -1,0 +1,58 @@
+"""An engine behind the OpenAI API, with the metrics that the router reads under vLLM's names."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.http.server import JSON, TEXT, Connection, Request, Server
+from tailcut.workers.answer import Answer
+from tailcut.workers.engine import Engine
+
+
+class _Routes:
+    def __init__(self, engine: Engine, model: str) -> None:
+        self._engine, self._model, self._created = engine, model, int(time.time())
+
+    async def handle(self, request: Request, client: Connection) -> None:
+        path = request.path
+        if path in (b"/v1/chat/completions", b"/v1/completions"):
+            try:
+                body = msgspec.json.decode(b"".join(request.body), type=dict)
+            except (ValueError, RecursionError) as error:
+                raise RequestError(Ending.INVALID, f"the body is not a JSON object: {error}") from None
+            if body.get("model") not in (None, "", self._model):
+                raise RequestError(Ending.NOT_FOUND, f"The model `{body['model']}` does not exist.")
+            await Answer(self._engine, self._model, body, b"chat" in path, client).send()
+        elif path == b"/health":
+            client.send(200 if self._engine.healthy() else 503, b"", b"")
+        elif path == b"/v1/models":
+            card = {"id": self._model, "object": "model", "created": self._created}
+            card |= {"owned_by": self._engine.fingerprint, "max_model_len": self._engine.context_tokens}
+            client.send(200, JSON, msgspec.json.encode({"object": "list", "data": [card]}))
+        elif path == b"/metrics":
+            load = self._engine.load()
+            text = f"vllm:num_requests_running {load.running}\nvllm:num_requests_waiting {load.waiting}\n"
+            text += f'vllm:cache_config_info{{kv_cache_size_tokens="{load.kv_tokens}"}} 1\n'
+            if load.kv_used is not None:
+                text += f"vllm:kv_cache_usage_perc {load.kv_used}\n"
+            client.send(200, TEXT, text.encode())
+        else:
+            raise request.no_route()
+
+
+@contextlib.asynccontextmanager
+async def serving(engine: Engine, model: str, host: str, port: int, drain_s: float) -> AsyncIterator[int]:
+    """Serves inside the block, which gets the port. On leaving it, running answers get `drain_s` to finish."""
+    server = Server(_Routes(engine, model).handle)
+    try:
+        port = await server.listen(host, port)
+        try:
+            yield port
+            await server.close(drain_s)
+        finally:
+            await server.close(0)
+    finally:
+        engine.close()

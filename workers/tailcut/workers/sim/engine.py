@@ -1,0 +1,104 @@
+"""Plays a batch in real time. Its text is "[simulated]" and then numbered words, so that a gap would show."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tailcut.core.prompt import Prefix, read_prompt, text_of, whole_number
+from tailcut.workers.engine import Job, Load
+from tailcut.workers.sim.batch import Batch, Sequence
+from tailcut.workers.sim.lengths import Lengths
+from tailcut.workers.sim.profile import Profile
+
+FIRST_WORD = "[simulated]"
+_DEFAULT_CONTEXT_TOKENS = 131_072
+_MAX_CATCH_UP_S = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class _Script:
+    tag: str
+    length: int
+    said: int
+    """Words of the answer that the prompt already holds, when it is being continued."""
+    blocks: Prefix
+    priority: int
+
+
+def _without_answer(request: dict[str, Any], chat: bool) -> tuple[dict[str, Any], str]:
+    if chat and request.get("continue_final_message") and len(request["messages"]) > 1:
+        return request | {"messages": request["messages"][:-1]}, text_of(
+            request["messages"][-1].get("content")
+        )
+    if not chat and isinstance(prompt := request["prompt"], str) and (at := prompt.rfind(FIRST_WORD)) >= 0:
+        return request | {"prompt": prompt[:at]}, prompt[at:]
+    return request, ""
+
+
+class SimEngine:
+    fingerprint = "tailcut-simulated"
+
+    def __init__(
+        self, profile: Profile, slots: int, lengths: Lengths, context_tokens: int | None = None
+    ) -> None:
+        self.context_tokens = context_tokens or min(_DEFAULT_CONTEXT_TOKENS, profile.kv_tokens)
+        self._profile, self._lengths = profile, lengths
+        self._batch = Batch(profile, slots)
+        self._jobs: dict[Job, tuple[Sequence, float]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def prepare(self, request: dict[str, Any], chat: bool) -> tuple[Any, int]:
+        asked, answer = _without_answer(request, chat)
+        prompt, said = read_prompt(asked, chat=chat), len(answer.split())
+        length = self.context_tokens if request.get("ignore_eos") else self._lengths.of(prompt)
+        length = max(length, said + (whole_number(request, "min_tokens", 0, self.context_tokens) or 1))
+        priority = whole_number(request, "priority", -(1 << 63), 1 << 63) or 0
+        return _Script(
+            f"{prompt.digest % 4096:03x}", length, said, prompt.prefix, priority
+        ), prompt.tokens + said
+
+    def start(self, job: Job) -> None:
+        script: _Script = job.prompt
+        length = min(job.max_tokens, script.length - script.said)
+        sequence = Sequence(job.prompt_tokens, length, job, script.blocks, script.priority)
+        self._jobs[job] = sequence, time.monotonic()
+        self._batch.add(sequence)
+        if self._timer is None:
+            self._plan(time.monotonic())
+
+    def _plan(self, start: float) -> None:
+        self._timer, now = None, time.monotonic()
+        if self._batch.plan():
+            for sequence in self._batch.admitted:
+                sequence.owner.queued_s = now - self._jobs[sequence.owner][1]
+            # From when the last step was due, not from now: a late timer must not slow the engine.
+            end = max(start, now - _MAX_CATCH_UP_S) + self._batch.duration_s(1)
+            self._timer = asyncio.get_running_loop().call_later(max(0.001, end - now), self._step, end)
+
+    def _step(self, end: float) -> None:
+        _, ended = self._batch.commit(1)
+        for sequence in [*self._batch.decoding, *ended]:
+            job, tokens = sequence.owner, self._batch.generated(sequence)
+            word = job.prompt.said + tokens - 1
+            finish = None
+            if tokens == sequence.output_tokens:
+                finish = "stop" if word + 1 == job.prompt.length else "length"
+            job.emit(f" {job.prompt.tag}.{word}" if word else FIRST_WORD, tokens, finish)
+        self._plan(end)
+
+    def abort(self, job: Job) -> None:
+        if entry := self._jobs.pop(job, None):
+            self._batch.remove(entry[0])
+
+    def load(self) -> Load:
+        batch, capacity = self._batch, self._profile.kv_tokens
+        running = len(batch.decoding) + len(batch.prefilling)
+        return Load(running, len(batch.waiting), capacity, batch.kv_tokens / capacity)
+
+    def healthy(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
