@@ -1,0 +1,64 @@
+{{- $image := include "tailcut.image" . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "tailcut.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tailcut.labels" . | nindent 4 }}
+spec:
+  # One at a time, so that two never scale the same pool. Serving does not need the operator.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "tailcut.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tailcut.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "tailcut.name" . }}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile: {type: RuntimeDefault}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ . | quote }}
+        {{- end }}
+      {{- end }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      containers:
+        - name: operator
+          image: {{ $image | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - operator
+            - {{ printf "--image=%s" $image | quote }}
+            - {{ printf "--torch-image=%s" (.Values.engineImages.torch | default (printf "%s-torch" $image)) | quote }}
+            - {{ printf "--vllm-image=%s" .Values.engineImages.vllm | quote }}
+            - --pull-policy={{ .Values.image.pullPolicy }}
+            {{- range .Values.imagePullSecrets }}
+            - {{ printf "--pull-secret=%s" . | quote }}
+            {{- end }}
+            - --namespace={{ .Values.watchNamespace }}
+            - --liveness=http://0.0.0.0:8080/healthz
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 15
+            timeoutSeconds: 5
+            failureThreshold: 4
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

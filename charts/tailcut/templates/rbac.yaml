@@ -1,0 +1,61 @@
+{{- $scope := .Values.watchNamespace }}
+{{- $kind := $scope | empty | ternary "ClusterRole" "Role" }}
+{{- $name := printf "%s-%s" (include "tailcut.name" .) .Release.Namespace }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "tailcut.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tailcut.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $name }}
+  {{- with $scope }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "tailcut.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [serving.tailcut.dev]
+    resources: [inferenceservices]
+    verbs: [get, list, watch]
+  - apiGroups: [serving.tailcut.dev]
+    resources: [inferenceservices/status]
+    verbs: [patch]
+  # What an InferenceService becomes.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: &own [get, list, watch, create, update, delete]
+  - apiGroups: [""]
+    resources: [services, serviceaccounts]
+    verbs: *own
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: *own
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [roles, rolebindings]
+    verbs: *own
+  # Routers' addresses, why a pod is stuck, and the deletion cost that picks which replica leaves.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # The operator can grant routers only what it has itself.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $name }}
+  {{- with $scope }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "tailcut.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "tailcut.name" . }}, namespace: {{ .Release.Namespace | quote }}}

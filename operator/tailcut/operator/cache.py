@@ -1,0 +1,79 @@
+"""The children and pods of every service, as last seen."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+from tailcut.core import resources
+from tailcut.core.kube import Kube
+from tailcut.core.resources import SERVICE_LABEL, Json, Resource
+
+RESYNC_S = 120
+CHILDREN = (
+    resources.DEPLOYMENTS,
+    resources.SERVICES,
+    resources.SERVICE_ACCOUNTS,
+    resources.ROLES,
+    resources.ROLE_BINDINGS,
+    resources.DISRUPTION_BUDGETS,
+)
+
+Key = tuple[str, str]
+"""A namespace, and the value of the service label."""
+
+
+def _key(body: Json) -> Key:
+    return body["metadata"]["namespace"], body["metadata"].get("labels", {}).get(SERVICE_LABEL, "")
+
+
+def _version(body: Json) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
+class Cache:
+    def __init__(self, changed: Callable[[Key], None]) -> None:
+        self._changed = changed
+        self._objects: dict[Resource, dict[Key, dict[str, Json]]] = {
+            r: {} for r in (*CHILDREN, resources.PODS)
+        }
+        self._unlisted = set(self._objects)
+        self.synced = asyncio.Event()
+
+    def of(self, resource: Resource, key: Key) -> dict[str, Json]:
+        """By name."""
+        return self._objects[resource].get(key, {})
+
+    def put(self, resource: Resource, body: Json, gone: bool = False) -> None:
+        """Also takes the reply to our own write, which the watch has yet to deliver."""
+        key, name = _key(body), body["metadata"]["name"]
+        group = self._objects[resource].setdefault(key, {})
+        if name in group and _version(group[name]) > _version(body) - (not gone):
+            return
+        body["metadata"].pop("managedFields", None)
+        if resource == resources.PODS:
+            body.pop("spec", None)
+        group[name] = body
+        if gone:
+            del group[name]
+        if not group:
+            del self._objects[resource][key]
+        self._changed(key)
+
+    def _listed(self, resource: Resource, items: list[Json]) -> None:
+        present = {(_key(body), body["metadata"]["name"]) for body in items}
+        for key, group in list(self._objects[resource].items()):
+            for name in [name for name in group if (key, name) not in present]:
+                self.put(resource, group[name], gone=True)
+        for body in items:
+            self.put(resource, body)
+        self._unlisted.discard(resource)
+        if not self._unlisted:
+            self.synced.set()
+
+    async def follow(self, kube: Kube, namespace: str) -> None:
+        async with asyncio.TaskGroup() as group:
+            for resource in self._objects:
+                listed, changed = (functools.partial(call, resource) for call in (self._listed, self.put))
+                group.create_task(
+                    kube.follow(resource.path(namespace), SERVICE_LABEL, RESYNC_S, listed, changed)
+                )

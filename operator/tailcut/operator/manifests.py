@@ -1,0 +1,146 @@
+"""Everything that an InferenceService becomes, as a pure function of it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+from tailcut.core import resources
+from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, WORKER_PORT
+from tailcut.core.resources import COMPONENT_LABEL, POOL_LABEL, SERVICE_LABEL, Json, Resource
+from tailcut.core.spec import API_VERSION, GROUP, KIND, Pool, Spec
+from tailcut.operator import names
+from tailcut.operator.pods import Images, router_template, worker_template
+
+ENGINE_HASH = f"{GROUP}/engine-hash"
+TEMPLATE = f"{GROUP}/template"
+_WARM_UP_S = 5
+
+
+@dataclass(frozen=True)
+class Owner:
+    namespace: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True)
+class Child:
+    resource: Resource
+    body: Json
+
+    @property
+    def name(self) -> str:
+        return str(self.body["metadata"]["name"])
+
+    @property
+    def pool(self) -> str | None:
+        """Set for a pool's Deployment, whose `replicas` the caller fills in."""
+        labels: dict[str, str] = self.body["metadata"]["labels"]
+        return labels.get(POOL_LABEL) if self.resource == resources.DEPLOYMENTS else None
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _labels(owner: Owner, component: str, pool: str | None = None) -> dict[str, str]:
+    labels = {SERVICE_LABEL: names.client_service(owner.name), COMPONENT_LABEL: component}
+    return labels | ({POOL_LABEL: pool} if pool else {})
+
+
+def _child(owner: Owner, resource: Resource, name: str, labels: dict[str, str], **fields: object) -> Child:
+    reference = {
+        "apiVersion": API_VERSION,
+        "kind": KIND,
+        "name": owner.name,
+        "uid": owner.uid,
+        "controller": True,
+    }
+    metadata = {
+        "name": name,
+        "namespace": owner.namespace,
+        "labels": labels | {"app.kubernetes.io/managed-by": "tailcut"},
+        "ownerReferences": [reference],
+    }
+    return Child(
+        resource, {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata} | fields
+    )
+
+
+def _service(labels: dict[str, str], ports: dict[str, int], **more: object) -> Json:
+    listed = [{"name": name, "port": port, "targetPort": name} for name, port in ports.items()]
+    return {"selector": labels, "ports": listed, **more}
+
+
+def _budget(labels: dict[str, str]) -> Json:
+    return {
+        "selector": {"matchLabels": labels},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+
+
+def _deployment(labels: dict[str, str], template: Json, *, surge: int, **more: object) -> Json:
+    strategy = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge}}
+    spec = {"selector": {"matchLabels": labels}, "template": template, "strategy": strategy}
+    return spec | {"revisionHistoryLimit": 2, **more}
+
+
+def _pool(owner: Owner, spec: Spec, pool: Pool, images: Images) -> list[Child]:
+    name, labels = names.child(owner.name, pool.name), _labels(owner, "worker", pool.name)
+    template = worker_template(spec, pool, labels, images)
+    # No surge: with no spare GPU, a pod that must start before another stops would wait for ever.
+    rollout = _deployment(labels, template, surge=0, minReadySeconds=_WARM_UP_S, progressDeadlineSeconds=3600)
+    deployment = _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout)
+    # The hash covers what the user wrote and none of our defaults, so that it outlives an operator upgrade.
+    written = [
+        part.model_dump(by_alias=True, exclude_none=True)
+        for part in (spec.engine_of(pool), spec.pod_of(pool))
+    ]
+    deployment.body["metadata"]["annotations"] = {
+        ENGINE_HASH: digest([spec.model, *written]),
+        TEMPLATE: json.dumps(template, separators=(",", ":")),
+    }
+    return [
+        deployment,
+        _child(
+            owner,
+            resources.SERVICES,
+            name,
+            labels,
+            spec=_service(labels, {"http": WORKER_PORT}, clusterIP="None"),
+        ),
+        _child(owner, resources.DISRUPTION_BUDGETS, name, labels, spec=_budget(labels)),
+    ]
+
+
+def _router(owner: Owner, spec: Spec, images: Images) -> list[Child]:
+    name, labels = names.child(owner.name, "router"), _labels(owner, "router")
+    rule = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]}
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
+    account = {"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}
+    rollout = _deployment(
+        labels, router_template(spec, name, labels, images), surge=1, replicas=spec.router.replicas
+    )
+    clients = _service(labels, {"grpc": GRPC_PORT, "http": HTTP_PORT})
+    clients["ports"][0]["appProtocol"] = "kubernetes.io/h2c"
+    admin = _service(labels, {"admin": ADMIN_PORT}, clusterIP="None", publishNotReadyAddresses=True)
+    return [
+        _child(owner, resources.SERVICE_ACCOUNTS, name, labels),
+        _child(owner, resources.ROLES, name, labels, rules=[rule]),
+        _child(owner, resources.ROLE_BINDINGS, name, labels, roleRef=role, subjects=[account]),
+        _child(
+            owner,
+            resources.SERVICES,
+            names.client_service(owner.name),
+            _labels(owner, "endpoint"),
+            spec=clients,
+        ),
+        _child(owner, resources.SERVICES, name, labels, spec=admin),
+        _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout),
+        _child(owner, resources.DISRUPTION_BUDGETS, name, labels, spec=_budget(labels)),
+    ]
+
+
+def children(owner: Owner, spec: Spec, images: Images) -> list[Child]:
+    return _router(owner, spec, images) + [c for pool in spec.pools for c in _pool(owner, spec, pool, images)]

@@ -1,0 +1,22 @@
+"""Names for what a service owns. `qwen2.5-7b` may name a resource, but not a Service."""
+
+import hashlib
+import re
+
+_ROOM_FOR_A_POOL = 17
+
+
+def _valid(name: str, length: int) -> str:
+    if len(name) <= length and re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
+        return name
+    readable = re.sub(r"^(?=\d)", "tc-", name.replace(".", "-"))[: length - 7].rstrip("-")
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+def client_service(name: str) -> str:
+    """Also the value of the label that ties children to the service."""
+    return _valid(name, 63)
+
+
+def child(name: str, part: str) -> str:
+    return f"{_valid(name, 63 - _ROOM_FOR_A_POOL)}-{part}"

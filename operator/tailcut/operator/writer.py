@@ -1,0 +1,113 @@
+"""Makes a service's children match their manifests, and writes nothing when they already do.
+
+A child is replaced whole, not patched, so that a field added by hand goes too. What others commonly and rightly
+add stays: labels, annotations, finalizers, a `kubectl rollout restart`, and a service account's pull secrets.
+"""
+
+from collections.abc import Sequence
+
+from tailcut.core import resources
+from tailcut.core.kube import Kube, KubeError
+from tailcut.core.resources import Json, Resource
+from tailcut.core.spec import GROUP, KIND
+from tailcut.operator import names
+from tailcut.operator.cache import CHILDREN, Cache
+from tailcut.operator.manifests import Child, Owner, digest
+from tailcut.operator.pods import merge
+
+_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
+
+
+class OwnerGoneError(Exception):
+    pass
+
+
+class NameTakenError(Exception):
+    pass
+
+
+def _content(body: Json) -> str:
+    parts = [body.get(key) for key in ("spec", "rules", "subjects")]
+    return digest([*parts, body["metadata"].get("labels"), body["metadata"].get("ownerReferences")])
+
+
+def replacement(wanted: Json, have: Json) -> Json:
+    metadata = {key: have["metadata"].get(key) for key in ("resourceVersion", "finalizers", "labels")}
+    notes = have["metadata"].get("annotations", {})
+    metadata["annotations"] = {key: value for key, value in notes.items() if not key.startswith(GROUP)}
+    body: Json = merge(
+        {key: have.get(key) for key in ("imagePullSecrets", "secrets")} | {"metadata": metadata}, wanted
+    )
+    body["metadata"]["ownerReferences"] = wanted["metadata"]["ownerReferences"]
+    template = have.get("spec", {}).get("template", {})
+    if restarted := template.get("metadata", {}).get("annotations", {}).get(_RESTARTED_AT):
+        body = merge(body, {"spec": {"template": {"metadata": {"annotations": {_RESTARTED_AT: restarted}}}}})
+    return body
+
+
+class Writer:
+    def __init__(self, kube: Kube, cache: Cache, owner: Owner) -> None:
+        self._kube, self._cache, self._owner = kube, cache, owner
+        self._key = owner.namespace, names.client_service(owner.name)
+        self._written: dict[tuple[Resource, str], tuple[str, str]] = {}
+        """What was last sent, and what the API server made of it."""
+
+    def _is_ours(self, body: Json) -> bool:
+        """By name, so that a service that is deleted and applied again takes over what is still there."""
+        owners = body["metadata"].get("ownerReferences", ())
+        return any(
+            (o["kind"], o["name"]) == (KIND, self._owner.name) and GROUP in o["apiVersion"] for o in owners
+        )
+
+    async def _get(self, resource: Resource, name: str) -> Json | None:
+        try:
+            return await self._kube.call("GET", resource.path(self._owner.namespace, name))
+        except KubeError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def sync(self, children: Sequence[Child]) -> None:
+        owner_checked = False
+        for child in children:
+            resource, sent = child.resource, digest(child.body)
+            have = self._cache.of(resource, self._key).get(child.name)
+            if have and self._written.get((resource, child.name)) == (sent, _content(have)):
+                continue
+            if not owner_checked:  # a missing child may be the garbage collector's doing
+                live = await self._get(resources.INFERENCE_SERVICES, self._owner.name)
+                if (
+                    not live
+                    or live["metadata"]["uid"] != self._owner.uid
+                    or "deletionTimestamp" in live["metadata"]
+                ):
+                    raise OwnerGoneError
+                owner_checked = True
+            written = await self._write(child, have or await self._get(resource, child.name))
+            self._written[resource, child.name] = sent, _content(written)
+            self._cache.put(resource, written)
+        await self._prune({(child.resource, child.name) for child in children})
+
+    async def _write(self, child: Child, have: Json | None) -> Json:
+        namespace = self._owner.namespace
+        if have is None:
+            return await self._kube.call(
+                "POST", child.resource.path(namespace), child.body, fieldValidation="Strict"
+            )
+        if not self._is_ours(have):
+            raise NameTakenError(
+                f"{child.resource.kind} {child.name} already exists and is not this service's"
+            )
+        path = child.resource.path(namespace, child.name)
+        return await self._kube.call("PUT", path, replacement(child.body, have), fieldValidation="Strict")
+
+    async def _prune(self, wanted: set[tuple[Resource, str]]) -> None:
+        for resource in CHILDREN:
+            for name, body in list(self._cache.of(resource, self._key).items()):
+                if (resource, name) not in wanted and self._is_ours(body):
+                    try:
+                        await self._kube.call("DELETE", resource.path(self._owner.namespace, name))
+                    except KubeError as error:
+                        if error.status != 404:
+                            raise
+                    self._cache.put(resource, body, gone=True)
