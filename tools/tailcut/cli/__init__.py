@@ -1,0 +1,4 @@
+"""The command line. Commands import their work late, so that each starts quickly.
+
+Private: nothing in this package is a stable interface.
+"""

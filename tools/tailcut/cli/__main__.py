@@ -1,0 +1,3 @@
+from tailcut.cli.main import main
+
+main()

@@ -1,0 +1,41 @@
+"""The `tailcut` command."""
+
+import asyncio
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tailcut.cli import predictor, processes, serve
+from tailcut.core.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(serve.app)
+app.add_typer(predictor.app, name="predictor")
+app.add_typer(processes.app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("tailcut"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Serve a language model so that short answers stop waiting behind long ones."""
+
+
+def main() -> None:
+    # Our matrices are tiny: a pool of BLAS threads would only spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="tailcut")
+    except InputError as error:
+        sys.exit(f"tailcut: {error}")
+    except asyncio.CancelledError:
+        sys.exit(130)

@@ -1,0 +1,115 @@
+"""The processes that the chart, the operator and `make` start. Hidden: they are no public interface."""
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option, Typer
+
+from tailcut.cli.predictor import usable_rows
+from tailcut.core import lifetime
+from tailcut.core.errors import require_extra
+from tailcut.core.ports import WORKER_PORT
+
+if TYPE_CHECKING:
+    from tailcut.workers.engine import Engine
+
+app = Typer()
+
+
+@app.command(hidden=True)
+def worker(
+    engine: Literal["sim", "torch"],
+    model: str,
+    host: str = "127.0.0.1",
+    port: int = WORKER_PORT,
+    max_num_seqs: Annotated[int, Option(min=1)] = 8,
+    max_model_len: int | None = None,
+    shutdown_timeout: float = 600,
+    profile: str | None = None,
+    tokens_per_second: float | None = None,
+    kv_tokens: int | None = None,
+    startup_seconds: float = 0,
+    prompts: Path | None = None,
+) -> None:
+    """Serve one engine behind the OpenAI API."""
+    from tailcut.workers.server import serving
+
+    def load() -> "Engine":
+        if engine == "torch":
+            require_extra("torch", "torch", "transformers")
+            from tailcut.workers.torch_engine import TorchEngine
+
+            return TorchEngine(model, max_num_seqs, max_model_len)
+        from tailcut.workers.sim import engine as sim
+        from tailcut.workers.sim.lengths import Lengths
+        from tailcut.workers.sim.profile import profile as timing
+
+        lengths = Lengths(usable_rows(prompts, labelled=True) if prompts else ())
+        return sim.SimEngine(
+            timing(profile, tokens_per_second, kv_tokens), max_num_seqs, lengths, max_model_len
+        )
+
+    async def serve(loaded: "Engine") -> None:
+        await asyncio.sleep(startup_seconds)
+        async with serving(loaded, model, host, port, shutdown_timeout) as bound:
+            stop = lifetime.stop_signal()
+            print(f"Ready: {loaded.fingerprint} on port {bound}", flush=True)
+            await stop.wait()
+
+    lifetime.run(serve(load()))
+
+
+@app.command(hidden=True)
+def router_pod(
+    config: Annotated[str, Option(envvar="TAILCUT_CONFIG")],
+    namespace: Annotated[str, Option(envvar="TAILCUT_NAMESPACE")],
+    service: Annotated[str, Option(envvar="TAILCUT_SERVICE")],
+    pod_ip: Annotated[str, Option(envvar="TAILCUT_POD_IP")],
+) -> None:
+    """Route for one InferenceService."""
+    from tailcut.core.routing import RouterConfig
+    from tailcut.router import inpod
+
+    lifetime.run(inpod.run(RouterConfig.model_validate_json(config), namespace, service, pod_ip))
+
+
+@app.command(hidden=True)
+def operator(
+    image: Annotated[str, Option()],
+    torch_image: Annotated[str, Option()],
+    vllm_image: str = "",
+    pull_policy: str = "IfNotPresent",
+    pull_secret: list[str] | None = None,
+    namespace: str = "",
+    liveness: str | None = None,
+) -> None:
+    """Run the operator."""
+    from tailcut.core.launch import VLLM_IMAGE
+    from tailcut.operator.app import run
+    from tailcut.operator.pods import Images
+
+    images = Images(image, torch_image, vllm_image or VLLM_IMAGE, pull_policy, tuple(pull_secret or ()))
+    lifetime.run(run(images, namespace, liveness))
+
+
+@app.command(hidden=True)
+def demo() -> None:
+    """Start a small model, ask it a few things, and stop."""
+    from tailcut.tools.demo import demo
+
+    lifetime.run(demo())
+
+
+@app.command(hidden=True)
+def generate(root: Path) -> None:
+    """Write the CRD and its reference under a checkout."""
+    from tailcut.core.crd import crd_yaml, reference_markdown
+
+    for name, text in {
+        "crds/inferenceservices.yaml": crd_yaml(),
+        "charts/tailcut/files/crd.yaml": crd_yaml(),
+        "docs/reference.md": reference_markdown(),
+    }.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)

@@ -1,0 +1,129 @@
+"""up, route and ask."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from tailcut.cli.options import AsJson, Host, PredictorFolder
+from tailcut.core import lifetime
+from tailcut.core.ports import GRPC_PORT, HTTP_PORT, url_of
+
+if TYPE_CHECKING:
+    from tailcut.router.app import Ports
+
+app = Typer()
+
+HttpPort = Annotated[int, Option(min=0, max=65535, help="Port of the OpenAI API. 0 picks a free one.")]
+GrpcPort = Annotated[int, Option(min=0, max=65535, help="Port of the gRPC API.")]
+AdminPort = Annotated[int | None, Option(min=0, max=65535, help="Port of /metrics. Default: none.")]
+LogFile = Annotated[Path | None, Option(metavar="FILE", help="Append one JSON line a request, without text.")]
+
+
+async def _until_stopped(ports: "Ports") -> None:
+    stop = lifetime.stop_signal()
+    admin = f", metrics {url_of(ports.host, ports.admin)}/metrics" if ports.admin else ""
+    print(
+        f"Ready: OpenAI {url_of(ports.host, ports.http)}/v1, gRPC {ports.host}:{ports.grpc}{admin}",
+        flush=True,
+    )
+    await stop.wait()
+    print("Finishing running requests; Ctrl-C again stops at once.", file=sys.stderr)
+
+
+@app.command()
+def up(
+    file: Annotated[
+        Path | None, Option("--file", "-f", help="An InferenceService. Default: a small model.")
+    ] = None,
+    host: Host = "127.0.0.1",
+    http_port: HttpPort = HTTP_PORT,
+    grpc_port: GrpcPort = GRPC_PORT,
+    admin_port: AdminPort = None,
+    predictor: PredictorFolder = None,
+    request_log: LogFile = None,
+) -> None:
+    """Run a whole service on this machine, and autoscale its workers."""
+    from rich.console import Console
+
+    from tailcut.router.app import Ports
+    from tailcut.router.predict.model import Predictor
+    from tailcut.router.requestlog import RequestLog
+    from tailcut.tools.up import local_spec, running
+
+    spec, ports = local_spec(file), Ports(host, http_port, grpc_port, admin_port)
+    log = RequestLog(request_log) if request_log else None
+
+    async def serve() -> None:
+        async with running(spec, ports, Predictor.load(predictor), log, Console(stderr=True)) as bound:
+            await _until_stopped(bound)
+
+    lifetime.run(serve())
+
+
+@app.command()
+def route(
+    worker: Annotated[list[str], Option(metavar="POOL=URL", help="An OpenAI-compatible server. Repeat it.")],
+    slots: Annotated[int, Option(min=1, max=4096, help="Requests that each worker runs at once.")],
+    up_to: Annotated[
+        list[str] | None,
+        Option(metavar="POOL=TOKENS", help="A pool's longest answer. Default: short=64, medium=512."),
+    ] = None,
+    policy: Annotated[str, Option(help="tailcut, round-robin or least-loaded.")] = "tailcut",
+    max_queue: Annotated[int, Option(min=0, help="Requests that may wait.")] = 1024,
+    max_delay: Annotated[str, Option(help="How far later requests may get ahead of a long one.")] = "10s",
+    rebalance: Annotated[
+        bool, Option("--rebalance", help="Move answers that outrun their prediction.")
+    ] = False,
+    host: Host = "127.0.0.1",
+    http_port: HttpPort = HTTP_PORT,
+    grpc_port: GrpcPort = GRPC_PORT,
+    admin_port: AdminPort = None,
+    predictor: PredictorFolder = None,
+    request_log: LogFile = None,
+) -> None:
+    """Run the router in front of servers that already run."""
+    from tailcut.router.app import Ports, serving
+    from tailcut.router.predict.model import Predictor
+    from tailcut.router.requestlog import RequestLog
+    from tailcut.router.service import Service
+    from tailcut.tools.route import configure
+
+    routing = {"policy": policy, "maxQueue": max_queue, "maxDelay": max_delay, "rebalance": rebalance}
+    config, addresses = configure(worker, up_to or [], slots, routing)
+
+    async def serve() -> None:
+        service = Service(config, Predictor.load(predictor), RequestLog(request_log) if request_log else None)
+        service.workers.update(addresses)
+        async with serving(service, Ports(host, http_port, grpc_port, admin_port)) as bound:
+            await _until_stopped(bound)
+
+    lifetime.run(serve())
+
+
+@app.command()
+def ask(
+    prompt: Annotated[str, Argument(help="The question, or - to read it from standard input.")],
+    address: Annotated[str, Option(help="The router's gRPC address.")] = f"127.0.0.1:{GRPC_PORT}",
+    max_tokens: Annotated[int | None, Option(min=1, max=1 << 24, help="Longest answer.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stream one answer over gRPC, then show its pool, lengths and timings."""
+    from google.protobuf.json_format import MessageToJson
+
+    from tailcut.tools import ask as client
+    from tailcut.v1 import inference_pb2 as pb
+
+    text = sys.stdin.buffer.read() if prompt == "-" else prompt.encode(errors="surrogateescape")
+    message = pb.Message(role="user", content=text.decode("utf-8-sig", errors="replace"))
+    request = pb.GenerateRequest(messages=[message], max_tokens=max_tokens)
+    reply = asyncio.run(client.ask(address, request, lambda text: as_json or print(text, end="", flush=True)))
+    if as_json:
+        print(MessageToJson(reply, preserving_proto_field_name=True))
+        return
+    stages = ", ".join(f"{name} {ms:.1f} ms" for name, ms in client.stages(reply.timings).items())
+    lengths = f"predicted {reply.predicted_tokens} tokens, got {reply.usage.completion_tokens}"
+    print(flush=True)
+    print(f"[pool {reply.pool}; {lengths}; {stages}]", file=sys.stderr)

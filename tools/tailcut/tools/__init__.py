@@ -1,0 +1,4 @@
+"""What the command line does beyond routing.
+
+Private: nothing in this package is a stable interface.
+"""

@@ -1,0 +1,41 @@
+"""Turns the flags of `tailcut route` into a router's configuration."""
+
+from collections.abc import Sequence
+
+from tailcut.core.errors import InputError
+from tailcut.core.http.client import Origin
+from tailcut.core.routing import RouterConfig
+from tailcut.core.spec import DEFAULT_POOLS
+from tailcut.core.specfile import parse_spec
+from tailcut.router.workers import Address
+
+
+def _pair(flag: str, text: str, shape: str) -> tuple[str, str]:
+    pool, _, value = text.partition("=")
+    if not (pool and value):
+        raise InputError(f"{flag} takes {shape}, not {text!r}")
+    return pool.strip().lower(), value.strip()
+
+
+def configure(
+    workers: Sequence[str], up_to: Sequence[str], slots: int, routing: dict[str, object]
+) -> tuple[RouterConfig, list[Address]]:
+    pairs = [_pair("--worker", text, "POOL=URL") for text in workers]
+    addresses = [Address(Origin(url).url, pool) for pool, url in pairs]
+    if len({address.url for address in addresses}) < len(addresses):
+        raise InputError("the same URL is given to --worker twice")
+    defaults = {pool.name: pool.up_to_tokens for pool in DEFAULT_POOLS}
+    named = dict.fromkeys(address.pool for address in addresses)
+    bounds: dict[str, int | None] = defaults if named.keys() <= defaults.keys() else dict(named)
+    for pool, tokens in (_pair("--up-to", text, "POOL=TOKENS") for text in up_to):
+        if pool not in bounds or not tokens.isdecimal():
+            raise InputError(f"--up-to takes a whole number for one of: {', '.join(bounds)}")
+        bounds[pool] = int(tokens)
+    if list(bounds.values()).count(None) != 1:
+        raise InputError(f"give --up-to POOL=TOKENS for every pool but the longest, of: {', '.join(bounds)}")
+    pools = [
+        {"name": name, "upToTokens": bounds[name]}
+        for name in sorted(bounds, key=lambda n: bounds[n] or 1 << 60)
+    ]
+    spec = parse_spec({"model": "any", "engine": {"slots": slots}, "pools": pools, "router": routing})
+    return RouterConfig.of(spec).model_copy(update={"model": None}), addresses
