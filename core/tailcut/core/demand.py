@@ -1,5 +1,6 @@
 """What the autoscaler knows about one pool: its recent demand and latency, and how long a replica takes."""
 
+import statistics
 from collections import deque
 from collections.abc import Sequence
 
@@ -41,7 +42,7 @@ class History:
         return max(0.0, by_slots, by_kv) / seen if seen else None
 
     def rise_per_s(self, slots: float, now: float, span_s: float) -> float:
-        """The lesser rise between three spans in a row. A step shows in only one of them, so it is no trend."""
+        """The lesser rise over three spans in a row. A step shows in only one, so it is no trend."""
         new, middle, old = (self.replicas(slots, now - back * span_s, span_s) for back in range(3))
         if new is None or middle is None or old is None:
             return 0.0
@@ -69,9 +70,7 @@ class Startup:
     def observe(self, now: float, replicas: int, ready: int) -> None:
         for _ in range(min(len(self._asked), ready - (ready if self._ready is None else self._ready))):
             self._seen.append(now - self._asked.popleft())
-            self.seconds = sorted(self._seen)[
-                (len(self._seen) - 1) // 2
-            ]  # one long wait for a GPU is no rule
+            self.seconds = statistics.median_low(self._seen)  # one long wait for a GPU is no rule
         self._ready = ready
         loading = max(0, replicas - ready)
         while len(self._asked) > loading:

@@ -57,7 +57,7 @@ def whole_number(request: dict[str, Any], name: str, low: int, high: int) -> int
 
 
 def text_of(content: Any) -> str:
-    """The text of a message's content, or of a prompt. An image or a token id stands as filler of its size."""
+    """The text of a message's content or a prompt. An image or a token id stands as filler of its size."""
     if isinstance(content, str):
         return content
     if content is None:

@@ -99,7 +99,7 @@ class Autoscaler:
     def decide(
         self, now: float, counts: Mapping[str, Count], windows: Mapping[str, Window] | None
     ) -> dict[str, Decision]:
-        """`windows` covers the time since the last call. Without it, counts only keep to the spec's limits."""
+        """`windows` covers the time since the last call. Without it, counts only keep to their limits."""
         for name in self._specs:
             self.resume(name, counts[name].replicas, None, None)
         before = {name: pool.wanted for name, pool in self._pools.items()}

@@ -191,7 +191,8 @@ class Router(Routing):
 
 MAX_POOLS = 8
 _ASCENDING = " && ".join(
-    f"(size(self.pools) < {i + 2} || (has(self.pools[{i}].upToTokens) && (!has(self.pools[{i + 1}].upToTokens)"
+    f"(size(self.pools) < {i + 2} || (has(self.pools[{i}].upToTokens)"
+    f" && (!has(self.pools[{i + 1}].upToTokens)"
     f" || self.pools[{i}].upToTokens < self.pools[{i + 1}].upToTokens)))"
     for i in range(MAX_POOLS - 1)
 )

@@ -25,7 +25,7 @@ class Images:
 
 
 def merge(base: Any, patch: Any) -> Any:
-    """As kubectl patches: maps merge, null deletes, lists of named things merge by name, and the rest is replaced."""
+    """As kubectl patches: maps merge, null deletes, named list items merge, and the rest is replaced."""
     if isinstance(base, dict) and isinstance(patch, dict):
         merged = base | {key: merge(base.get(key), value) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}

@@ -20,7 +20,7 @@ def ready_replicas(deployment: Json | None) -> int:
 
 
 def is_rolling(deployment: Json) -> bool:
-    """Until the old pods are gone and as many serve as did before. A pod that never had a GPU is not awaited."""
+    """Until the old pods are gone and as many serve as before. A pod that never had a GPU is not awaited."""
     if (before := _note(deployment, READY_BEFORE)) is None:
         return False
     status = deployment.get("status", {})
@@ -34,7 +34,7 @@ def is_rolling(deployment: Json) -> bool:
 def staged(
     wanted: Mapping[str, Child], existing: Mapping[str, Json], replicas: Mapping[str, int]
 ) -> dict[str, Child]:
-    """By pool. One keeps the template that it was last given until its spec has changed and its turn has come."""
+    """By pool. One keeps its last template until its spec has changed and its turn has come."""
     stale = [
         p for p, have in existing.items() if _note(have, ENGINE_HASH) != _note(wanted[p].body, ENGINE_HASH)
     ]

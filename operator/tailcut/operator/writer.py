@@ -1,7 +1,7 @@
 """Makes a service's children match their manifests, and writes nothing when they already do.
 
-A child is replaced whole, not patched, so that a field added by hand goes too. What others commonly and rightly
-add stays: labels, annotations, finalizers, a `kubectl rollout restart`, and a service account's pull secrets.
+A child is replaced whole, not patched, so that a field added by hand goes too. What others rightly add
+stays: labels, annotations, finalizers, a `kubectl rollout restart`, and a service account's pull secrets.
 """
 
 from collections.abc import Sequence

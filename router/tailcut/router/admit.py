@@ -13,9 +13,27 @@ from tailcut.core.prompt import Prompt, read_prompt, whole_number
 _USAGE = {"include_usage": True, "continuous_usage_stats": True}
 _USAGE_FIELD = b',"stream_options":%b}' % msgspec.json.encode(_USAGE)
 # With any of these, the text so far does not say all that the engine needs to go on.
-_NOT_CONTINUABLE = frozenset(
-    ["tools", "functions", "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "logprobs", "prompt_logprobs", "echo", "suffix", "best_of", "use_beam_search", "continue_final_message", "return_token_ids", "truncate_prompt_tokens", "presence_penalty", "frequency_penalty"]
-)
+_NOT_CONTINUABLE = {
+    "tools",
+    "functions",
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "logprobs",
+    "prompt_logprobs",
+    "echo",
+    "suffix",
+    "best_of",
+    "use_beam_search",
+    "continue_final_message",
+    "return_token_ids",
+    "truncate_prompt_tokens",
+    "presence_penalty",
+    "frequency_penalty",
+}
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 

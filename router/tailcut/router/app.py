@@ -26,7 +26,7 @@ class Ports:
 
 
 async def _report_health(service: Service, grpc: GrpcServer) -> None:
-    while not service.workers.models:
+    while not service.ready:
         await asyncio.sleep(0.05)
     await grpc.set_serving(True)
 

@@ -29,7 +29,7 @@ def workers_in(slices: Iterable[Json]) -> list[Address]:
 async def watch_slices(
     kube: Kube, namespace: str, service: str, update: Callable[[list[Json]], None]
 ) -> None:
-    """Calls `update` with all of a service's slices, for ever. While the API server is away, the last call stands."""
+    """Calls `update` with all of a service's slices, for ever. With no API server, the last call stands."""
     slices: dict[str, Json] = {}
 
     def listed(items: list[Json]) -> None:

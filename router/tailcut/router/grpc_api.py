@@ -134,7 +134,7 @@ class _Inference(pb_grpc.InferenceServicer):
 class GrpcServer:
     def __init__(self, service: Service) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         pb_grpc.add_InferenceServicer_to_server(_Inference(service), self._server)  # type: ignore[no-untyped-call]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(

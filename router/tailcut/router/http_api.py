@@ -47,8 +47,8 @@ class HttpApi:
             listing = {"object": "list", "data": list(self._service.workers.models.values())}
             client.send(200, JSON, msgspec.json.encode(listing))
         elif path == b"/health":
-            if not self._service.workers.models:
-                raise RequestError(Ending.UNAVAILABLE, "no worker has answered yet", retry_after_s=1)
+            if not self._service.ready:
+                raise RequestError(Ending.UNAVAILABLE, "the workers are not ready yet", retry_after_s=1)
             client.send(200, JSON, b'{"status":"ok"}')
         else:
             raise request.no_route()

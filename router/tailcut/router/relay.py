@@ -113,7 +113,8 @@ class Relay:
 
     def _sift(self, data: bytes) -> bytes:
         """Forwards what the client should see of `data`, event by event, and returns that."""
-        passed, failure = [], None
+        passed: list[bytes] = []
+        failure = None
         try:
             for event in self._framer.feed(data).split(b"\n\n"):
                 if event and (event := self._vet(event, first=bool(self._opened and not passed))):
@@ -174,9 +175,8 @@ class Relay:
     def summary(self) -> Summary:
         """As much as is known, also of an answer that was cut short."""
         summary = Summary()
-        for data in (
-            [self._whole] if self._whole else [*payloads(self._last)][-1:] + [*payloads(self._usage_event)]
-        ):
+        last = [*payloads(self._last)][-1:]
+        for data in [self._whole] if self._whole else [*last, *payloads(self._usage_event)]:
             try:
                 part = _summary.decode(data)
             except ValueError:

@@ -25,6 +25,7 @@ class Service:
         self.predictor = predictor
         self.queue_timeout_s = seconds(config.routing.queue_timeout)
         self.zone = ""
+        self.starting = False
         self.scheduler = Scheduler(config)
         self.dispatcher = Dispatcher(self.scheduler)
         self.ledger = Ledger([pool.name for pool in config.pools])
@@ -34,6 +35,10 @@ class Service:
         self._admitter = Admitter()
         self._log = log
         self._identity = os.urandom(8).hex()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.workers.models) and not self.starting
 
     async def admit(self, body: list[bytes], *, chat: bool) -> tuple[Admitted, list[bytes]]:
         request, body = await self._admitter.admit(body, chat=chat)

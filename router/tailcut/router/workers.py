@@ -34,6 +34,8 @@ class Address:
     url: str
     pool: str
     zone: str = ""
+    may_be_loading: bool = False
+    """Nobody has seen it ready, so silence at first is no fault."""
 
 
 class _Card(msgspec.Struct):
@@ -78,7 +80,7 @@ class Workers:
             worker = self.known[url] = Worker(
                 Origin(url), pools[wanted[url].pool], wanted[url].zone, asyncio.Event()
             )
-            worker.task = asyncio.create_task(self._follow(url, worker, cold=not self._first_list))
+            worker.task = asyncio.create_task(self._follow(wanted[url], worker, cold=not self._first_list))
         self._first_list = False
 
     async def probed(self, timeout_s: float = 2.0) -> None:
@@ -107,8 +109,8 @@ class Workers:
         worker.origin.close()
         self._scheduler.remove_replica(url)
 
-    async def _follow(self, url: str, worker: Worker, cold: bool) -> None:
-        failures = 0
+    async def _follow(self, address: Address, worker: Worker, cold: bool) -> None:
+        url, failures = address.url, _FAILED_PROBES * address.may_be_loading
         while True:
             try:
                 if (status := (await worker.origin.fetch(b"/health")).status) != 200:
@@ -142,14 +144,13 @@ class Workers:
             reply = await worker.origin.fetch(
                 b"/v1/chat/completions", [msgspec.json.encode(body)], _WARM_UP_TIMEOUT_S
             )
-            if (
-                reply.status >= 500
-            ):  # a 4xx is a model with no chat template, which may well serve completions
+            if reply.status >= 500:  # a 4xx is a model with no chat template, which may serve completions
                 raise TransportError(f"a warm-up request was answered {reply.status}")
         self.models |= {card["id"]: card for card in listing["data"]}
         now, pool = time.monotonic(), self._config.pools[worker.pool]
         replica = Replica(url, worker.pool, pool.slots, worker.zone, cards[0].max_model_len)
-        replica.ramp_from = now if cold else None
+        # A gradual start guards against a flood, and an idle service has none to send.
+        replica.ramp_from = now if cold and (self._scheduler.running or self._scheduler.queue) else None
         self._scheduler.add_replica(replica, now)
         log.info("worker %s serves pool %s", url, pool.name)
 

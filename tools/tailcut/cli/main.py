@@ -33,6 +33,8 @@ def _root(
 def main() -> None:
     # Our matrices are tiny: a pool of BLAS threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Our children exec at once, and gRPC's fork handlers would only log that they skip.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     try:
         app(prog_name="tailcut")
     except InputError as error:

@@ -60,7 +60,7 @@ def evaluate(
 
 @app.command()
 def predict(file: Annotated[Path, Argument(help=f"{_ROWS}.")], predictor: PredictorFolder = None) -> None:
-    """Print one JSON line a row: tokens, p90 and pool. A bad row gets a line with error, and the exit status is 1."""
+    """Print a JSON line a row: tokens, p90 and pool. A bad row gets a line with error, and exit status 1."""
     from tailcut.core.errors import InputError
     from tailcut.core.promptfile import read_rows
     from tailcut.core.routing import RouterConfig

@@ -13,7 +13,7 @@ from tailcut.core.errors import InputError
 from tailcut.core.lifetime import background
 from tailcut.core.routing import RouterConfig
 from tailcut.core.scaling import Autoscaler, Count
-from tailcut.core.spec import Spec
+from tailcut.core.spec import DEFAULT_POOLS, Spec
 from tailcut.core.specfile import load_spec
 from tailcut.core.stats import Windows
 from tailcut.router.app import Ports, serving
@@ -32,9 +32,8 @@ log = logging.getLogger(__name__)
 def local_spec(path: Path | None) -> Spec:
     """On a laptop the default engine is torch; on Kubernetes it is vllm."""
     if path is None:
-        pools = [{"name": "short", "upToTokens": 64}, {"name": "medium", "upToTokens": 512}, {"name": "long"}]
-        sized = [pool | {"minReplicas": 1, "maxReplicas": 2} for pool in pools]
-        spec = Spec.model_validate({"model": DEFAULT_MODEL, "pools": sized})
+        pools = [pool.model_copy(update={"min_replicas": 1, "max_replicas": 2}) for pool in DEFAULT_POOLS]
+        spec = Spec(model=DEFAULT_MODEL, pools=pools)
     else:
         spec = load_spec(path)
     if "type" not in spec.engine.model_fields_set:
@@ -79,7 +78,9 @@ class _Pools:
             for pool in self._spec.pools
             for p in self._fleet.scale(pool, self._counts[pool.name], in_flight)
         ]
-        self._service.workers.update(Address(process.url, process.pool) for process in self._fleet.members())
+        self._service.workers.update(
+            Address(p.url, p.pool, may_be_loading=True) for p in self._fleet.members()
+        )
         for process in leaving:  # after a pause, so that a request that is already on its way there arrives
             asyncio.get_running_loop().call_later(_SCALE_EVERY_S, self._fleet.stop, process)
         return crashes
@@ -101,7 +102,7 @@ async def running(
         console.print(f"Fetching {spec.model}", markup=False)
         _download(spec.model)
     service = Service(RouterConfig.of(spec), predictor, request_log)
-    pools = _Pools(spec, fleet, service)
+    pools, service.starting = _Pools(spec, fleet, service), True
     try:
         async with serving(service, ports) as bound:
             with console.status("") as progress:
@@ -113,6 +114,7 @@ async def running(
                         break
                     progress.update(f"Loading: {pools.serving()} of {len(fleet.members())} workers ready")
                     await asyncio.sleep(0.25)
+            service.starting = False
             async with background(pools.keep_scaling()):
                 yield bound
     finally:

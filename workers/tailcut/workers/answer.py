@@ -84,8 +84,8 @@ class Answer:
         if room < (max_tokens or 1):
             raise RequestError(
                 Ending.INVALID,
-                f"This model's maximum context length is {self._engine.context_tokens} tokens, and the request "
-                f"has {tokens} tokens of prompt and asks for {max_tokens or 1} of output.",
+                f"This model's maximum context length is {self._engine.context_tokens} tokens, and the "
+                f"request has {tokens} tokens of prompt and asks for {max_tokens or 1} of output.",
             )
         self._prompt_tokens += tokens
         for _ in range(choices):

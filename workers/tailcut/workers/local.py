@@ -93,7 +93,7 @@ class LocalFleet:
         return crashes
 
     def scale(self, pool: Pool, replicas: int, in_flight: Mapping[str, int]) -> list[Process]:
-        """Starts what is missing. Returns the emptiest of what is over, to take from the router and `stop`."""
+        """Starts what is missing. Returns the emptiest of what is over, to unroute and `stop`."""
         members = self.members(pool.name)
         if time.monotonic() - self._crashed_at.get(pool.name, -_RESTART_AFTER_S) >= _RESTART_AFTER_S:
             for _ in range(replicas - len(members)):

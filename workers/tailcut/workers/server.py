@@ -45,7 +45,7 @@ class _Routes:
 
 @contextlib.asynccontextmanager
 async def serving(engine: Engine, model: str, host: str, port: int, drain_s: float) -> AsyncIterator[int]:
-    """Serves inside the block, which gets the port. On leaving it, running answers get `drain_s` to finish."""
+    """Serves inside the block, which gets the port. After it, running answers get `drain_s` to finish."""
     server = Server(_Routes(engine, model).handle)
     try:
         port = await server.listen(host, port)

@@ -120,7 +120,7 @@ class Connection(asyncio.Protocol):
         self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.target, head, rest))
 
     def _refuse(self, error: RequestError) -> None:
-        """Answers, then discards what still comes: closing now would reset the connection and lose the answer."""
+        """Answers, then discards what still comes: closing now would reset and lose the answer."""
         self._refused = True
         self._incoming = Request()
         if self.task:

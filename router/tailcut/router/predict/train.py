@@ -33,7 +33,7 @@ def _term_matrix(terms: Sequence[NDArray[np.uint32]]) -> Any:
 
 
 def _scores(matrix: Any, lengths: Floats, folds: NDArray[np.int64]) -> tuple[Floats, Floats]:
-    """Term weights, and each row's scores from weights that did not see it, which is what the trees will meet."""
+    """Term weights, and each row's scores from weights that did not see it, as the trees will meet them."""
     rows_with = np.bincount(matrix.indices, minlength=matrix.shape[1])
     used = np.flatnonzero(rows_with > 1)
     rarity = (np.log(len(lengths) / rows_with[used]) + 1) / 5

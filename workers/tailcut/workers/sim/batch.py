@@ -1,7 +1,7 @@
 """Continuous batching as vLLM schedules it, with no clock. The sim engine and the simulator share it.
 
-A caller asks for a `plan`, lets `duration_s` pass, and then commits it. Between arrivals and endings all steps
-are alike, so one plan can stand for many steps, and a step costs the same whatever the size of the batch.
+A caller asks for a `plan`, lets `duration_s` pass, and then commits it. Between arrivals and endings all
+steps are alike, so one plan can stand for many, and a step costs the same whatever the size of the batch.
 """
 
 import heapq
