@@ -19,7 +19,7 @@ PROMPTS = {
     "question": "What is the capital of France? Answer in one word.",
     "sentiment": 'Is this review positive or negative? "The food was cold and the waiter was rude."',
     "code": "Write a Python function that checks whether a string is a palindrome.",
-    "explain": "Explain how a hash table handles collisions.",
+    "email": "Write a short email to my team announcing that the office is closed on Friday.",
     "essay": "Write a detailed essay of 2000 words on the history of lighthouses.",
 }
 

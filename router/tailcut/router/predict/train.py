@@ -62,6 +62,18 @@ def _boost(features: Floats, lengths: Floats, trees: int, **objective: object) -
     return lightgbm.train(settings | objective, lightgbm.Dataset(features, lengths), trees)
 
 
+def _upper(features: Floats, lengths: Floats, folds: NDArray[np.int64]) -> tuple[lightgbm.Booster, float]:
+    """Trees cover the rows that they were fitted on better than new ones: an offset makes up for that."""
+    misses: list[float] = []
+    for fold in range(_FOLDS):
+        held = folds == fold
+        p90 = _boost(features[~held], lengths[~held], 40, objective="quantile", alpha=0.9, learning_rate=0.2)
+        misses.extend(lengths[held] - p90.predict(features[held]))
+        if len(misses) >= 1000:
+            break
+    return p90, float(np.quantile(misses, 0.9))
+
+
 def train(prompts: Sequence[Prompt], output_tokens: Sequence[int]) -> Model:
     if len(prompts) < MIN_ROWS:
         raise InputError(f"training needs at least {MIN_ROWS} rows, and got {len(prompts)}")
@@ -71,9 +83,6 @@ def train(prompts: Sequence[Prompt], output_tokens: Sequence[int]) -> Model:
     weights, scores = _scores(_term_matrix(terms), lengths, folds)
     features = np.column_stack([np.array(measures, float), scores])
     median = _boost(features, lengths, 110, objective="huber", alpha=0.5, learning_rate=0.2)
-    # Trees cover the rows that they were fitted on better than new ones: the offset makes up the difference.
-    held = folds == 0
-    p90 = _boost(features[~held], lengths[~held], 40, objective="quantile", alpha=0.9, learning_rate=0.2)
-    offset = float(np.quantile(lengths[held] - p90.predict(features[held]), 0.9, method="higher"))
+    p90, offset = _upper(features, lengths, folds)
     texts = [booster.model_to_string().encode() for booster in (median, p90)]
     return Model(list(MEASURES), weights.astype(np.float16), texts[0], texts[1], offset, len(lengths))

@@ -1,0 +1,64 @@
+"""A client that runs in a pod. Half of its streams use gRPC and half HTTP. It prints a line an answer."""
+
+import asyncio
+import json
+import sys
+
+import aiohttp
+import grpc
+
+from tailcut.v1 import inference_pb2 as pb
+from tailcut.v1 import inference_pb2_grpc as pb_grpc
+
+asked = json.loads(sys.argv[1])
+messages = [{"role": "user", "content": asked["prompt"]}]
+headers = asked.get("headers", {})
+
+
+async def over_grpc(channel):
+    call = pb_grpc.InferenceStub(channel).Generate(
+        pb.GenerateRequest(messages=messages), metadata=list(headers.items())
+    )
+    replies = [reply async for reply in call]
+    last = replies[-1]
+    return "".join(reply.text for reply in replies), last.usage.completion_tokens, last.pool
+
+
+async def over_http(session):
+    async with session.post("/v1/chat/completions", json={"messages": messages, "stream": True}) as reply:
+        reply.raise_for_status()
+        chunks = [json.loads(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
+    assert chunks[-1]["choices"][0]["finish_reason"]
+    text = "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
+    return text, chunks[-1]["usage"]["completion_tokens"], reply.headers["x-tailcut-pool"]
+
+
+async def keep_calling(call, client, stop):
+    while True:
+        try:
+            text, tokens, pool = await call(client)
+            numbers = [word.rpartition(".")[2] for word in text.split(" ")[1:]]
+            result = {"whole": numbers == [str(n) for n in range(1, tokens)], "tokens": tokens, "pool": pool}
+            result["start"] = text[:80]
+        except Exception as error:
+            result = {"whole": False, "error": repr(error)}
+            await asyncio.sleep(0.2)
+        print(json.dumps(result))
+        if stop.done() or asked.get("once"):
+            return
+
+
+async def main():
+    host = asked["service"]
+    async with (
+        grpc.aio.insecure_channel(f"{host}:50051") as channel,
+        aiohttp.ClientSession(f"http://{host}:8000", headers=headers) as session,
+    ):
+        await asyncio.wait_for(channel.channel_ready(), 60)
+        print("calling", flush=True)
+        stop = asyncio.create_task(asyncio.to_thread(sys.stdin.readline))
+        ways = [(over_grpc, channel), (over_http, session)]
+        await asyncio.gather(*(keep_calling(*ways[n % 2], stop) for n in range(asked["streams"])))
+
+
+asyncio.run(main())

@@ -1,0 +1,61 @@
+import json
+import shutil
+
+import corpus
+import pytest
+from commands import FIXTURES, tailcut
+from stack import LONG, SHORT, chat
+
+from tailcut.core.errors import InputError
+from tailcut.core.prompt import read_prompt
+from tailcut.router.predict import folder
+from tailcut.router.predict.model import Predictor
+
+
+def test_train_eval_and_predict_on_a_few_hundred_rows(tmp_path):
+    train = corpus.write(tmp_path / "train.jsonl", corpus.rows(300))
+    held = corpus.write(tmp_path / "held.jsonl", corpus.rows(400, seed=1))
+    assert tailcut("predictor", "train", train, "--out", tmp_path / "p").returncode == 0
+    scores = json.loads(tailcut("predictor", "eval", held, "--predictor", tmp_path / "p", "--json").stdout)
+    assert scores["tau"] > 0.6
+    assert 0.8 <= scores["p90_coverage"] <= 0.97
+    lines = tailcut("predictor", "predict", held, "--predictor", tmp_path / "p").stdout.splitlines()
+    pools = dict(zip(("Label", "Summa", "Draft"), ("short", "medium", "long"), strict=True))
+    expected = [pools[row["messages"][0]["content"][:5]] for row in corpus.rows(400, seed=1)]
+    assert [json.loads(line)["pool"] for line in lines] == expected
+
+
+def test_predict_keeps_a_line_for_a_bad_row(tmp_path):
+    path = corpus.write(tmp_path / "rows.jsonl", [{"prompt": SHORT}, {"text": "?"}, chat(LONG)])
+    result = tailcut("predictor", "predict", path)
+    first, bad, last = map(json.loads, result.stdout.splitlines())
+    assert (set(first), bad["line"], last["pool"]) == ({"tokens", "p90", "pool"}, 2, "long")
+    assert (result.returncode, "line 2" in result.stderr) == (1, True)
+
+
+def test_the_shipped_model_is_small_and_holds_no_pickle():
+    files = list(folder.SHIPPED.iterdir())
+    assert sum(file.stat().st_size for file in files) < 5e6
+    assert {file.suffix for file in files} == {".json", ".gz", ".npz"}
+
+
+def test_a_version_1_folder_predicts_what_it_did_when_it_was_stored():
+    predictor = Predictor.load(FIXTURES / "predictor-v1")
+    for line in (FIXTURES / "predictor-v1.jsonl").read_text().splitlines():
+        row = json.loads(line)
+        assert predictor.predict(read_prompt(row, chat=True))[:2] == (row["tokens"], row["p90"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("median.txt.gz", b"cut", "median.txt.gz is damaged"),
+        ("manifest.json", b'{"version": 99}', "upgrade Tailcut"),
+        ("manifest.json", b"", "not a usable predictor folder"),
+    ],
+)
+def test_a_damaged_or_newer_folder_is_refused_with_the_cause(tmp_path, name, content, named):
+    copy = shutil.copytree(FIXTURES / "predictor-v1", tmp_path / "p")
+    (copy / name).write_bytes(content)
+    with pytest.raises(InputError, match=named):
+        Predictor.load(copy)

@@ -1,0 +1,15 @@
+"""Specs that break a rule, with the words that both a file reader and the API server must answer with."""
+
+BAD_SPECS = [
+    ({"pools": [{"name": "a", "minReplicas": 3, "maxReplicas": 2}]}, "minReplicas must not exceed"),
+    ({"pools": [{"name": "a", "upToTokens": 9}, {"name": "a"}]}, "names must be unique"),
+    ({"pools": [{"name": "a"}, {"name": "b"}]}, "every pool but the last needs upToTokens"),
+    (
+        {"pools": [{"name": "a", "upToTokens": 9}, {"name": "b", "upToTokens": 8}, {"name": "c"}]},
+        "in ascending order",
+    ),
+    ({"pools": [{"name": "a", "upToTokens": 9}]}, "must not have upToTokens"),
+    ({"pools": [{"name": "router"}]}, "cannot be named router"),
+    ({"objective": {"preset": "chat", "queueWaitP95": "1s"}}, "not both"),
+    ({"objective": {"queueWaitP95": "0ms"}}, "longer than zero"),
+]
