@@ -3,7 +3,7 @@ BIN := .venv/bin
 DATA ?= ../shared/data
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint e2e generate predictor install
+.PHONY: demo test lint bench e2e generate predictor install
 
 demo: .venv/.torch
 	$(BIN)/tailcut demo
@@ -16,6 +16,10 @@ lint: .venv/.dev .venv/.torch
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# PROMPTS is a prompt file with output_tokens; TRACES is a folder with the Azure and Mooncake traces.
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ONLY) $(if $(PROMPTS),--prompts "$(PROMPTS)") $(if $(TRACES),--traces "$(TRACES)")
 
 # The cluster is named explicitly: see docs/development.md.
 e2e: .venv/.dev

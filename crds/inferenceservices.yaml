@@ -90,6 +90,33 @@ spec:
                     minimum: 16
                     type: integer
                     description: 'Longest prompt plus answer, in tokens. Default: the model''s.'
+                  batchTokens:
+                    minimum: 16
+                    type: integer
+                    description: Tokens computed in one step. More speeds up prefill; fewer shortens its stalls
+                      of running answers.
+                  prefixCaching:
+                    type: boolean
+                    description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which is
+                      on.'
+                  speculative:
+                    type: object
+                    properties:
+                      method:
+                        type: string
+                        description: A method that vLLM knows, such as ngram, eagle3 or mtp. ngram needs no second
+                          model.
+                        default: ngram
+                      model:
+                        type: string
+                        description: The draft model, for a method that has one.
+                      tokens:
+                        maximum: 16
+                        minimum: 0
+                        type: integer
+                        description: Tokens drafted in each step. 0 turns it off.
+                        default: 3
+                    description: 'Speculative decoding: faster answers at small batches, for more compute a token.'
                   gpus:
                     maximum: 64
                     minimum: 0
@@ -402,6 +429,34 @@ spec:
                           minimum: 16
                           type: integer
                           description: 'Longest prompt plus answer, in tokens. Default: the model''s.'
+                        batchTokens:
+                          minimum: 16
+                          type: integer
+                          description: Tokens computed in one step. More speeds up prefill; fewer shortens its stalls
+                            of running answers.
+                        prefixCaching:
+                          type: boolean
+                          description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which
+                            is on.'
+                        speculative:
+                          type: object
+                          properties:
+                            method:
+                              type: string
+                              description: A method that vLLM knows, such as ngram, eagle3 or mtp. ngram needs no
+                                second model.
+                              default: ngram
+                            model:
+                              type: string
+                              description: The draft model, for a method that has one.
+                            tokens:
+                              maximum: 16
+                              minimum: 0
+                              type: integer
+                              description: Tokens drafted in each step. 0 turns it off.
+                              default: 3
+                          description: 'Speculative decoding: faster answers at small batches, for more compute
+                            a token.'
                         gpus:
                           maximum: 64
                           minimum: 0

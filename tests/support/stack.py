@@ -21,7 +21,7 @@ from tailcut.v1 import inference_pb2_grpc as pb_grpc
 from tailcut.workers import server
 from tailcut.workers.sim.engine import SimEngine
 from tailcut.workers.sim.lengths import Lengths
-from tailcut.workers.sim.profile import profile
+from tailcut.workers.sim.profile import profile_of
 
 SHORT = "Answer yes or no: is the sky blue?"
 LONG = "Write a detailed essay of 2000 words on the history of lighthouses."
@@ -122,8 +122,11 @@ class Stack:
     def __init__(self, exits):
         self.exits = exits
 
-    async def sim(self, slots=2, speed=1000, context=None, model="m", **timing):
-        engine = SimEngine(profile(tokens_per_second=speed, **timing), slots, Lengths(), context)
+    async def sim(self, slots=2, speed=1000, context=None, model="m", **sim):
+        timing = profile_of(
+            parse_spec({"model": "m", "engine": {"sim": {"tokensPerSecond": speed, **sim}}}).engine
+        )
+        engine = SimEngine(timing, slots, Lengths(), context)
         port = await self.exits.enter_async_context(server.serving(engine, model, "127.0.0.1", 0, 0))
         return Sim(f"http://127.0.0.1:{port}", engine)
 

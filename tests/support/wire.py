@@ -52,7 +52,9 @@ async def test_a_stream_has_a_role_first_running_usage_a_finish_and_a_usage_chun
     assert body.endswith(b"data: [DONE]\n\n")
 
 
-@pytest.mark.parametrize(("path", "asked"), [(CHAT, chat(STORY)), ("/v1/completions", {"prompt": "Once upon a"})])
+@pytest.mark.parametrize(
+    ("path", "asked"), [(CHAT, chat(STORY)), ("/v1/completions", {"prompt": "Once upon a"})]
+)
 async def test_streamed_and_whole_answers_agree(http, path, asked):
     whole = json.loads((await post(http, asked | {"max_tokens": 3}, path))[1])
     streamed = chunks_of((await post(http, asked | {"max_tokens": 3, "stream": True}, path))[1])

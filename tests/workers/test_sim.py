@@ -8,7 +8,7 @@ from tailcut.workers.sim.batch import Batch, Sequence
 from tailcut.workers.sim.lengths import Lengths
 from tailcut.workers.sim.profile import Profile
 
-GPU = Profile(step_ms=10, token_ms=0.1, kv_ms=1, kv_tokens=100_000, gpus=1)
+GPU = Profile(step_ms=10, token_ms=0.1, prefill_ms=0.1, kv_ms=1, kv_tokens=100_000, gpus=1)
 
 
 def endings(batch, sequences, *, jump=True):
@@ -38,7 +38,7 @@ def test_a_request_waits_for_a_slot_and_not_for_the_rest_of_the_batch():
 @pytest.mark.parametrize("kv_tokens", [100_000, 3500])
 def test_jumping_over_like_steps_changes_no_time_even_when_kv_runs_out(kv_tokens):
     def times(jump):
-        gpu = Profile(10, 0.1, 1, kv_tokens, 1)
+        gpu = Profile(10, 0.1, 0.1, 1, kv_tokens, 1)
         sizes = [(3000, 40), (50, 900), (700, 1500), (20, 1), (900, 1200)]
         return endings(Batch(gpu, 3), [Sequence(*size, None) for size in sizes], jump=jump)
 

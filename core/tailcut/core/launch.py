@@ -1,5 +1,7 @@
 """The command line of a worker: the same in a pod and in a local process."""
 
+import json
+
 from tailcut.core.spec import Pool, Spec, seconds
 
 VLLM_IMAGE = "vllm/vllm-openai:v0.32.0"
@@ -19,9 +21,23 @@ def worker_command(spec: Spec, pool: Pool, host: str, port: int) -> list[str]:
         command = ["vllm", "serve", spec.model, "--enable-per-request-metrics"]
         options["--served-model-name"] = spec.model
         options["--scheduling-policy"] = "priority"
+        options["--max-num-batched-tokens"] = engine.batch_tokens
+        if engine.prefix_caching is not None:
+            command.append(
+                "--enable-prefix-caching" if engine.prefix_caching else "--no-enable-prefix-caching"
+            )
+        if (draft := engine.speculative) and draft.tokens:
+            settings = {"method": draft.method, "num_speculative_tokens": draft.tokens}
+            options["--speculative-config"] = json.dumps(
+                settings | ({"model": draft.model} if draft.model else {})
+            )
         options["--tensor-parallel-size"] = max(1, spec.gpus_of(pool))
     else:
         command = ["tailcut", "worker", engine.type, spec.model]
+    if engine.type == "sim":
+        options["--max-num-batched-tokens"] = engine.batch_tokens
+        options["--speculative-tokens"] = engine.speculative and engine.speculative.tokens
+        command += ["--no-prefix-caching"] * (engine.prefix_caching is False)
     if engine.type == "sim" and engine.sim:
         options["--profile"] = engine.sim.profile
         options["--tokens-per-second"] = engine.sim.tokens_per_second

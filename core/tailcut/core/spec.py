@@ -60,6 +60,15 @@ class Sim(Section):
     """Path of a prompt file that gives the length of each answer."""
 
 
+class Speculative(Section):
+    method: str = "ngram"
+    """A method that vLLM knows, such as ngram, eagle3 or mtp. ngram needs no second model."""
+    model: str | None = None
+    """The draft model, for a method that has one."""
+    tokens: int = Field(3, ge=0, le=16)
+    """Tokens drafted in each step. 0 turns it off."""
+
+
 class EngineSettings(Section):
     image: str | None = Field(None, min_length=1)
     """Container image. Default: vLLM's stock image for vllm, and Tailcut's for sim and torch."""
@@ -67,6 +76,12 @@ class EngineSettings(Section):
     """Requests that one replica runs at once. Default: 64 for vllm, 8 for sim and torch."""
     context_length: int | None = Field(None, ge=16)
     """Longest prompt plus answer, in tokens. Default: the model's."""
+    batch_tokens: int | None = Field(None, ge=16)
+    """Tokens computed in one step. More speeds up prefill; fewer shortens its stalls of running answers."""
+    prefix_caching: bool | None = None
+    """Whether the KV of a repeated prefix is reused. Default: the engine's, which is on."""
+    speculative: Speculative | None = None
+    """Speculative decoding: faster answers at small batches, for more compute a token."""
     gpus: int | None = Field(None, ge=0, le=64)
     """GPUs for each replica; vllm splits the model over them. Default: 1 for vllm, otherwise 0."""
     args: list[str] | None = None

@@ -40,6 +40,19 @@ def parse_spec(data: Any) -> Spec:
         raise InputError("; ".join(problems)) from None
 
 
+def _changed(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        key: _changed(base.get(key) or {}, value) if isinstance(value, dict) else value
+        for key, value in changes.items()
+        if value is not None
+    }
+
+
+def with_changes(spec: Spec, changes: dict[str, Any]) -> Spec:
+    """Maps merge, and None changes nothing."""
+    return parse_spec(_changed(spec.model_dump(by_alias=True, exclude_unset=True), changes))
+
+
 def load_spec(path: Path) -> Spec:
     """The one InferenceService in `path`, which may hold other Kubernetes objects too."""
     try:

@@ -33,6 +33,8 @@ class Dispatcher:
 
     def prefilled(self, ticket: Ticket) -> None:
         self.scheduler.prefilled(ticket)
+        if self.scheduler.queue:
+            self.dispatch()
 
     def finish(self, ticket: Ticket, tokens: int = 0) -> None:
         if self._owners.pop(ticket, None):

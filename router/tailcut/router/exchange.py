@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from tailcut.router.service import Service
 
 MAX_ATTEMPTS = 3
-_ASSUMED_PREFILL_TOKENS_PER_S = 20_000
+_ASSUMED_PREFILL_TOKENS_PER_S = 80_000
+"""For an answer that is not streamed. On the fast side, so that no engine is left idle on a guess."""
 _safe_id = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII).fullmatch
 
 
@@ -116,7 +117,9 @@ class Exchange:
                 if self._moving and self._transcript:
                     self._moving = False
                     body = [self._transcript.continuation(b"".join(body), chat=chat)]
-                    self._again(moved=True, movable=False)
+                    self._ticket = self._ticket.moved_to(
+                        len(service.config.pools) - 1, self.output_tokens or 1
+                    )
                     continue
                 avoid = (*self._ticket.avoid, self.worker)
                 unsent = isinstance(error, ConnectError)

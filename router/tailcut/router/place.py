@@ -14,13 +14,17 @@ from tailcut.router.ticket import Replica, Ticket
 SEQUENCE_COST = 600
 PREFILL_COST = 3
 """For each prompt token that has yet to be computed."""
+PREFILL_QUEUE_TOKENS = 8192
+"""Several steps' worth: a request sent behind this much prefill would only wait where it cannot be ordered."""
 HOME_MARGIN = 15_000
-"""How much more loaded the home pool may be, and still be chosen."""
+"""How much more loaded the home pool may be than an idle replica, and still be chosen."""
+MARGINS_GONE_AT = 50_000
+"""On a busy fleet any imbalance slows many answers, so the margins fade as its lightest load nears this."""
 ZONE_MARGIN = 10_000
 LONG_PROMPT_MARGIN = 150_000
 """How much more loaded another pool may be, and still take a very long prompt off the short pool."""
 BACKED_UP_COST = 10_000_000
-AFFINITY_GAIN = 6
+AFFINITY_GAIN = 30
 """The load that one cached token outweighs, beyond HOME_MARGIN."""
 AFFINITY_MIN_TOKENS = 128
 
@@ -47,7 +51,8 @@ class Placement:
         replica.room = ((replica.kv_tokens or 0) - used) / replica.kv_scale if known else math.inf
         zones = self._free[replica.pool]
         self._most_room[replica.pool] = None
-        if replica.serving and replica.in_flight < replica.limit:
+        behind = replica.queues_for_prefill and replica.prefill_tokens >= PREFILL_QUEUE_TOKENS
+        if replica.serving and replica.in_flight < replica.limit and not behind:
             zones.setdefault(replica.zone, {})[replica] = None
         elif replica in (free := zones.get(replica.zone, {})):
             del free[replica]
@@ -69,8 +74,8 @@ class Placement:
         def cost(replica: Replica) -> float:
             return (
                 replica.load
-                + HOME_MARGIN * (replica.pool != ticket.home)
-                + ZONE_MARGIN * (replica.zone != ticket.zone)
+                + fade * HOME_MARGIN * (replica.pool != ticket.home)
+                + fade * ZONE_MARGIN * (replica.zone != ticket.zone)
                 + LONG_PROMPT_MARGIN * (long_prompt and replica.pool == 0)
             )
 
@@ -89,10 +94,11 @@ class Placement:
                     ]
         if not candidates:
             return None
+        fade = max(0.01, 1 - min(map(_load, candidates)) / MARGINS_GONE_AT)
         best = min(candidates, key=cost)
         holders, tokens = self.affinity.holders(ticket.prefix)
         if holders and (saved := tokens - cached_tokens(best, ticket.prefix)) >= AFFINITY_MIN_TOKENS:
-            bound = best.load + HOME_MARGIN + AFFINITY_GAIN * saved
+            bound = best.load + fade * HOME_MARGIN + AFFINITY_GAIN * saved
             usable = [r for r in holders if r.pool in pools and r.in_flight < r.limit and r.load <= bound]
             best = min(filter(can_run, usable), key=cost, default=best)
         return best

@@ -17,13 +17,16 @@ import math
 from tailcut.core.routing import RouterConfig
 from tailcut.core.spec import seconds
 from tailcut.router.affinity import cached_tokens
-from tailcut.router.place import Placement
+from tailcut.router.place import PREFILL_QUEUE_TOKENS, Placement
 from tailcut.router.queue import Queue
 from tailcut.router.ticket import Replica, Ticket
+from tailcut.router.trust import Trust
 
 TICK_S = 0.05
 RAMP_S = 4.0
 DELAY_PER_SERVICE_SECOND = 2.0
+DELAY_PER_PROMPT_TOKEN_S = 2e-4
+"""A prefill holds up a whole batch, so it weighs more than its own time."""
 RESERVE_SHARE = 0.25
 """The most of the short pool's slots that is kept."""
 SHORT_TRAFFIC_MEMORY_S = 2.0
@@ -58,6 +61,7 @@ class Scheduler:
         """Predicted tokens of recent short arrivals, decayed to `_short_seen`."""
         self._short_seen = -math.inf
         self._turn = 0
+        self.trust = Trust()
 
     def add_replica(self, replica: Replica, now: float) -> None:
         """A replica that comes back keeps the count of what still runs on it."""
@@ -85,7 +89,11 @@ class Scheduler:
         """Takes an engine's own figures. One report of a queue may be a passing prefill; two are not."""
         if (replica := self.replicas.get(url)) is None:
             return
-        replica.queued_reports = replica.queued_reports + 1 if waiting else 0
+        prefilling = replica.prefill_tokens >= PREFILL_QUEUE_TOKENS
+        replica.queues_for_prefill |= bool(waiting and prefilling)
+        # A queue for prefill or KV needs no lower limit: placement sees those causes, and sees them end.
+        unexplained = waiting and replica.room > 0 and not prefilling
+        replica.queued_reports = replica.queued_reports + 1 if unexplained else 0
         if replica.queued_reports > 1:
             replica.engine_limit = max(1, replica.in_flight - waiting)
         elif replica.engine_limit and not waiting:
@@ -98,8 +106,12 @@ class Scheduler:
         self._set_limit(replica, now)
 
     def submit(self, ticket: Ticket, now: float) -> None:
-        service_s = ticket.predicted * self.seconds_per_token
-        ticket.due = ticket.arrival + min(self._max_delay_s, DELAY_PER_SERVICE_SECOND * service_s)
+        delay_s = DELAY_PER_SERVICE_SECOND * ticket.predicted * self.seconds_per_token
+        delay_s = (
+            self.trust.value**2 * min(self._max_delay_s, delay_s)
+            + DELAY_PER_PROMPT_TOKEN_S * ticket.prompt_tokens
+        )
+        ticket.due = ticket.arrival + min(self._max_delay_s, delay_s)
         ticket.kv_tokens = _rounded_up(ticket.prompt_tokens + ticket.predicted * ticket.width)
         if self._is_short(ticket):
             self._short_tokens = self._recent_short_tokens(now) + ticket.predicted
@@ -152,6 +164,7 @@ class Scheduler:
             self._short_running -= self._is_short(ticket)
             self._release(ticket)
             if tokens:
+                self.trust.observe(ticket.predicted, tokens // ticket.width)
                 self._served[0] = 0.99 * self._served[0] + now - ticket.started
                 self._served[1] = 0.99 * self._served[1] + tokens / ticket.width
                 self.seconds_per_token = self._served[0] / self._served[1]
@@ -190,6 +203,7 @@ class Scheduler:
         if now - self._short_seen > SHORT_TRAFFIC_MEMORY_S:
             return 0
         busy = self._recent_short_tokens(now) * self.seconds_per_token / SHORT_TRAFFIC_MEMORY_S
+        busy *= self.trust.value
         return min(math.ceil(busy) - self._short_running, int(RESERVE_SHARE * self._slots[0]))
 
     def _allowed(self, ticket: Ticket) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """A request and a replica, as the scheduler sees them."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tailcut.core.prompt import Prefix
 
@@ -24,6 +24,8 @@ class Replica:
     engine_limit: int | None = None
     """What the engine has been seen to run, while it has a queue of its own."""
     queued_reports: int = 0
+    queues_for_prefill: bool = False
+    """It has been seen with a queue of its own behind a prefill backlog."""
     in_flight: int = 0
     kv_charged: int = 0
     kv_scale: float = 1.0
@@ -65,3 +67,11 @@ class Ticket:
     waiting: bool = False
     replica: Replica | None = None
     started: float = 0.0
+
+    def moved_to(self, pool: int, tokens: int) -> "Ticket":
+        """The ticket for the rest of an answer that has given `tokens`, which is taken to be half of it."""
+        rest = replace(
+            self, home=pool, predicted=tokens, p90=2 * tokens, prompt_tokens=self.prompt_tokens + tokens
+        )
+        rest.moved, rest.movable, rest.admitted, rest.replica = True, False, True, None
+        return rest

@@ -2,29 +2,18 @@
 
 import dataclasses
 import json
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option, Typer
 
 from tailcut.cli.options import AsJson, PredictorFolder
-
-if TYPE_CHECKING:
-    from tailcut.core.promptfile import Row
+from tailcut.cli.output import usable
+from tailcut.core.promptfile import read_rows
 
 app = Typer(no_args_is_help=True, help="Train, evaluate and try the output-length predictor.")
 
 _ROWS = "JSON Lines or CSV, plain or gzip. A row has messages or prompt"
-
-
-def usable_rows(path: Path, *, labelled: bool) -> list["Row"]:
-    from tailcut.core.promptfile import read_rows
-
-    rows, bad = read_rows(path, labelled=labelled)
-    if bad:
-        print(f"tailcut: skipped in {bad}", file=sys.stderr)
-    return rows
 
 
 @app.command()
@@ -36,7 +25,7 @@ def train(
     from tailcut.router.predict import folder
     from tailcut.router.predict.train import train
 
-    rows = [row for path in files for row in usable_rows(path, labelled=True)]
+    rows = [row for path in files for row in usable(*read_rows(path, labelled=True))]
     folder.save(train([row.prompt for row in rows], [row.output_tokens or 0 for row in rows]), out)
     print(f"Trained on {len(rows)} rows; wrote {out}")
 
@@ -51,7 +40,7 @@ def evaluate(
     from tailcut.router.predict.evaluate import evaluate
     from tailcut.router.predict.model import Predictor
 
-    scores = dataclasses.asdict(evaluate(Predictor.load(predictor), usable_rows(file, labelled=True)))
+    scores = dataclasses.asdict(evaluate(Predictor.load(predictor), usable(*read_rows(file, labelled=True))))
     lines = (
         f"{name.replace('_', ' '):22}{'-' if value is None else value}" for name, value in scores.items()
     )
@@ -62,7 +51,6 @@ def evaluate(
 def predict(file: Annotated[Path, Argument(help=f"{_ROWS}.")], predictor: PredictorFolder = None) -> None:
     """Print a JSON line a row: tokens, p90 and pool. A bad row gets a line with error, and exit status 1."""
     from tailcut.core.errors import InputError
-    from tailcut.core.promptfile import read_rows
     from tailcut.core.routing import RouterConfig
     from tailcut.router.predict.model import Predictor
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option, Typer
 
-from tailcut.cli.predictor import usable_rows
+from tailcut.cli.output import usable
 from tailcut.core import lifetime
 from tailcut.core.errors import require_extra
 from tailcut.core.ports import WORKER_PORT
+from tailcut.core.promptfile import read_rows
 
 if TYPE_CHECKING:
     from tailcut.workers.engine import Engine
@@ -26,6 +27,9 @@ def worker(
     max_num_seqs: Annotated[int, Option(min=1)] = 8,
     max_model_len: int | None = None,
     shutdown_timeout: float = 600,
+    max_num_batched_tokens: int | None = None,
+    prefix_caching: bool = True,
+    speculative_tokens: int = 0,
     profile: str | None = None,
     tokens_per_second: float | None = None,
     kv_tokens: int | None = None,
@@ -33,6 +37,7 @@ def worker(
     prompts: Path | None = None,
 ) -> None:
     """Serve one engine behind the OpenAI API."""
+    from tailcut.core.specfile import parse_spec
     from tailcut.workers.server import serving
 
     def load() -> "Engine":
@@ -43,12 +48,17 @@ def worker(
             return TorchEngine(model, max_num_seqs, max_model_len)
         from tailcut.workers.sim import engine as sim
         from tailcut.workers.sim.lengths import Lengths
-        from tailcut.workers.sim.profile import profile as timing
+        from tailcut.workers.sim.profile import profile_of
 
-        lengths = Lengths(usable_rows(prompts, labelled=True) if prompts else ())
-        return sim.SimEngine(
-            timing(profile, tokens_per_second, kv_tokens), max_num_seqs, lengths, max_model_len
-        )
+        lengths = Lengths(usable(*read_rows(prompts, labelled=True)) if prompts else ())
+        settings = {
+            "batchTokens": max_num_batched_tokens,
+            "prefixCaching": prefix_caching,
+            "speculative": {"tokens": speculative_tokens},
+            "sim": {"profile": profile, "tokensPerSecond": tokens_per_second, "kvTokens": kv_tokens},
+        }
+        timing = profile_of(parse_spec({"model": "any", "engine": settings}).engine)
+        return sim.SimEngine(timing, max_num_seqs, lengths, max_model_len)
 
     async def serve(loaded: "Engine") -> None:
         await asyncio.sleep(startup_seconds)

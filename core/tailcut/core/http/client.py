@@ -184,11 +184,13 @@ class Origin:
         else:
             connection.transport.close()
 
-    async def fetch(self, path: bytes, body: Sequence[bytes] = (), timeout_s: float = 5.0) -> Whole:
+    async def fetch(
+        self, path: bytes, body: Sequence[bytes] = (), timeout_s: float = 5.0, headers: bytes = b""
+    ) -> Whole:
         reply = Whole()
         try:
             async with asyncio.timeout(timeout_s):
-                await self.request(path, reply, body)
+                await self.request(path, reply, body, headers)
         except TimeoutError:
             raise TransportError(f"no reply within {timeout_s:g} s") from None
         return reply

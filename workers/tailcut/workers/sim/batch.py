@@ -14,8 +14,6 @@ from typing import Any
 from tailcut.core.prompt import Prefix
 from tailcut.workers.sim.profile import Profile
 
-TOKEN_BUDGET = 2048
-
 
 @dataclass(slots=True, eq=False)
 class Sequence:
@@ -24,7 +22,7 @@ class Sequence:
     owner: Any
     blocks: Prefix = field(default_factory=list)
     priority: int = 0
-    group: int = 0
+    size_class: int = 0
     cached_tokens: int = 0
     generated: int = 0
     """Up to date except while it decodes: see `Batch.generated`."""
@@ -71,6 +69,7 @@ class Batch:
         self.waiting: set[Sequence] = set()
         self.prefilling: dict[Sequence, None] = {}
         self.decoding: dict[Sequence, None] = {}
+        self.decoding_by_class = [0, 0, 0]
         self.kv_tokens = 0
         self.admitted: list[Sequence] = []
         """Those that the latest plan took from the queue."""
@@ -87,6 +86,7 @@ class Batch:
         sequence.generated = self.generated(sequence)
         self.waiting.discard(sequence)
         if sequence in self.decoding or sequence in self.prefilling:
+            self.decoding_by_class[sequence.size_class] -= sequence in self.decoding
             self.decoding.pop(sequence, None)
             self.prefilling.pop(sequence, None)
             self.kv_tokens -= sequence.prompt_tokens + sequence.generated
@@ -109,7 +109,7 @@ class Batch:
 
     def _plan_prefill(self) -> None:
         self._chunks, self.admitted = [], []
-        budget = max(1, TOKEN_BUDGET - len(self.decoding))
+        budget = max(1, self._profile.batch_tokens - len(self.decoding))
         started = iter(list(self.prefilling))
         while budget > 0 and (sequence := next(started, None) or self._admit()):
             tokens = min(sequence.to_prefill, budget) if self._chunked else sequence.to_prefill
@@ -133,7 +133,8 @@ class Batch:
             sequence.cached_tokens = cached
             self.admitted.append(sequence)
         sequence.to_prefill = tokens - cached
-        self._cache.keep(sequence.blocks, self._profile.kv_tokens)
+        if self._profile.prefix_caching:
+            self._cache.keep(sequence.blocks, self._profile.kv_tokens)
         self.prefilling[sequence] = None
         self.kv_tokens += tokens
         return sequence
@@ -145,8 +146,8 @@ class Batch:
 
     def duration_s(self, steps: int) -> float:
         decoding = len(self.decoding) * self._decodes
-        tokens = decoding + sum([tokens for _, tokens in self._chunks])
-        return steps * self._profile.step_s(tokens, self.kv_tokens + decoding * (steps - 1) / 2)
+        prefill = sum([tokens for _, tokens in self._chunks])
+        return steps * self._profile.step_s(decoding, prefill, self.kv_tokens + decoding * (steps - 1) / 2)
 
     def steps_to_cover(self, span_s: float) -> int:
         """The fewest planned steps that take at least `span_s`."""
@@ -166,6 +167,7 @@ class Batch:
             if sequence in self.prefilling and not sequence.to_prefill:
                 del self.prefilling[sequence]
                 self.decoding[sequence] = None
+                self.decoding_by_class[sequence.size_class] += 1
                 self.kv_tokens += 1
                 sequence.generated, sequence.since_step = sequence.generated + 1, self._step
                 end = self._step + sequence.output_tokens - sequence.generated

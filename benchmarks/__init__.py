@@ -1,0 +1,1 @@
+"""The comparisons behind the figures in docs/. `make bench` runs them; they are not part of the package."""

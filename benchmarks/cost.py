@@ -1,0 +1,137 @@
+"""What the router itself costs, live."""
+
+import asyncio
+import random
+import statistics
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import processes
+from benchmarks.inputs import Inputs, print_table
+from tailcut.core import lifetime
+from tailcut.core.promptfile import Row
+from tailcut.core.routing import RouterConfig
+from tailcut.router.scheduler import Scheduler
+from tailcut.router.ticket import Replica, Ticket
+from tailcut.tools.traffic import load, senders
+from tailcut.tools.traffic.arrivals import poisson
+
+POOLS = ["short", "medium", "long"]
+
+
+def _exactly(tokens: int, row: Row) -> Row:
+    request = row.request | {"max_tokens": tokens, "ignore_eos": True}
+    return Row(0, request, row.prompt, tokens, None, "")
+
+
+async def cpu_ms(server: processes.Server, url: str, rows: list[Row]) -> float:
+    """For each 200-chunk answer, with about 30 streams open."""
+    async with senders.connected(url, "simulated") as send:
+        before = server.cpu_s()
+        run = await load.drive(
+            send, [_exactly(200, row) for row in rows], poisson(len(rows), 30, 0, bursts=False), 60
+        )
+    assert not run.more["errors"], run.more
+    return (server.cpu_s() - before) * 1000 / len(rows)
+
+
+async def _added_ms(direct: str, routed: str, rows: list[Row]) -> float:
+    times: tuple[list[float], list[float]] = [], []
+    async with senders.connected(direct) as straight, senders.connected(routed) as through:
+        for row in rows:
+            for send, taken in zip((straight, through), times, strict=True):
+                answer, before = senders.Answer(), time.monotonic()
+                await send(_exactly(1, row).request, answer)
+                taken.append(answer.reads[0] - before)
+    return (statistics.median(times[1]) - statistics.median(times[0])) * 1000
+
+
+async def _memory_mb(server: processes.Server, url: str, rows: list[Row]) -> float:
+    answers = [senders.Answer() for _ in range(2000)]
+    async with senders.connected(url) as send:
+        calls = [
+            asyncio.ensure_future(send(_exactly(9000, rows[n % len(rows)]).request, answer))
+            for n, answer in enumerate(answers)
+        ]
+        async with asyncio.timeout(120):
+            while min(len(answer.reads) for answer in answers) < 10:
+                await asyncio.sleep(0.5)
+        memory = server.memory_mb()
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+    return memory
+
+
+async def _longest_gap_ms(url: str, row: Row) -> float:
+    """In one stream, while another client sends 30 MB bodies."""
+    body = b'{"model": "other", "messages": [{"role": "user", "content": "%b"}]}' % (b"word " * 6_000_000)
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(
+        body
+    )
+    answer = senders.Answer()
+    async with senders.connected(url) as send:
+        stream = asyncio.ensure_future(send(_exactly(600, row).request, answer))
+        while not stream.done():
+            reader, writer = await asyncio.open_connection("127.0.0.1", int(url.rpartition(":")[2]))
+            writer.writelines([head, body])
+            assert b"404" in await reader.read()
+            writer.close()
+    return float(np.diff(answer.reads).max() * 1000)
+
+
+def _decision_us(waiting: int) -> float:
+    """One answer ends and one request arrives, on 500 replicas of 32 slots."""
+    config, rng, times = RouterConfig.default(32), random.Random(0), []
+    scheduler = Scheduler(config)
+    for number in range(500):
+        scheduler.add_replica(Replica(str(number), number % 3, 32, kv_tokens=467_000), 0)
+
+    def arrive(now: float) -> list[Ticket]:
+        tokens, prompt = (int(rng.lognormvariate(mean, 1.3)) + 1 for mean in (4.5, 5.5))
+        scheduler.submit(Ticket(now, config.home(tokens), tokens, 2 * tokens, prompt), now)
+        return scheduler.dispatch(now)
+
+    running = [ticket for _ in range(500 * 32 + waiting if waiting else 500 * 16) for ticket in arrive(0)]
+    for step in range(5000):
+        ending, now = running.pop(rng.randrange(len(running))), step / 2000
+        before = time.perf_counter()
+        scheduler.finish(ending, now, ending.predicted)
+        running += scheduler.dispatch(now) + arrive(now)
+        times.append(time.perf_counter() - before)
+    return statistics.median(times) * 1e6
+
+
+def _table(rows: list[Row]) -> Iterator[list[object]]:
+    with (
+        processes.workers(3, 64, 200) as urls,
+        processes.tailcut(urls, POOLS, 64) as ours,
+        processes.peer(urls, "round_robin") as peer,
+    ):
+        ways = [(peer, peer.url), (ours, ours.url), (ours, ours.grpc)]
+        rounds = [
+            [lifetime.run(cpu_ms(*way, rows[n * 300 :][:300] or rows)) for way in ways] for n in range(3)
+        ]
+        theirs, http, grpc = map(statistics.median, zip(*rounds, strict=True))
+        yield ["CPU for a 200-chunk answer: vllm-router", f"{theirs:.1f} ms"]
+        yield ["the same: Tailcut, HTTP", f"{http:.1f} ms, {http / theirs:.2f}x the peer"]
+        yield ["the same: Tailcut, gRPC", f"{grpc:.1f} ms, {grpc / http:.2f}x our HTTP"]
+        yield [
+            "added to time to first token, p50",
+            f"{lifetime.run(_added_ms(urls[0], ours.url, rows[:600])):.2f} ms",
+        ]
+        gap_ms = lifetime.run(_longest_gap_ms(ours.url, rows[0]))
+        yield ["longest gap in a 5 ms stream, beside 30 MB bodies", f"{gap_ms:.0f} ms"]
+    with processes.workers(3, 1000, 1, "--kv-tokens", 10**8, "--max-num-batched-tokens", 10**6) as urls:
+        for api in ("HTTP", "gRPC"):
+            with processes.tailcut(urls, POOLS, 1000) as ours:
+                memory = lifetime.run(_memory_mb(ours, ours.url if api == "HTTP" else ours.grpc, rows))
+            yield [f"memory with 2,000 open {api} streams", f"{memory:.0f} MB"]
+    yield ["a decision on 500 replicas, 10,000 waiting, p50", f"{_decision_us(10_000):.0f} µs"]
+    yield ["the same with half the slots free", f"{_decision_us(0):.0f} µs"]
+
+
+def run(inputs: Inputs) -> None:
+    print_table(["measure", "result"], _table(random.Random(0).sample(inputs.rows, len(inputs.rows))))

@@ -1,0 +1,96 @@
+"""Workers and routers as real processes on loopback."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+TAILCUT = [sys.executable, "-m", "tailcut.cli"]
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@dataclass
+class Server:
+    process: psutil.Process
+    url: str
+    grpc: str = ""
+    admin: str = ""
+
+    def _family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def cpu_s(self) -> float:
+        """With helper processes, running or ended."""
+        return sum(sum(process.cpu_times()[:4]) for process in self._family())
+
+    def memory_mb(self) -> float:
+        return sum(process.memory_info().rss for process in self._family()) / 1e6
+
+    def wait(self) -> "Server":
+        for _ in range(1200):
+            with contextlib.suppress(OSError):
+                _direct.open(f"{self.url}/health", timeout=2).close()
+                return self
+            if self.process.status() == psutil.STATUS_ZOMBIE:
+                break
+            time.sleep(0.1)
+        raise RuntimeError(f"{self.url} did not start")
+
+
+@contextlib.contextmanager
+def started(*command: object, port: int) -> Iterator[Server]:
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as child:
+        try:
+            yield Server(psutil.Process(child.pid), f"http://127.0.0.1:{port}")
+        finally:
+            child.kill()
+
+
+def worker(slots: int, speed: float, *flags: object) -> contextlib.AbstractContextManager[Server]:
+    port = free_port()
+    settings = "--port", port, "--max-num-seqs", slots, "--tokens-per-second", speed
+    return started(*TAILCUT, "worker", "sim", "simulated", *settings, *flags, port=port)
+
+
+@contextlib.contextmanager
+def workers(count: int, slots: int, speed: float, *flags: object) -> Iterator[list[str]]:
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(worker(slots, speed, *flags)) for _ in range(count)]
+        yield [server.wait().url for server in servers]
+
+
+@contextlib.contextmanager
+def tailcut(urls: Sequence[str], pools: Sequence[str], slots: int, *flags: object) -> Iterator[Server]:
+    http, grpc, admin = free_port(), free_port(), free_port()
+    members = [f"--worker={pool}={url}" for pool, url in zip(pools, urls, strict=True)]
+    ports = "--http-port", http, "--grpc-port", grpc, "--admin-port", admin
+    with started(*TAILCUT, "route", *members, "--slots", slots, *ports, *flags, port=http) as server:
+        server.grpc, server.admin = f"grpc://127.0.0.1:{grpc}", f"http://127.0.0.1:{admin}"
+        yield server.wait()
+
+
+@contextlib.contextmanager
+def peer(urls: Sequence[str], policy: str, *flags: object) -> Iterator[Server]:
+    port = free_port()
+    listening = "--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"
+    quiet = "--prometheus-port", free_port(), "--log-level", "error"
+    program = Path(sys.executable).with_name("vllm-router")
+    with started(
+        program, *listening, *quiet, "--policy", policy, *flags, "--worker-urls", *urls, port=port
+    ) as server:
+        yield server.wait()

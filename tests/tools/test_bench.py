@@ -1,0 +1,37 @@
+import asyncio
+import json
+
+import corpus
+import pytest
+from commands import tailcut
+from scripted import event, hangs, streams
+
+
+async def bench(url, *flags):
+    result = await asyncio.to_thread(tailcut, "bench", url, "--requests", 12, "--rate", 200, "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    [run] = json.loads(result.stdout)["runs"].values()
+    return run
+
+
+@pytest.mark.parametrize("api", ["http", "grpc"])
+async def test_it_measures_a_router_on_either_api(stack, tmp_path, api):
+    router = await stack.three_pools(slots=8)
+    prompts = corpus.write(tmp_path / "p", [{"prompt": f"Say {n} tokens."} for n in (2, 20, 200)])
+    url = router.url if api == "http" else f"grpc://127.0.0.1:{router.ports.grpc}"
+    run = await bench(url, "--prompts", prompts, "--plot", tmp_path / "p.svg")
+    assert (run["requests"], run["failed"], sum(router.service.endings.values())) == (12, 0, 12)
+    assert run["long"]["total"]["p50"] >= 0.199
+    assert run["all"]["queue_wait"]["p50"] is not None
+    assert "shortest third" in (tmp_path / "p.svg").read_text()
+
+
+async def test_it_keeps_sending_to_a_server_that_never_answers_and_counts_that_against_it(stack):
+    worker = await stack.scripted(hangs)
+    run = await bench(worker.url, "--timeout", 1)
+    assert (len(worker.bodies), run["on_time"], run["all"]["total"]["p50"]) == (12, 0, "failed")
+    assert run["errors"] == {"no end within 1 s": 12}
+
+
+async def test_an_answer_that_is_cut_short_is_a_failure(stack):
+    assert (await bench((await stack.scripted(streams(event("a")))).url))["failed"] == 12

@@ -1,0 +1,64 @@
+"""bench."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from tailcut.cli.options import ApiKey, AsJson, Plot, Seed, positive
+from tailcut.cli.output import progress, show_runs, usable
+from tailcut.core import lifetime
+
+app = Typer()
+
+
+@app.command()
+def bench(
+    url: Annotated[str, Argument(help="An OpenAI server's URL, or grpc://HOST:PORT of a Tailcut router.")],
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="Rows with messages or prompt. Default: made-up ones.")
+    ] = None,
+    rate: Annotated[
+        float | None, Option(callback=positive, help="Mean requests a second. Default: 5, or a trace's own.")
+    ] = None,
+    requests: Annotated[int, Option(min=1, max=1_000_000, help="How many to send.")] = 300,
+    arrivals: Annotated[
+        Literal["steady", "bursts"], Option(help="Poisson; with bursts, doubled for 2 s in every 12.")
+    ] = "steady",
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Take the arrival times from a trace.")] = None,
+    model: Annotated[str | None, Option(help="Default: the first that the server lists.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Sent with each request. Default: none.")] = None,
+    timeout: Annotated[float, Option(callback=positive, help="Seconds until a request has failed.")] = 600,
+    api_key: ApiKey = None,
+    seed: Seed = 0,
+    plot: Plot = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send open-loop load, and report latency by length of answer. A failure ranks as slowest."""
+    import dataclasses
+
+    import numpy as np
+
+    from tailcut.core.promptfile import read_rows
+    from tailcut.tools.traffic import load, report, senders
+    from tailcut.tools.traffic.arrivals import poisson, replayed
+    from tailcut.tools.traffic.prompts import drawn, made_up
+    from tailcut.tools.traffic.trace import read_trace
+
+    report.check_plot(plot)
+    rows = usable(*read_rows(prompts, labelled=False)) if prompts else made_up(min(requests, 5000), seed)
+    if max_tokens:
+        rows = [dataclasses.replace(row, request=row.request | {"max_tokens": max_tokens}) for row in rows]
+    rows = [rows[index] for index in drawn(len(rows), requests, seed)]
+    if trace:
+        times = replayed(np.array([entry.at_s for entry in usable(*read_trace(trace))]), requests, rate)
+    else:
+        times = poisson(requests, rate or 5, seed, bursts=arrivals == "bursts")
+
+    async def measure() -> report.Outcomes:
+        async with senders.connected(url, model, api_key) as send:
+            with progress() as bar:
+                task = bar.add_task("answers", total=requests)
+                return await load.drive(send, rows, times, timeout, lambda: bar.advance(task))
+
+    show_runs({url.rpartition("@")[2]: lifetime.run(measure())}, "Measured", plot, as_json)

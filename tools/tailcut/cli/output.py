@@ -1,0 +1,49 @@
+"""How commands show progress, skipped rows and results."""
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from tailcut.core.textfile import BadRows
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from tailcut.tools.traffic.report import Outcomes
+
+_T = TypeVar("_T")
+
+
+def usable(rows: list[_T], bad: BadRows) -> list[_T]:
+    if bad:
+        print(f"tailcut: skipped in {bad}", file=sys.stderr)
+    return rows
+
+
+def progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+def show_runs(runs: Mapping[str, "Outcomes"], method: str, plot: Path | None, as_json: bool) -> None:
+    from rich.console import Console
+
+    from tailcut.tools.traffic import report
+
+    summaries = {name: report.summarise(run) for name, run in runs.items()}
+    if as_json:
+        print(json.dumps({"method": method, "runs": report.for_json(summaries)}))
+    else:
+        print(f"{method}. Classes are thirds by true length of answer.\n")
+        for name, summary in summaries.items():
+            Console().print(report.table(name, summary))
+            for error, count in summary.get("errors", {}).items():
+                print(f"{count} failed: {error}")
+    if plot:
+        report.plot(runs, method.partition(":")[0], plot)

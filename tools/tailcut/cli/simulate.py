@@ -1,0 +1,129 @@
+"""simulate."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from tailcut.cli.options import AsJson, Plot, PredictorFolder, Seed, duration_s, positive
+from tailcut.cli.output import progress, show_runs, usable
+from tailcut.core.errors import InputError
+
+app = Typer()
+
+_PREDICTIONS = (
+    "What the router is told: a Kendall tau from 0 to 1 for a predictor that good, true, or random. "
+    "Default: the real predictor for prompts, a request log's own, and 0.3 for other traces."
+)
+
+
+@app.command()
+def simulate(
+    workload: Annotated[
+        Path | None, Argument(help="A prompt file with output_tokens, or a trace. Default: made-up prompts.")
+    ] = None,
+    file: Annotated[
+        Path | None, Option("--file", "-f", help="An InferenceService, at its minReplicas.")
+    ] = None,
+    replicas: Annotated[
+        int | None, Option(min=1, max=5000, help="Shared among the pools by their work. Default: 6.")
+    ] = None,
+    slots: Annotated[int | None, Option(min=1, max=4096, help="Of each replica. Default: 32.")] = None,
+    profile: Annotated[str | None, Option(help="GPU and model. Default: h100-8b.")] = None,
+    tokens_per_second: Annotated[float | None, Option(help="A fixed speed, instead of a profile's.")] = None,
+    kv_tokens: Annotated[int | None, Option(help="Size of the KV cache. Default: the profile's.")] = None,
+    batching: Annotated[Literal["continuous", "dynamic", "static"], Option()] = "continuous",
+    chunked_prefill: Annotated[bool, Option(help="For continuous batching.")] = True,
+    window: Annotated[str, Option(help="How long a dynamic batch waits to fill.")] = "50ms",
+    by_length: Annotated[
+        bool, Option("--by-length", help="Group static or dynamic batches by predicted length.")
+    ] = False,
+    policy: Annotated[
+        list[str] | None, Option(help="Repeat it to compare. Default: tailcut and least-loaded.")
+    ] = None,
+    rebalance: Annotated[
+        bool, Option("--rebalance", help="Move answers that outrun their prediction.")
+    ] = False,
+    predictions: Annotated[str | None, Option(help=_PREDICTIONS)] = None,
+    predictor: PredictorFolder = None,
+    requests: Annotated[
+        int | None, Option(min=1, max=10_000_000, help="Default: 10,000, or all of a trace.")
+    ] = None,
+    rate: Annotated[float | None, Option(callback=positive, help="Mean requests a second.")] = None,
+    load: Annotated[
+        float | None,
+        Option(callback=positive, help="The rate, as a share of capacity. Default: 0.9, or a trace's own."),
+    ] = None,
+    arrivals: Annotated[
+        Literal["steady", "bursts"] | None,
+        Option(help="Poisson; with bursts, doubled for 2 s in every 12. Default: bursts, or a trace's own."),
+    ] = None,
+    cap: Annotated[int | None, Option(min=1, help="Cut answers here, without telling the router.")] = None,
+    autoscale: Annotated[bool, Option("--autoscale", help="Run the autoscaler too.")] = False,
+    startup: Annotated[str, Option(help="How long a new replica takes, with --autoscale.")] = "3m",
+    seed: Seed = 0,
+    plot: Plot = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the real scheduler and autoscaler against modelled GPUs."""
+    import numpy as np
+
+    from tailcut.core.scaling import Autoscaler
+    from tailcut.core.specfile import load_spec, parse_spec, with_changes
+    from tailcut.tools.simulator import setup, sources
+    from tailcut.tools.simulator.engines import Batching
+    from tailcut.tools.simulator.fleet import Scaling
+    from tailcut.tools.simulator.run import Simulation
+    from tailcut.tools.traffic import report
+    from tailcut.tools.traffic.arrivals import poisson, replayed
+
+    report.check_plot(plot)
+    if rate and load:
+        raise InputError("give --rate or --load, not both")
+    if by_length and batching == "continuous":
+        raise InputError("--by-length needs --batching static or dynamic")
+    engines, startup_s = (
+        Batching(batching, chunked_prefill, duration_s(window), by_length),
+        duration_s(startup),
+    )
+    base = load_spec(file) if file else parse_spec({"model": "simulated", "engine": {"slots": 32}})
+    sim = {"profile": profile, "tokensPerSecond": tokens_per_second, "kvTokens": kv_tokens}
+    spec = with_changes(
+        base, {"engine": {"slots": slots, "sim": sim}, "router": {"rebalance": rebalance or None}}
+    )
+    policies = policy or [spec.router.policy, "least-loaded"]
+    specs = {name: with_changes(spec, {"router": {"policy": name}}) for name in policies}
+    source = sources.opened(workload, predictions, predictor, cap, seed)
+    usable([], source.bad)
+    stream = source.stream(requests, seed)
+    counts = [pool.min_replicas for pool in spec.pools]
+    if replicas or not file:
+        counts = setup.shared_out(replicas or 6, setup.work_by_pool(spec, source.requests))
+    if not any(counts) and not (autoscale and (rate or source.times is not None)):
+        raise InputError("every pool has minReplicas 0: give --replicas, or --autoscale with --rate")
+    own_times = None if arrivals else source.times
+    if not rate and (load or own_times is None):
+        rate = (load or 0.9) * setup.full_rate(spec, counts, source.requests)
+    if own_times is None:
+        times = poisson(len(stream), rate or 1, seed, bursts=arrivals != "steady")
+    else:
+        times = replayed(own_times, len(stream), rate)
+    setup.check_span(times)
+    runs = {}
+    with progress() as bar:
+        for name, each in specs.items():
+            task = bar.add_task(name, total=len(stream))
+            scaling = Scaling(Autoscaler(each).decide, startup_s) if autoscale else None
+            runs[name] = run = Simulation(each, counts, engines, scaling).run(
+                stream,
+                times,
+                lambda done, task=task: bar.update(task, completed=done),  # type: ignore[misc]
+            )
+            held = np.mean(setup.minutes_within_objective(each, run))
+            run.more["minutes_within_objective"] = round(float(held), 4)
+    pools = ", ".join(f"{count} {pool.name}" for pool, count in zip(spec.pools, counts, strict=True))
+    method = (
+        f"Simulated: replicas {pools}{' at first' * autoscale}; {batching} batching; "
+        f"{len(times) / max(times[-1], 1e-9):.1f} requests a second; {source.predictions}"
+    )
+    show_runs(runs, method, plot, as_json)

@@ -1,0 +1,171 @@
+"""An engine for each way of batching. Each tells its `World` what happens, and when to call back."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from tailcut.workers.sim.batch import Batch, Sequence
+from tailcut.workers.sim.profile import Profile
+
+
+@dataclass(frozen=True)
+class Batching:
+    kind: Literal["continuous", "dynamic", "static"] = "continuous"
+    chunked_prefill: bool = True
+    window_s: float = 0.05
+    """How long a dynamic batch waits to fill. A static one waits until it is full."""
+    by_length: bool = False
+    """Static and dynamic batches hold only requests of one home pool."""
+
+
+class World(Protocol):
+    now: float
+    padded_tokens: int
+    more_to_come: bool
+
+    def at(self, time: float, action: Callable[[int], None], value: int) -> None: ...
+    def admitted(self, sequence: Sequence) -> None: ...
+    def first_token(self, sequence: Sequence) -> None: ...
+    def stepped(self, gap_s: float, tokens_by_class: list[int]) -> None: ...
+    def left(self, sequence: Sequence) -> None:
+        """It has ended, or was taken out before its end."""
+
+
+class Continuous:
+    def __init__(self, world: World, profile: Profile, slots: int, batching: Batching) -> None:
+        self._world, self._slots = world, slots
+        self._batch = Batch(profile, slots, chunked_prefill=batching.chunked_prefill)
+        self._steps = self._plan_id = 0
+        self._since = self._stalled_s = 0.0
+        self._taking_out: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        self._batch.add(sequence)
+        if not self._steps:
+            self._plan()
+        elif len(self._batch.decoding) < self._slots:
+            self._cut_short()
+
+    def take_out(self, sequence: Sequence) -> None:
+        self._taking_out.append(sequence)
+        self._cut_short()
+
+    def load(self) -> tuple[int, int]:
+        """Waiting requests, and KV tokens in use."""
+        batch = self._batch
+        done = min(self._steps, batch.steps_to_cover(self._world.now - self._since)) if self._steps > 1 else 0
+        return len(batch.waiting), batch.kv_tokens + done * len(batch.decoding)
+
+    def _cut_short(self) -> None:
+        if (
+            self._steps > 1
+            and (steps := self._batch.steps_to_cover(self._world.now - self._since)) < self._steps
+        ):
+            self._schedule(steps)
+
+    def _schedule(self, steps: int) -> None:
+        self._steps, self._plan_id = steps, self._plan_id + 1
+        self._world.at(self._since + self._batch.duration_s(steps), self._commit, self._plan_id)
+
+    def _plan(self) -> None:
+        self._since, self._steps = self._world.now, self._batch.plan()
+        for sequence in self._batch.admitted:
+            self._world.admitted(sequence)
+        if self._steps:
+            self._schedule(self._steps)
+
+    def _commit(self, plan_id: int) -> None:
+        if plan_id != self._plan_id:
+            return
+        world, batch, steps = self._world, self._batch, self._steps
+        took_s = world.now - self._since
+        if not batch.decodes:
+            self._stalled_s += took_s
+        elif batch.decoding:
+            by_class, plain = batch.decoding_by_class, steps - bool(self._stalled_s)
+            if self._stalled_s:
+                world.stepped(self._stalled_s + took_s / steps, by_class)
+            world.stepped(took_s / steps, [plain * count for count in by_class])
+            self._stalled_s = 0.0
+        prefilled, ended = batch.commit(steps)
+        while self._taking_out:
+            if (sequence := self._taking_out.pop()) in batch.decoding:
+                batch.remove(sequence)
+                ended.append(sequence)
+        self._plan()
+        for sequence in prefilled:
+            world.first_token(sequence)
+        for sequence in ended:
+            world.left(sequence)
+
+
+class Padded:
+    """Static or dynamic batching: a batch is padded to its longest prompt and answer, and ends together."""
+
+    DEPTH = 4
+    """Batches' worth of requests that it is given, so that it has some to choose from."""
+
+    def __init__(self, world: World, profile: Profile, slots: int, batching: Batching) -> None:
+        self._world, self._profile, self._slots, self._batching = world, profile, slots, batching
+        self._groups: dict[int, deque[tuple[float, Sequence]]] = {}
+        self._running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        group = sequence.owner.ticket.home if self._batching.by_length else 0
+        self._groups.setdefault(group, deque()).append((self._world.now, sequence))
+        if self._batching.kind == "dynamic":
+            self._world.at(self._world.now + self._batching.window_s, self.consider, 0)
+        self.consider(0)
+
+    def take_out(self, sequence: Sequence) -> None:
+        """Nothing leaves a batch early."""
+
+    def load(self) -> tuple[int, int]:
+        return 0, 0
+
+    def _fitting(self, group: deque[tuple[float, Sequence]]) -> int:
+        prompt = output = 0
+        for size, (_, sequence) in enumerate(group):
+            prompt, output = max(prompt, sequence.prompt_tokens), max(output, sequence.output_tokens)
+            if size == self._slots or (size and (size + 1) * (prompt + output) > self._profile.kv_tokens):
+                return size
+        return len(group)
+
+    def consider(self, _: int) -> None:
+        world, groups = (
+            self._world,
+            sorted(filter(None, self._groups.values()), key=lambda group: group[0][0]),
+        )
+        stuck = not world.more_to_come or sum(map(len, groups)) >= self.DEPTH * self._slots
+        for group in () if self._running else groups:
+            size = self._fitting(group)
+            waited = self._batching.kind == "dynamic" and world.now >= group[0][0] + self._batching.window_s
+            if size == self._slots or size < len(group) or waited or stuck:
+                self._start([group.popleft()[1] for _ in range(size)])
+                return
+
+    def _start(self, batch: list[Sequence]) -> None:
+        world, size, self._running = self._world, len(batch), batch
+        prompt, output = max(s.prompt_tokens for s in batch), max(s.output_tokens for s in batch)
+        prefill_s = self._profile.step_s(0, size * prompt, size * prompt)
+        step_s = self._profile.step_s(size, 0, size * (prompt + output / 2))
+        by_class = [0, 0, 0]
+        for sequence in batch:
+            world.admitted(sequence)
+            world.padded_tokens += output - sequence.output_tokens
+            by_class[sequence.size_class] += sequence.output_tokens - 1
+        world.stepped(step_s, by_class)
+        world.at(world.now + prefill_s, self._prefilled, 0)
+        world.at(world.now + prefill_s + (output - 1) * step_s, self._end, 0)
+
+    def _prefilled(self, _: int) -> None:
+        for sequence in self._running:
+            self._world.first_token(sequence)
+
+    def _end(self, _: int) -> None:
+        batch, self._running = self._running, []
+        for sequence in batch:
+            sequence.generated = sequence.output_tokens
+            self._world.left(sequence)
+        self.consider(0)

@@ -1,0 +1,123 @@
+"""The simulated replicas: what the operator and Kubernetes do to them, and what they cost."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tailcut.core.scaling import Count, Decision
+from tailcut.core.spec import Spec
+from tailcut.core.stats import ReplicaStats, RouterStats, Window, Windows
+from tailcut.router.ledger import Ledger
+from tailcut.router.scheduler import Scheduler
+from tailcut.router.ticket import Replica, Ticket
+from tailcut.tools.simulator.engines import Batching, Continuous, Padded, World
+from tailcut.workers.sim.profile import profile_of
+
+
+@dataclass(frozen=True)
+class Scaling:
+    decide: Callable[[float, Mapping[str, Count], Mapping[str, Window] | None], Mapping[str, Decision]]
+    startup_s: float
+    every_s: int = 2
+
+
+@dataclass(eq=False)
+class _Pod:
+    replica: Replica
+    engine: Continuous | Padded
+    ready_at: float
+    leaving: bool = False
+
+
+class Fleet:
+    def __init__(
+        self,
+        world: World,
+        spec: Spec,
+        replicas: Sequence[int],
+        batching: Batching,
+        scaling: Scaling | None,
+        scheduler: Scheduler,
+        ledger: Ledger,
+    ) -> None:
+        self._world, self._batching, self._scaling = world, batching, scaling
+        self._scheduler, self._ledger, self._windows = scheduler, ledger, Windows()
+        self._names = [pool.name for pool in spec.pools]
+        self._slots = [spec.slots_of(pool) for pool in spec.pools]
+        self._engines = [spec.engine_of(pool) for pool in spec.pools]
+        self._profiles = [profile_of(engine) for engine in self._engines]
+        self._pods: dict[str, _Pod] = {}
+        self._numbers = itertools.count()
+        self._gpu_s = self._slot_s = self._busy_slot_s = 0.0
+        self.history: list[tuple[int, ...]] = []
+        """The replicas of each pool after every decision."""
+        for pool, count in enumerate(replicas):
+            for _ in range(count):
+                self._add(pool, 0)
+
+    def engine_of(self, ticket: Ticket) -> Continuous | Padded:
+        assert ticket.replica is not None
+        return self._pods[ticket.replica.url].engine
+
+    def _add(self, pool: int, ready_at: float) -> None:
+        profile, slots, url = self._profiles[pool], self._slots[pool], str(next(self._numbers))
+        context = self._engines[pool].context_length
+        engine: Continuous | Padded
+        if self._batching.kind == "continuous":
+            engine = Continuous(self._world, profile, slots, self._batching)
+            replica = Replica(url, pool, slots, context_tokens=context, kv_tokens=profile.kv_tokens)
+        else:
+            engine = Padded(self._world, profile, slots, self._batching)
+            replica = Replica(url, pool, slots * Padded.DEPTH, context_tokens=context)
+        self._pods[url] = _Pod(replica, engine, ready_at)
+
+    def each_second(self, second: int) -> None:
+        now = self._world.now
+        for url, pod in list(self._pods.items()):
+            replica = pod.replica
+            slots = self._slots[replica.pool]
+            self._gpu_s += self._profiles[replica.pool].gpus
+            self._slot_s += slots
+            self._busy_slot_s += min(slots, replica.in_flight)
+            if isinstance(pod.engine, Padded):
+                pod.engine.consider(0)
+            if replica.serving:
+                waiting, kv_tokens = pod.engine.load()
+                self._scheduler.report(url, waiting, kv_tokens / (replica.kv_tokens or 1), now)
+            elif pod.leaving and not replica.in_flight:
+                del self._pods[url]
+            elif not pod.leaving and now >= pod.ready_at:
+                replica.ramp_from = now if second else None
+                self._scheduler.add_replica(replica, now)
+        if self._scaling and not second % self._scaling.every_s:
+            self._scale(self._scaling, now)
+
+    def _scale(self, scaling: Scaling, now: float) -> None:
+        staying = [pod for pod in self._pods.values() if not pod.leaving]
+        asked = Counter(pod.replica.pool for pod in staying)
+        ready = Counter(pod.replica.pool for pod in staying if pod.replica.serving)
+        counts = {name: Count(asked[pool], ready[pool]) for pool, name in enumerate(self._names)}
+        kinds = [
+            ReplicaStats("", n, 0, 0, True, p.kv_tokens)
+            for n, p in zip(self._names, self._profiles, strict=True)
+        ]
+        windows = self._windows.advance([RouterStats("", now, self._ledger.snapshot(now), kinds)])
+        wanted = tuple(decision.replicas for decision in scaling.decide(now, counts, windows).values())
+        for pool, count in enumerate(wanted):
+            for _ in range(count - asked[pool]):
+                self._add(pool, now + scaling.startup_s)
+            if count < asked[pool]:
+                members = [pod for pod in staying if pod.replica.pool == pool]
+                members.sort(key=lambda pod: (pod.replica.serving, pod.replica.in_flight, -pod.ready_at))
+                for pod in members[: asked[pool] - count]:
+                    pod.leaving = True
+                    self._scheduler.remove_replica(pod.replica.url)
+        self.history.append(wanted)
+
+    def totals(self) -> dict[str, float]:
+        """A replica is paid for while it loads and while it drains."""
+        return {
+            "utilisation": round(self._busy_slot_s / max(1, self._slot_s), 4),
+            "gpu_hours": round(self._gpu_s / 3600, 3),
+        }

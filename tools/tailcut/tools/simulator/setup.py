@@ -1,0 +1,60 @@
+"""Sizing a run: the replicas of each pool, and the rate that loads them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tailcut.core.errors import InputError
+from tailcut.core.routing import RouterConfig
+from tailcut.core.scaling import target_of
+from tailcut.core.spec import Spec
+from tailcut.tools.simulator.workload import Request, capacity
+from tailcut.tools.traffic.arrivals import Floats
+from tailcut.tools.traffic.report import Outcomes
+from tailcut.workers.sim.profile import profile_of
+
+MAX_DAYS = 8
+
+
+def work_by_pool(spec: Spec, requests: Sequence[Request]) -> list[float]:
+    """The replica-seconds that each pool's own requests take, divided by the number of all requests."""
+    home, groups = RouterConfig.of(spec).home, [list[Request]() for _ in spec.pools]
+    for request in requests:
+        groups[home(request.predicted)].append(request)
+    return [
+        len(group) / len(requests) / capacity(group, profile_of(spec.engine_of(pool)), spec.slots_of(pool))
+        if group
+        else 0.0
+        for pool, group in zip(spec.pools, groups, strict=True)
+    ]
+
+
+def shared_out(replicas: int, work: Sequence[float]) -> list[int]:
+    """In proportion to work, with one in the first pool where there are two or more."""
+    counts = [int(replicas > 1 and pool == 0) for pool in range(len(work))]
+    while sum(counts) < replicas:
+        counts[max(range(len(work)), key=lambda p: replicas * work[p] / sum(work) - counts[p])] += 1
+    return counts
+
+
+def full_rate(spec: Spec, replicas: Sequence[int], requests: Sequence[Request]) -> float:
+    """The requests a second that make a load of 100%."""
+    return sum(
+        count * capacity(requests, profile_of(spec.engine_of(pool)), spec.slots_of(pool))
+        for pool, count in zip(spec.pools, replicas, strict=True)
+    )
+
+
+def check_span(arrivals: Floats) -> None:
+    if (days := arrivals[-1] / 86_400) > MAX_DAYS:
+        raise InputError(
+            f"the arrivals span {days:.3g} days, over the limit of {MAX_DAYS}: give fewer, or a rate"
+        )
+
+
+def minutes_within_objective(spec: Spec, run: Outcomes) -> list[bool]:
+    """For each minute that had arrivals, whether their p95 met the objective."""
+    measure, target_s = target_of(spec.objective)
+    minutes = (run.arrival // 60).astype(int)
+    arrived, late = np.bincount(minutes), np.bincount(minutes, getattr(run, measure) > target_s)
+    return list((late <= 0.05 * arrived)[arrived > 0].tolist())

@@ -1,0 +1,102 @@
+"""The requests of a simulated run, and what the router is told about their lengths."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+from scipy.stats import rankdata
+
+from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
+from tailcut.core.promptfile import Row
+from tailcut.router.predict.model import Predictor
+from tailcut.tools.traffic.prompts import drawn
+from tailcut.tools.traffic.trace import BLOCK_TOKENS, Entry
+from tailcut.workers.sim.profile import Profile
+
+DEFAULT_TAU = 0.3
+"""About what the predictor reaches on traffic of a single kind."""
+
+
+@dataclass(slots=True)
+class Request:
+    prompt_tokens: int
+    output_tokens: int
+    predicted: int
+    p90: int
+    prefix: Prefix
+    """As the router keys it."""
+    blocks: Prefix
+    """As an engine caches it."""
+    prompt: Prompt | None = None
+
+
+def of_rows(rows: Sequence[Row], predictor: Predictor, cap: int | None = None) -> list[Request]:
+    requests = []
+    for row in rows:
+        prompt, prediction = row.prompt, predictor.predict(row.prompt)
+        output = max(1, min(row.output_tokens or 0, prompt.max_tokens or 1 << 30, cap or 1 << 30))
+        tokens = row.prompt_tokens or prompt.tokens
+        requests.append(
+            Request(tokens, output, prediction.tokens, prediction.p90, prompt.prefix, prompt.prefix, prompt)
+        )
+    return requests
+
+
+def of_trace(entries: Sequence[Entry], cap: int | None = None) -> list[Request]:
+    """With a prediction of 0 where the trace has none: `with_errors` must follow."""
+    requests = []
+    for entry in entries:
+        ids, tokens = entry.block_ids, min(entry.prompt_tokens, len(entry.block_ids) * BLOCK_TOKENS)
+        blocks = [(block, min(tokens, (n + 1) * BLOCK_TOKENS)) for n, block in enumerate(ids)]
+        prefix = [(hash((at, ids[(at - 1) // BLOCK_TOKENS])), at) for at in prefix_lengths(tokens)]
+        output = min(entry.output_tokens, cap or 1 << 30)
+        requests.append(Request(entry.prompt_tokens, output, *(entry.prediction or (0, 0)), prefix, blocks))
+    return requests
+
+
+def with_errors(requests: Sequence[Request], tau: float, seed: int) -> list[Request]:
+    """A calibrated predictor of this Kendall tau: it sees each length's rank through Gaussian noise."""
+    true = np.array([request.output_tokens for request in requests])
+    rho = math.sin(math.pi * tau / 2)
+    spread = math.sqrt(1 - rho**2)
+    noise = np.random.default_rng([seed, 2]).standard_normal(len(true))
+    centre = rho * (rho * ndtri((rankdata(true) - 0.5) / len(true)) + spread * noise)
+    median, p90 = (
+        np.quantile(true, ndtr(centre + z * spread), method="inverted_cdf") for z in (0, ndtri(0.9))
+    )
+    return [replace(r, predicted=int(m), p90=int(p)) for r, m, p in zip(requests, median, p90, strict=True)]
+
+
+def at_random(requests: Sequence[Request], seed: int) -> list[Request]:
+    """A predictor that is confident and knows nothing: each request gets the length of another."""
+    others = [requests[index].output_tokens for index in drawn(len(requests), len(requests), seed + 1)]
+    return [replace(request, predicted=n, p90=n) for request, n in zip(requests, others, strict=True)]
+
+
+def foreseen(requests: Sequence[Request]) -> list[Request]:
+    return [replace(r, predicted=r.output_tokens, p90=r.output_tokens) for r in requests]
+
+
+def repeated(requests: Sequence[Request], order: Sequence[int]) -> list[Request]:
+    """A request that comes again is a new one: no cache knows its prompt."""
+    result = []
+    for position, index in enumerate(order):
+        request, lap = requests[index], position // len(requests)
+        if lap and request.blocks:
+            prefix, blocks = (
+                [(k + (lap << 64), n) for k, n in keys] for keys in (request.prefix, request.blocks)
+            )
+            request = replace(request, prefix=prefix, blocks=blocks)
+        result.append(request)
+    return result
+
+
+def capacity(requests: Sequence[Request], profile: Profile, slots: int) -> float:
+    """Requests a second that one replica serves with full, continuous batches and no cache hit."""
+    prompt, output = np.array([(r.prompt_tokens, r.output_tokens) for r in requests], float).T
+    resident = float(np.average(prompt + output / 2, weights=output))
+    batch = max(1, min(slots, profile.kv_tokens / resident))
+    decode_s = output.mean() * profile.step_s(batch, 0, batch * resident) / batch
+    return float(1 / (decode_s + prompt.mean() * profile.prefill_ms / 1000))

@@ -1,0 +1,57 @@
+"""Open-loop load: each request leaves at its time, and is timed from then, however the others fare."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tailcut.core.promptfile import Row
+from tailcut.tools.traffic.arrivals import Floats
+from tailcut.tools.traffic.report import Outcomes, thirds
+from tailcut.tools.traffic.senders import Answer, Sender
+
+
+async def drive(
+    send: Sender, rows: Sequence[Row], arrivals: Floats, timeout_s: float, ended: Callable[[], object] = int
+) -> Outcomes:
+    answers, lateness, start = [Answer() for _ in rows], [], time.monotonic()
+
+    async def one(row: Row, answer: Answer) -> None:
+        try:
+            async with asyncio.timeout(timeout_s):
+                await send(row.request, answer)
+        except TimeoutError:
+            answer.error = f"no end within {timeout_s:g} s"
+        ended()
+
+    async with asyncio.TaskGroup() as group:
+        for row, answer, due in zip(rows, answers, (start + arrivals).tolist(), strict=True):
+            while (early_s := due - time.monotonic()) > 0:
+                await asyncio.sleep(max(early_s, 0.001))
+            lateness.append(-early_s)
+            group.create_task(one(row, answer))
+    outcomes = _outcomes(rows, answers, start + arrivals)
+    outcomes.more = {
+        "send_delay_p99_ms": round(float(np.quantile(lateness, 0.99)) * 1000, 1),
+        "errors": dict(Counter(answer.error for answer in answers if answer.error)),
+    }
+    return outcomes
+
+
+def _outcomes(rows: Sequence[Row], answers: Sequence[Answer], sent: Floats) -> Outcomes:
+    known = [a.tokens or row.output_tokens or len(a.reads) for row, a in zip(rows, answers, strict=True)]
+    tokens, total = np.array(known, float), np.array([answer.ended_at for answer in answers]) - sent
+    first = np.array([math.inf if a.error else a.reads[0] if a.reads else a.ended_at for a in answers]) - sent
+    waits = np.array([math.inf if answer.error else answer.queue_wait_s for answer in answers])
+    gaps = [np.diff(answer.reads) for answer in answers]
+    counts = np.eye(3)[np.repeat(thirds(tokens), [len(each) for each in gaps])]
+    # The server's unloaded speed is taken from the fastest twentieth of this run.
+    done, unloaded = np.isfinite(total), np.zeros(len(rows))
+    if (paced := done & (tokens >= np.median(tokens)) & (tokens > 1)).any():
+        unloaded += tokens * np.quantile((total[paced] - first[paced]) / (tokens[paced] - 1), 0.05)
+    if done.any():
+        unloaded += np.quantile(first[done], 0.05)
+    return Outcomes(sent - sent[0], tokens, unloaded, waits, first, total, np.concatenate(gaps), counts)
