@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-NAMES = ["latency", "cost", "scheduling", "batching", "tuning"]
+NAMES = ["latency", "cost", "scheduling", "batching", "tuning", "autoscaling"]
 
 
 def main(

@@ -23,6 +23,20 @@ crd:
   # Turn off for a second release on one cluster, or to manage the CRD apart from the chart.
   install: true
 
+# What an InferenceService may ask for. docs/security.md says what each allows.
+allow:
+  customImages: true
+  podTemplates: true
+
+monitoring:
+  # These two need the Prometheus operator's CRDs.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # For all three, such as the label by which your Prometheus selects them.
+  labels: {}
+
 # The operator's pod.
 resources:
   requests: {cpu: 50m, memory: 192Mi}

@@ -128,6 +128,6 @@ async def test_demand_and_queue_wait_are_published_for_each_pool(stack):
     await router.post(chat(SHORT))
     metrics = await router.admin("/metrics")
     assert 'tailcut_queue_wait_seconds_count{pool="short"} 1.0' in metrics
-    assert 'tailcut_queue_wait_seconds_count{pool="long"} 0.0' in metrics
+    assert 'tailcut_demand_slot_seconds_total{pool="long"} 0.0' in metrics
     assert 'tailcut_requests_total{ending="completed",pool="short"} 1.0' in metrics
     assert json.loads(await router.admin("/stats"))["pools"]["short"]["slot_seconds"] > 0

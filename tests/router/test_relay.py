@@ -18,7 +18,7 @@ def relayed(pieces, wants_usage=False):
     for piece in filter(None, pieces):
         feed(piece)
     relay.result()
-    return b"".join(sent), relay.summary().usage.completion_tokens
+    return b"".join(sent), relay.summary().output_tokens
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])

@@ -49,7 +49,9 @@ class Scripted:
     def __init__(self, script):
         self.script = script or streams(event("hi", tokens=1), event(finish="stop", tokens=1), DONE)
         self.bodies, self.headers, self.paths = [], [], []
-        self.open = 0
+        self.open = self.warm_ups = 0
+        self.generating = asyncio.Event()
+        self.generating.set()
         self.healthy = True
         self.metrics = ""
 
@@ -60,7 +62,12 @@ class Scripted:
             return web.json_response({"object": "list", "data": [{"id": "m", "object": "model"}]})
         if request.path == "/metrics":
             return web.Response(text=self.metrics)
-        self.bodies.append(await request.json())
+        body = await request.json()
+        if str(body.get("messages")).startswith("[{'role': 'user', 'content': 'hi "):  # the router's own
+            self.warm_ups += 1
+            await self.generating.wait()
+            return web.json_response({})
+        self.bodies.append(body)
         self.headers.append(request.headers)
         self.paths.append(request.path)
         self.open += 1

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 from dataclasses import dataclass
 
@@ -13,8 +12,7 @@ from scripted import Scripted
 from tailcut.core.routing import RouterConfig
 from tailcut.core.specfile import parse_spec
 from tailcut.router import app
-from tailcut.router.predict.model import Predictor
-from tailcut.router.service import Service
+from tailcut.router.service import Files, Service
 from tailcut.router.workers import Address
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
@@ -27,8 +25,6 @@ SHORT = "Answer yes or no: is the sky blue?"
 LONG = "Write a detailed essay of 2000 words on the history of lighthouses."
 ENDLESS = "Write a detailed essay of 90000 tokens on the history of lighthouses."
 CHAT = "/v1/chat/completions"
-
-shipped = functools.cache(Predictor.load)
 
 
 def chat(text, **fields):
@@ -133,15 +129,15 @@ class Stack:
     async def scripted(self, script=None):
         return await self.exits.enter_async_context(Scripted(script).serving())
 
-    async def router(self, workers, config=None, *, service=None, **spec):
+    async def router(self, workers, config=None, *, service=None, files=None, peer=None, **spec):
         """`workers` maps each pool to one worker, or to a list of them."""
-        service = service or Service(config or config_of(**spec), shipped())
+        service = service or Service(config or config_of(**spec), Files(**files or {}))
         service.workers.update(
             Address(worker.url, pool)
             for pool, members in workers.items()
             for worker in (members if isinstance(members, list) else [members])
         )
-        ports = await self.exits.enter_async_context(_undrained(service))
+        ports = await self.exits.enter_async_context(_undrained(service, peer))
         http = aiohttp.ClientSession(
             f"http://127.0.0.1:{ports.http}", connector=aiohttp.TCPConnector(limit=0)
         )
@@ -156,12 +152,12 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def _undrained(service):
+async def _undrained(service, peer):
     """A router in a task of its own, since pytest sets a fixture up and tears it down in different ones."""
     bound = asyncio.get_running_loop().create_future()
 
     async def serve():
-        async with app.serving(service, app.Ports("127.0.0.1", 0, 0, 0)) as ports:
+        async with app.serving(service, app.Ports("127.0.0.1", 0, 0, 0, peer)) as ports:
             bound.set_result(ports)
             await asyncio.Future()
 

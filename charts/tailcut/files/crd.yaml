@@ -85,7 +85,8 @@ spec:
                     maximum: 4096
                     minimum: 1
                     type: integer
-                    description: 'Requests that one replica runs at once. Default: 64 for vllm, 8 for sim and torch.'
+                    description: 'Requests that one replica runs at once. Default for vllm: 128 in the pool named
+                      short, 48 in long, and 64 in others. Otherwise 8.'
                   contextLength:
                     minimum: 16
                     type: integer
@@ -93,8 +94,9 @@ spec:
                   batchTokens:
                     minimum: 16
                     type: integer
-                    description: Tokens computed in one step. More speeds up prefill; fewer shortens its stalls
-                      of running answers.
+                    description: 'Tokens computed in one step. More speeds up prefill; fewer shortens its stalls
+                      of running answers. Default for vllm: 8192 in the pool named short, 2048 in long, and 4096
+                      in others.'
                   prefixCaching:
                     type: boolean
                     description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which is
@@ -117,12 +119,42 @@ spec:
                         description: Tokens drafted in each step. 0 turns it off.
                         default: 3
                     description: 'Speculative decoding: faster answers at small batches, for more compute a token.'
+                  quantization:
+                    pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                    type: string
+                    description: 'Quantization of the weights, such as fp8 or awq. Default: as the checkpoint says.'
+                  kvCacheType:
+                    pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                    type: string
+                    description: 'Data type of the KV cache. fp8 doubles its room. Default: the model''s.'
+                  tensorParallel:
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    description: 'GPUs over which each layer is split. Default: gpus divided by pipelineParallel.'
+                  pipelineParallel:
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    description: 'Stages into which the layers are split. On Ray, each stage may be on a node of
+                      its own. Default: 1.'
                   gpus:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: 'GPUs for each replica; vllm splits the model over them. Default: 1 for vllm, otherwise
-                      0.'
+                    description: 'GPUs for each replica. Default: tensorParallel times pipelineParallel for vllm
+                      and custom, otherwise 0.'
+                  gpuResource:
+                    minLength: 1
+                    type: string
+                    description: 'Name of the GPUs in Kubernetes, such as amd.com/gpu. Default: nvidia.com/gpu.'
+                  command:
+                    items:
+                      type: string
+                    minItems: 1
+                    type: array
+                    description: 'For custom: the server''s command. {model}, {host}, {port}, {slots} and {gpus}
+                      are filled in.'
                   args:
                     items:
                       type: string
@@ -162,16 +194,46 @@ spec:
                       prompts:
                         type: string
                         description: Path of a prompt file that gives the length of each answer.
+                      batchWindow:
+                        maxLength: 12
+                        pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                        type: string
+                        description: 'A fault to try out: an idle replica waits this long for company before it
+                          starts a request.'
+                      coldFor:
+                        maxLength: 12
+                        pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                        type: string
+                        description: 'A fault to try out: a replica is five times slower for this long after its
+                          first request.'
+                      pause:
+                        maxLength: 12
+                        pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                        type: string
+                        description: 'A fault to try out: a replica stands still for this long, once in every pauseEvery.'
+                      pauseEvery:
+                        maxLength: 12
+                        pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                        type: string
+                        description: 'Default: 10s.'
                     description: Settings of the sim engine.
                   type:
                     enum:
                     - vllm
                     - torch
                     - sim
+                    - custom
                     type: string
-                    description: vllm; torch, a small engine that also runs on a CPU; or sim, which has timing but
-                      no model.
+                    description: vllm; torch, a small engine that also runs on a CPU; sim, which has timing but
+                      no model; or custom, any OpenAI-compatible server.
                     default: vllm
+                  apiKeySecret:
+                    type: string
+                    description: Secret whose `key` entry workers demand and routers present. It reaches a worker
+                      as VLLM_API_KEY.
+                x-kubernetes-validations:
+                - rule: (self.type == 'custom') == has(self.command)
+                  message: a custom engine needs a command, and no other type takes one
                 description: What runs the model.
                 default: {}
               pod:
@@ -327,12 +389,41 @@ spec:
                     description: Move an answer that has far outrun its prediction to the last pool while short
                       requests wait.
                     default: false
+                  stallTimeout:
+                    maxLength: 12
+                    pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                    type: string
+                    description: A worker that has work, and shows no progress at all for this long, is taken to
+                      have hung.
+                    default: 20s
+                  clientTimeout:
+                    maxLength: 12
+                    pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                    type: string
+                    description: How long in all a client may hold its answer up by not reading.
+                    default: 60s
                   replicas:
                     maximum: 64
                     minimum: 1
                     type: integer
                     description: Routers. All of them serve, and they share the workers' slots.
                     default: 1
+                  apiKeysSecret:
+                    type: string
+                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: anyone may
+                      call.'
+                  tlsSecret:
+                    type: string
+                    description: A kubernetes.io/tls Secret. With it, both client ports take only TLS.
+                  env:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: Environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+                  requestLog:
+                    type: boolean
+                    description: Write a JSON line for each request, without its text, to standard output.
+                    default: false
                   pod:
                     type: object
                     properties:
@@ -386,6 +477,36 @@ spec:
                     description: Placement, requests and template of the routers' pods. The container is named `router`.
                 description: The routers and their queue.
                 default: {}
+              predictor:
+                type: object
+                properties:
+                  configMap:
+                    type: string
+                    description: ConfigMap that holds a trained predictor's files. A change swaps in while routers
+                      run.
+                  claim:
+                    type: string
+                    description: PersistentVolumeClaim that holds them instead.
+                  path:
+                    pattern: ^[A-Za-z0-9_-][A-Za-z0-9_./-]*$
+                    type: string
+                    description: 'Their folder within that claim. Default: its root.'
+                  learn:
+                    type: boolean
+                    description: Recalibrate and retrain on the traffic served. false pins the predictor as it is.
+                    default: true
+                  stateClaim:
+                    type: string
+                    description: PersistentVolumeClaim on which what was learned survives a restart.
+                x-kubernetes-validations:
+                - rule: '!(has(self.configMap) && has(self.claim))'
+                  message: give configMap or claim, not both
+                description: 'The model of output length. Default: the shipped one, learning as it serves.'
+                default: {}
+              networkPolicy:
+                type: boolean
+                description: Let only this service's routers reach its workers and the routers' peer port.
+                default: false
               pools:
                 items:
                   type: object
@@ -396,9 +517,16 @@ spec:
                       type: string
                       description: Name of the pool, in status, metrics and replies.
                     upToTokens:
-                      minimum: 1
-                      type: integer
-                      description: Longest predicted answer for which this pool is home. The last pool has none.
+                      x-kubernetes-int-or-string: true
+                      maxLength: 4
+                      description: Longest predicted answer for which this pool is home, or auto to follow the traffic.
+                        The last pool has none.
+                    model:
+                      maxLength: 256
+                      pattern: ^[^-\s]\S*$
+                      type: string
+                      description: A smaller model, which answers the requests predicted into this pool unless a
+                        client declines.
                     minReplicas:
                       maximum: 1000
                       minimum: 0
@@ -423,8 +551,8 @@ spec:
                           maximum: 4096
                           minimum: 1
                           type: integer
-                          description: 'Requests that one replica runs at once. Default: 64 for vllm, 8 for sim
-                            and torch.'
+                          description: 'Requests that one replica runs at once. Default for vllm: 128 in the pool
+                            named short, 48 in long, and 64 in others. Otherwise 8.'
                         contextLength:
                           minimum: 16
                           type: integer
@@ -432,8 +560,9 @@ spec:
                         batchTokens:
                           minimum: 16
                           type: integer
-                          description: Tokens computed in one step. More speeds up prefill; fewer shortens its stalls
-                            of running answers.
+                          description: 'Tokens computed in one step. More speeds up prefill; fewer shortens its
+                            stalls of running answers. Default for vllm: 8192 in the pool named short, 2048 in long,
+                            and 4096 in others.'
                         prefixCaching:
                           type: boolean
                           description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which
@@ -457,12 +586,43 @@ spec:
                               default: 3
                           description: 'Speculative decoding: faster answers at small batches, for more compute
                             a token.'
+                        quantization:
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                          type: string
+                          description: 'Quantization of the weights, such as fp8 or awq. Default: as the checkpoint
+                            says.'
+                        kvCacheType:
+                          pattern: ^[A-Za-z0-9][A-Za-z0-9_.-]*$
+                          type: string
+                          description: 'Data type of the KV cache. fp8 doubles its room. Default: the model''s.'
+                        tensorParallel:
+                          maximum: 64
+                          minimum: 1
+                          type: integer
+                          description: 'GPUs over which each layer is split. Default: gpus divided by pipelineParallel.'
+                        pipelineParallel:
+                          maximum: 64
+                          minimum: 1
+                          type: integer
+                          description: 'Stages into which the layers are split. On Ray, each stage may be on a node
+                            of its own. Default: 1.'
                         gpus:
                           maximum: 64
                           minimum: 0
                           type: integer
-                          description: 'GPUs for each replica; vllm splits the model over them. Default: 1 for vllm,
-                            otherwise 0.'
+                          description: 'GPUs for each replica. Default: tensorParallel times pipelineParallel for
+                            vllm and custom, otherwise 0.'
+                        gpuResource:
+                          minLength: 1
+                          type: string
+                          description: 'Name of the GPUs in Kubernetes, such as amd.com/gpu. Default: nvidia.com/gpu.'
+                        command:
+                          items:
+                            type: string
+                          minItems: 1
+                          type: array
+                          description: 'For custom: the server''s command. {model}, {host}, {port}, {slots} and
+                            {gpus} are filled in.'
                         args:
                           items:
                             type: string
@@ -503,6 +663,29 @@ spec:
                             prompts:
                               type: string
                               description: Path of a prompt file that gives the length of each answer.
+                            batchWindow:
+                              maxLength: 12
+                              pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                              type: string
+                              description: 'A fault to try out: an idle replica waits this long for company before
+                                it starts a request.'
+                            coldFor:
+                              maxLength: 12
+                              pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                              type: string
+                              description: 'A fault to try out: a replica is five times slower for this long after
+                                its first request.'
+                            pause:
+                              maxLength: 12
+                              pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                              type: string
+                              description: 'A fault to try out: a replica stands still for this long, once in every
+                                pauseEvery.'
+                            pauseEvery:
+                              maxLength: 12
+                              pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                              type: string
+                              description: 'Default: 10s.'
                           description: Settings of the sim engine.
                       description: Overrides of the service's engine settings.
                     pod:
@@ -561,6 +744,9 @@ spec:
                   x-kubernetes-validations:
                   - rule: self.minReplicas <= self.maxReplicas
                     message: minReplicas must not exceed maxReplicas
+                  - rule: '!has(self.upToTokens) || (type(self.upToTokens) == int ? self.upToTokens > 0 : self.upToTokens
+                      == ''auto'')'
+                    message: upToTokens must be auto or at least 1
                   - rule: self.name != 'router'
                     message: a pool cannot be named router
                 maxItems: 8
@@ -584,19 +770,32 @@ spec:
             x-kubernetes-validations:
             - rule: self.pools.all(a, self.pools.exists_one(b, a.name == b.name))
               message: pool names must be unique
-            - rule: (size(self.pools) < 2 || (has(self.pools[0].upToTokens) && (!has(self.pools[1].upToTokens) ||
-                self.pools[0].upToTokens < self.pools[1].upToTokens))) && (size(self.pools) < 3 || (has(self.pools[1].upToTokens)
-                && (!has(self.pools[2].upToTokens) || self.pools[1].upToTokens < self.pools[2].upToTokens))) &&
-                (size(self.pools) < 4 || (has(self.pools[2].upToTokens) && (!has(self.pools[3].upToTokens) || self.pools[2].upToTokens
-                < self.pools[3].upToTokens))) && (size(self.pools) < 5 || (has(self.pools[3].upToTokens) && (!has(self.pools[4].upToTokens)
-                || self.pools[3].upToTokens < self.pools[4].upToTokens))) && (size(self.pools) < 6 || (has(self.pools[4].upToTokens)
-                && (!has(self.pools[5].upToTokens) || self.pools[4].upToTokens < self.pools[5].upToTokens))) &&
-                (size(self.pools) < 7 || (has(self.pools[5].upToTokens) && (!has(self.pools[6].upToTokens) || self.pools[5].upToTokens
-                < self.pools[6].upToTokens))) && (size(self.pools) < 8 || (has(self.pools[6].upToTokens) && (!has(self.pools[7].upToTokens)
-                || self.pools[6].upToTokens < self.pools[7].upToTokens)))
+            - rule: (size(self.pools) < 2 || has(self.pools[0].upToTokens) && (!(has(self.pools[1].upToTokens) &&
+                type(self.pools[1].upToTokens) == int) || [0].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
+                == int) || self.pools[i].upToTokens < self.pools[1].upToTokens))) && (size(self.pools) < 3 || has(self.pools[1].upToTokens)
+                && (!(has(self.pools[2].upToTokens) && type(self.pools[2].upToTokens) == int) || [0, 1].all(i, !(has(self.pools[i].upToTokens)
+                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[2].upToTokens)))
+                && (size(self.pools) < 4 || has(self.pools[2].upToTokens) && (!(has(self.pools[3].upToTokens) &&
+                type(self.pools[3].upToTokens) == int) || [0, 1, 2].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
+                == int) || self.pools[i].upToTokens < self.pools[3].upToTokens))) && (size(self.pools) < 5 || has(self.pools[3].upToTokens)
+                && (!(has(self.pools[4].upToTokens) && type(self.pools[4].upToTokens) == int) || [0, 1, 2, 3].all(i,
+                !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens
+                < self.pools[4].upToTokens))) && (size(self.pools) < 6 || has(self.pools[4].upToTokens) && (!(has(self.pools[5].upToTokens)
+                && type(self.pools[5].upToTokens) == int) || [0, 1, 2, 3, 4].all(i, !(has(self.pools[i].upToTokens)
+                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[5].upToTokens)))
+                && (size(self.pools) < 7 || has(self.pools[5].upToTokens) && (!(has(self.pools[6].upToTokens) &&
+                type(self.pools[6].upToTokens) == int) || [0, 1, 2, 3, 4, 5].all(i, !(has(self.pools[i].upToTokens)
+                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[6].upToTokens)))
+                && (size(self.pools) < 8 || has(self.pools[6].upToTokens) && (!(has(self.pools[7].upToTokens) &&
+                type(self.pools[7].upToTokens) == int) || [0, 1, 2, 3, 4, 5, 6].all(i, !(has(self.pools[i].upToTokens)
+                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[7].upToTokens)))
               message: every pool but the last needs upToTokens, in ascending order
             - rule: size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].upToTokens)
               message: the last pool takes all longer answers, so it must not have upToTokens
+            - rule: size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].model)
+              message: the last pool must run the service's own model
+            - rule: self.engine.type == 'custom' || self.pools.all(p, !has(p.engine) || !has(p.engine.command))
+              message: only a custom engine takes a command
             description: The model, and how to serve it.
           status:
             type: object
@@ -611,7 +810,7 @@ spec:
                     type:
                       type: string
                       description: 'Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive:
-                        statistics arrive.'
+                        statistics arrive. PredictorHealthy: its files can be read and written.'
                     status:
                       enum:
                       - 'True'
@@ -639,7 +838,7 @@ spec:
                   - lastTransitionTime
                   - observedGeneration
                 type: array
-                description: Ready, WorkersHealthy and ScalingActive.
+                description: Ready, WorkersHealthy, ScalingActive and PredictorHealthy.
               endpoint:
                 type: string
                 description: Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000.
@@ -655,6 +854,27 @@ spec:
               costPerHour:
                 type: string
                 description: Those GPUs at scaling.gpuPricePerHour.
+              predictor:
+                type: object
+                properties:
+                  model:
+                    type: string
+                    description: shipped, given or learned.
+                  tau:
+                    type: number
+                    description: 'Kendall tau of the last 400 predictions: 1 is a perfect order, and 0 is chance.'
+                  p90Coverage:
+                    type: number
+                    description: Share of those answers within their predicted p90.
+                  rightPool:
+                    type: number
+                    description: Share of them predicted into the pool of their true length.
+                  drift:
+                    type: number
+                    description: True lengths over the model's, before recalibration.
+                required:
+                - model
+                description: How well lengths are predicted, on the busiest router.
               pools:
                 items:
                   type: object
@@ -662,6 +882,9 @@ spec:
                     name:
                       type: string
                       description: Name of the pool.
+                    upToTokens:
+                      type: integer
+                      description: Its bound in use, which moves when the spec says auto.
                     replicas:
                       type: integer
                       description: Replicas asked of Kubernetes.

@@ -44,6 +44,8 @@ spec:
             - {{ printf "--pull-secret=%s" . | quote }}
             {{- end }}
             - --namespace={{ .Values.watchNamespace }}
+            - {{ .Values.allow.customImages | ternary "--custom-images" "--no-custom-images" }}
+            - {{ .Values.allow.podTemplates | ternary "--pod-templates" "--no-pod-templates" }}
             - --liveness=http://0.0.0.0:8080/healthz
           ports:
             - {name: health, containerPort: 8080}

@@ -33,6 +33,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: *own
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: *own
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: *own

@@ -7,7 +7,8 @@ import yaml
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
-from tailcut.core.spec import GROUP, KIND, PLURAL, VERSION, Section, Spec
+from tailcut.core.section import Section
+from tailcut.core.spec import GROUP, KIND, PLURAL, VERSION, Spec
 from tailcut.core.status import Status
 
 Schema = dict[str, Any]
@@ -22,6 +23,8 @@ def section_in(annotation: Any) -> type[Section] | None:
 
 def _structural(schema: Schema) -> Schema:
     """A leaf of JSON Schema in the dialect that Kubernetes accepts."""
+    if {"integer", "string"} <= {option.get("type") for option in schema.get("anyOf", ())}:
+        return {"x-kubernetes-int-or-string": True, "maxLength": 4}
     if "anyOf" in schema:
         schema = next(option for option in schema["anyOf"] if option.get("type") != "null")
     out = {key: value for key, value in schema.items() if key not in ("title", "default", "description")}
@@ -113,7 +116,7 @@ def crd_yaml() -> str:
 
 def _rows(schema: Schema, path: str) -> Iterator[str]:
     for name, field in schema["properties"].items():
-        kind = " \\| ".join(field["enum"]) if "enum" in field else field["type"]
+        kind = " \\| ".join(field["enum"]) if "enum" in field else field.get("type", "integer \\| auto")
         default = field.get("default")
         shown = f"`{str(default).lower()}`" if isinstance(default, str | int) else ""
         required = "required" if name in schema.get("required", ()) and path.startswith("spec") else ""

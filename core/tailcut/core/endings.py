@@ -10,6 +10,12 @@ class Ending(Enum):
     CANCELLED = ("cancelled", 499, "CANCELLED")
     DEADLINE = ("deadline_exceeded", 504, "DEADLINE_EXCEEDED")
     QUEUE_FULL = ("queue_full", 429, "RESOURCE_EXHAUSTED")
+    SHED = ("shed", 429, "RESOURCE_EXHAUSTED")
+    """It could not have started in time for its deadline."""
+    RATE_LIMITED = ("rate_limited", 429, "RESOURCE_EXHAUSTED")
+    CLIENT_STALLED = ("client_stalled", 408, "CANCELLED")
+    UNAUTHENTICATED = ("unauthenticated", 401, "UNAUTHENTICATED")
+    FORBIDDEN = ("forbidden", 403, "PERMISSION_DENIED")
     INVALID = ("invalid_request", 400, "INVALID_ARGUMENT")
     NOT_FOUND = ("not_found", 404, "NOT_FOUND")
     TOO_LARGE = ("too_large", 413, "RESOURCE_EXHAUSTED")
@@ -34,6 +40,8 @@ class RequestError(Exception):
         self.retry_after_s = retry_after_s
         self.status = status or ending.status
         self._body = body
+        self.final = False
+        """The same request would do harm again, so clients are told not to retry it."""
 
     @property
     def body(self) -> bytes:

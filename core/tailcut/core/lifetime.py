@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import resource
 import signal
 from collections.abc import AsyncIterator, Coroutine
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import uvloop
@@ -13,8 +15,19 @@ import uvloop
 _T = TypeVar("_T")
 
 
-def run(main: Coroutine[Any, Any, _T]) -> _T:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": when, "level": record.levelname.lower(), "logger": record.name}
+        return json.dumps(line | {"message": super().format(record)}, ensure_ascii=False)
+
+
+def run(main: Coroutine[Any, Any, _T], *, json_logs: bool = False) -> _T:
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        _JsonLines() if json_logs else logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("tailcut").setLevel(logging.INFO)
     # A relayed stream takes two descriptors, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -15,6 +15,18 @@ MAX_MESSAGES = 20_000
 MAX_OUTPUT_TOKENS = 1 << 24
 MAX_CHOICES = 1024
 _MEDIA_TOKENS = 768
+_SIGNALS = (
+    "response_format",
+    "structured_outputs",
+    "tool_choice",
+    "stop",
+    "reasoning_effort",
+    "reasoning",
+    "thinking",
+    "chat_template_kwargs",
+    "verbosity",
+    "ignore_eos",
+)
 
 Prefix = list[tuple[int, int]]
 """(key, tokens) at growing lengths. Two prompts with one key in common share that many leading tokens."""
@@ -22,7 +34,7 @@ Prefix = list[tuple[int, int]]
 
 class Prompt(msgspec.Struct):
     chat: bool
-    tokens: int
+    chars: int
     messages: int
     head: str
     """The start of the last message."""
@@ -31,13 +43,22 @@ class Prompt(msgspec.Struct):
     last_chars: int
     system_head: str
     system_chars: int
-    earlier_answers: int
-    earlier_answer_chars: int
-    last_answer_chars: int
+    answer_chars: list[int]
+    """Of the latest earlier answers, oldest first."""
+    previous_chars: int
+    """Of the user's message before the last."""
     max_tokens: int | None
     choices: int
-    prefix: Prefix
-    digest: int
+    media: int
+    """Images and other parts that are not text, in the last message."""
+    tools: int
+    tags: list[str]
+    """What else bears on the answer's length: its system prompt, tools, format, stops and reasoning."""
+
+    # These take a pass over the whole text, which prediction has no need of.
+    tokens: int = 0
+    prefix: Prefix = []
+    digest: int = 0
     """Identifies the whole prompt."""
 
 
@@ -108,7 +129,26 @@ def turns_of(request: dict[str, Any], chat: bool) -> list[tuple[str, str]]:
         raise _invalid(f"{len(messages)} messages are over the limit of {MAX_MESSAGES}")
     if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages):
         raise _invalid("each message must be an object with a role")
-    return [(message["role"], text_of(message.get("content"))) for message in messages]
+    return [(message["role"], _message_text(message)) for message in messages]
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    text = text_of(message.get("content"))
+    return text + msgspec.json.encode(calls).decode() if (calls := message.get("tool_calls")) else text
+
+
+def _short(value: Any) -> str:
+    return f"{zlib.crc32(msgspec.json.encode(value)):x}"
+
+
+def _tags(request: dict[str, Any], system: str, last_role: str) -> list[str]:
+    tags = [f"{name}={_short(request[name])}" for name in _SIGNALS if request.get(name) is not None]
+    if system:
+        tags.append(f"system={_short(system[:EDGE_CHARS])}")
+    if isinstance(tools := request.get("tools"), list) and tools:
+        named = (tool.get("function", tool) for tool in tools[:16] if isinstance(tool, dict))
+        tags += ["tools", f"tools={_short([tool.get('name') for tool in named if isinstance(tool, dict)])}"]
+    return tags if last_role == "user" else [*tags, f"last={last_role[:16]}"]
 
 
 def prompts_of(request: dict[str, Any]) -> list[Any]:
@@ -117,33 +157,42 @@ def prompts_of(request: dict[str, Any]) -> list[Any]:
     return prompt if isinstance(prompt, list) and type(prompt[0]) is not int else [prompt]
 
 
-def read_prompt(request: dict[str, Any], *, chat: bool) -> Prompt:
-    """Checks the fields that routing depends on. The rest are the engine's to check."""
-    turns = turns_of(request, chat)
+def summarise(request: dict[str, Any], turns: list[tuple[str, str]], *, chat: bool) -> Prompt:
+    """What prediction reads. It takes no longer for longer texts."""
     last = turns[-1][1]
     system = turns[0][1] if turns[0][0] in ("system", "developer") else ""
     answers = [len(text) for role, text in turns if role == "assistant"]
-    data = "".join([f"{role}\n{text}\n" for role, text in turns]).encode(errors="replace")
-    if tools := request.get("tools"):
-        data = msgspec.json.encode(tools) + data
+    parts, tools = request["messages"][-1].get("content") if chat else None, request.get("tools")
     caps = [whole_number(request, n, 0, MAX_OUTPUT_TOKENS) for n in ("max_completion_tokens", "max_tokens")]
     choices = (whole_number(request, "n", 1, MAX_CHOICES) or 1) * (1 if chat else len(prompts_of(request)))
     if choices > MAX_CHOICES:
         raise _invalid(f"{choices} choices are over the limit of {MAX_CHOICES}")
     return Prompt(
         chat=chat,
-        tokens=len(data) // BYTES_PER_TOKEN + 1,
+        chars=sum([len(text) for _, text in turns]),
         messages=len(turns),
         head=last[:EDGE_CHARS],
         tail=last[max(EDGE_CHARS, len(last) - EDGE_CHARS) :],
         last_chars=len(last),
         system_head=system[: EDGE_CHARS // 2],
         system_chars=len(system),
-        earlier_answers=len(answers),
-        earlier_answer_chars=sum(answers),
-        last_answer_chars=answers[-1] if answers else 0,
+        answer_chars=answers[-16:],
+        previous_chars=next((len(text) for role, text in reversed(turns[:-1]) if role == "user"), 0),
         max_tokens=caps[1] if caps[0] is None else caps[0],
         choices=choices,
-        prefix=_prefix(data),
-        digest=len(data) << 32 | zlib.crc32(data),
+        media=sum(isinstance(p, dict) and "text" not in p for p in parts) if isinstance(parts, list) else 0,
+        tools=len(tools) if isinstance(tools, list) else 0,
+        tags=_tags(request, system, turns[-1][0]),
     )
+
+
+def read_prompt(request: dict[str, Any], *, chat: bool) -> Prompt:
+    """Checks the fields that routing depends on. The rest are the engine's to check."""
+    turns = turns_of(request, chat)
+    prompt = summarise(request, turns, chat=chat)
+    data = "".join([f"{role}\n{text}\n" for role, text in turns]).encode(errors="replace")
+    if tools := request.get("tools"):
+        data = msgspec.json.encode(tools) + data
+    prompt.tokens, prompt.prefix = len(data) // BYTES_PER_TOKEN + 1, _prefix(data)
+    prompt.digest = len(data) << 32 | zlib.crc32(data)
+    return prompt

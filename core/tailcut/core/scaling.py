@@ -12,7 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tailcut.core.demand import History, Startup
-from tailcut.core.spec import Objective, Pool, Spec, seconds
+from tailcut.core.section import seconds
+from tailcut.core.spec import Objective, Pool, Spec
 from tailcut.core.stats import Window, in_words
 
 PRESETS = {
@@ -31,6 +32,12 @@ HEADROOM_STEP = 0.04
 HEADROOM_DECAY_PER_START = 0.02
 EXTRA_SHARE = 0.12
 """The most that trend and backlog add to demand. More would be bought for minutes and be idle on arrival."""
+LASTING = 1.5
+"""In windows of the p95."""
+SHRINK_MARGIN = 1.03
+PATIENCE_MAX = 4.0
+PATIENCE_MEMORY = 12
+"""Both in units of scaleDownAfter."""
 DRAIN_STARTS = 3
 """A backlog is spread over this many start times."""
 
@@ -72,6 +79,7 @@ class _Pool:
         self.steered_at = self.short_at = -math.inf
         self.last_backlog = 0.0
         self.miss = ""
+        self.met_at = math.inf
         self.loading = 0
         self.limited_by: str | None = None
 
@@ -82,6 +90,8 @@ class Autoscaler:
         self._needs: deque[tuple[float, dict[str, float]]] = deque()
         self._read_at: float | None = None
         self._watching_since: float | None = None
+        self._patience = 1.0
+        self._shrunk_at = -math.inf
         self.configure(spec)
 
     def configure(self, spec: Spec) -> None:
@@ -90,6 +100,9 @@ class Autoscaler:
         self._specs = {pool.name: pool for pool in spec.pools}
         self._slots = {pool.name: spec.slots_of(pool) for pool in spec.pools}
         self._gpus = {pool.name: spec.gpus_of(pool) for pool in spec.pools}
+        kinds = {pool.name: (spec.model_of(pool), spec.engine_of(pool).context_length) for pool in spec.pools}
+        self._alike = {name: [other for other in kinds if kinds[other] == kinds[name]] for name in kinds}
+        """The pools that can serve all of a pool's requests, itself among them."""
         self._pools = {name: pool for name, pool in self._pools.items() if name in self._specs}
 
     def resume(self, name: str, replicas: int, headroom: float | None, startup_s: float | None) -> None:
@@ -118,6 +131,7 @@ class Autoscaler:
             for name, pool in self._pools.items():
                 self._assess(self._specs[name], pool, now, span_s, windows[name], short)
             self._grow(why)
+            self._learn_patience(now, span_s, any(p.wanted > before[n] for n, p in self._pools.items()))
             self._shrink(now, why)
         else:
             self._watching_since = None
@@ -154,8 +168,10 @@ class Autoscaler:
         self._steer_batch(pool, now, recent_s)
         slots = min(self._slots[spec.name], pool.usable_slots)
         pool.demand = pool.history.replicas(slots, now, level_s) or 0.0
-        if pool.miss:
-            pool.demand = max(pool.demand, pool.history.replicas(slots, now, recent_s) or 0.0)
+        pool.met_at = min(now, pool.met_at) if pool.miss else now
+        # A burst is over before a replica can start, so only a miss that lasts hurries the estimate.
+        if LASTING * recent_s < now - pool.met_at < level_s:
+            pool.demand = max(pool.demand, pool.history.replicas(slots, now, now - pool.met_at) or 0.0)
         trend = pool.history.rise_per_s(slots, now, 3 * level_s) * (start_s + level_s / 2)
         backlog = window.backlog_slot_seconds / slots / (DRAIN_STARTS * start_s)
         need = (pool.demand + min(trend + backlog, max(0.5, EXTRA_SHARE * pool.demand))) * (1 + pool.headroom)
@@ -178,7 +194,7 @@ class Autoscaler:
                 pool.short_at = now
             # A miss is the headroom's only if all that was asked for was there, and an old backlog is gone.
             if now - max(pool.short_at, pool.steered_at) >= recent_s and not pool.limited_by:
-                step = max(HEADROOM_STEP, 0.25 / max(0.5, sum(p.demand for p in self._pools.values())))
+                step = max(HEADROOM_STEP, 0.25 / max(1, sum(p.wanted for p in self._pools.values()) - 1))
                 pool.headroom, pool.steered_at = min(HEADROOM_MAX, pool.headroom + step), now
         elif p95_s < target_s / 2 or wait_s < target_s / 20:
             keep = math.exp(-HEADROOM_DECAY_PER_START * span_s / start_s)
@@ -231,7 +247,7 @@ class Autoscaler:
         while candidates:
             name = max(sorted(candidates), key=lambda name: needs[name] - pools[name].wanted)
             pool, lack = pools[name], needs[name] - pools[name].wanted
-            borrowable = sum(p.wanted for p in pools.values()) >= sum(needs.values())
+            borrowable = sum(pools[other].wanted - needs[other] for other in self._alike[name]) >= 0
             # A pool borrows what others can spare, until it lacks a whole replica and its requests suffer.
             if lack <= 1e-9 or (
                 borrowable and not (lack >= 1 and (pool.miss or lack >= 2 or not pool.wanted))
@@ -251,9 +267,16 @@ class Autoscaler:
                 pool.limited_by = f"gpuBudget {self._spec.scaling.gpu_budget}"
                 candidates.remove(name)
 
+    def _learn_patience(self, now: float, span_s: float, grew: bool) -> None:
+        """A rise soon after a fall shows a wave, not an ebb: the next fall waits twice as long."""
+        after_s = seconds(self._spec.scaling.scale_down_after)
+        if grew and now - self._shrunk_at < after_s * self._patience:
+            self._patience, self._shrunk_at = min(PATIENCE_MAX, 2 * self._patience), -math.inf
+        self._patience = 1 + (self._patience - 1) * math.exp(-span_s / max(1, PATIENCE_MEMORY * after_s))
+
     def _shrink(self, now: float, why: dict[str, str]) -> None:
         """Removes what was not needed at any moment of scaleDownAfter, all of which must have been seen."""
-        after_s = seconds(self._spec.scaling.scale_down_after)
+        after_s = seconds(self._spec.scaling.scale_down_after) * self._patience
         self._needs.append((now, {name: pool.need for name, pool in self._pools.items()}))
         while self._needs[0][0] < now - after_s:
             self._needs.popleft()
@@ -263,14 +286,14 @@ class Autoscaler:
             pool.miss and not pool.limited_by for pool in self._pools.values()
         ):
             return
-        peak = max(sum(needs.values()) for _, needs in self._needs)
         peaks = {name: max(needs.get(name, 0.0) for _, needs in self._needs) for name in self._pools}
-        while name := self._most_spare(peaks):
-            pool = self._pools[name]
-            if (
-                sum(p.wanted for p in self._pools.values()) - 1 < peak * 1.03
-                or peaks[name] - (pool.wanted - 1) >= 0.9
+        for name in sorted(peaks, key=lambda name: peaks[name] - self._pools[name].wanted):
+            pool, alike = self._pools[name], self._alike[name]
+            peak = max(sum(needs.get(other, 0.0) for other in alike) for _, needs in self._needs)
+            while (
+                pool.wanted > self._specs[name].min_replicas
+                and sum(self._pools[other].wanted for other in alike) - 1 >= peak * SHRINK_MARGIN
+                and peaks[name] - (pool.wanted - 1) < 0.9
             ):
-                break
-            pool.wanted -= 1
-            why[name] = f"{self._sized(pool)} for {self._spec.scaling.scale_down_after}"
+                pool.wanted, self._shrunk_at = pool.wanted - 1, now
+                why[name] = f"{self._sized(pool)} for {after_s:.0f} s"

@@ -1,13 +1,13 @@
 """The InferenceService. The CRD and its reference are generated from these models, and `tailcut up -f`
 reads a file with them, so a spec means the same on a cluster and on a laptop."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field
+
+from tailcut.core.enginespec import Engine, EngineSettings, PodSettings
+from tailcut.core.section import Duration, Rule, Section, seconds
 
 GROUP = "serving.tailcut.dev"
 VERSION = "v1alpha1"
@@ -15,119 +15,17 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "InferenceService"
 PLURAL = "inferenceservices"
 
-DURATION = r"^[0-9]+(\.[0-9]+)?(ms|s|m|h)$"
-Duration = Annotated[str, Field(pattern=DURATION, max_length=12)]
-Quantity = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$", max_length=16)]
-Policy = Literal["tailcut", "round-robin", "least-loaded"]
-
-
-def seconds(duration: str) -> float:
-    number = duration.rstrip("msh")
-    return float(number) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[duration[len(number) :]]
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One rule across fields, stated for the API server (CEL) and for files (Python)."""
-
-    message: str
-    cel: str
-    holds: Callable[[Any], bool]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", use_attribute_docstrings=True)
-    rules: ClassVar[tuple[Rule, ...]] = ()
-
-    @model_validator(mode="after")
-    def _check_rules(self) -> Self:
-        for rule in self.rules:
-            if not rule.holds(self):
-                raise ValueError(rule.message)
-        return self
-
-
-class Sim(Section):
-    profile: str | None = None
-    """GPU and model whose timing is simulated. Default: h100-8b."""
-    tokens_per_second: float | None = Field(None, gt=0)
-    """A fixed speed for each stream, instead of the profile's timing."""
-    kv_tokens: int | None = Field(None, ge=1)
-    """Size of the KV cache in tokens. Default: the profile's."""
-    startup: Duration | None = None
-    """How long a replica pretends to load."""
-    prompts: str | None = None
-    """Path of a prompt file that gives the length of each answer."""
-
-
-class Speculative(Section):
-    method: str = "ngram"
-    """A method that vLLM knows, such as ngram, eagle3 or mtp. ngram needs no second model."""
-    model: str | None = None
-    """The draft model, for a method that has one."""
-    tokens: int = Field(3, ge=0, le=16)
-    """Tokens drafted in each step. 0 turns it off."""
-
-
-class EngineSettings(Section):
-    image: str | None = Field(None, min_length=1)
-    """Container image. Default: vLLM's stock image for vllm, and Tailcut's for sim and torch."""
-    slots: int | None = Field(None, ge=1, le=4096)
-    """Requests that one replica runs at once. Default: 64 for vllm, 8 for sim and torch."""
-    context_length: int | None = Field(None, ge=16)
-    """Longest prompt plus answer, in tokens. Default: the model's."""
-    batch_tokens: int | None = Field(None, ge=16)
-    """Tokens computed in one step. More speeds up prefill; fewer shortens its stalls of running answers."""
-    prefix_caching: bool | None = None
-    """Whether the KV of a repeated prefix is reused. Default: the engine's, which is on."""
-    speculative: Speculative | None = None
-    """Speculative decoding: faster answers at small batches, for more compute a token."""
-    gpus: int | None = Field(None, ge=0, le=64)
-    """GPUs for each replica; vllm splits the model over them. Default: 1 for vllm, otherwise 0."""
-    args: list[str] | None = None
-    """Extra arguments for the engine. A pool's follow the service's."""
-    env: dict[str, str] | None = None
-    """Extra environment variables. A pool's are merged over the service's."""
-    drain_timeout: Duration | None = None
-    """How long a leaving replica may take to finish its answers. Default: 10m in every pool, because
-    any pool may be lent a long answer. An idle replica leaves at once."""
-    sim: Sim | None = None
-    """Settings of the sim engine."""
-
-
-class Engine(EngineSettings):
-    type: Literal["vllm", "torch", "sim"] = "vllm"
-    """vllm; torch, a small engine that also runs on a CPU; or sim, which has timing but no model."""
-
-
-class PodSettings(Section):
-    token_secret: str | None = None
-    """Secret whose `token` key holds a Hugging Face token."""
-    cache_claim: str | None = None
-    """PersistentVolumeClaim that caches model weights. Default: each pod downloads its own."""
-    shm_size: Quantity | None = None
-    """Size of the memory-backed /dev/shm. Default: 2Gi."""
-    cpu: Quantity | None = None
-    """CPU request, as a string such as "4" or "500m"."""
-    memory: Quantity | None = None
-    """Memory request, such as 32Gi."""
-    node_selector: dict[str, str] | None = None
-    """Labels that the node must have."""
-    tolerations: list[dict[str, Any]] | None = None
-    """Tolerations, as in a pod."""
-    affinity: dict[str, Any] | None = None
-    """Affinity, as in a pod."""
-    image_pull_secrets: list[str] | None = None
-    """Names of Secrets for pulling the image."""
-    template: dict[str, Any] | None = None
-    """A pod template merged over the generated one. The engine's container is named `engine`."""
+_MODEL = r"^[^-\s]\S*$"
 
 
 class Pool(Section):
     name: str = Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=16)
     """Name of the pool, in status, metrics and replies."""
-    up_to_tokens: int | None = Field(None, ge=1)
-    """Longest predicted answer for which this pool is home. The last pool has none."""
+    up_to_tokens: int | Literal["auto"] | None = None
+    """Longest predicted answer for which this pool is home, or auto to follow the traffic. The last pool has
+    none."""
+    model: str | None = Field(None, pattern=_MODEL, max_length=256)
+    """A smaller model, which answers the requests predicted into this pool unless a client declines."""
     min_replicas: int = Field(0, ge=0, le=1000)
     """Fewest replicas. At zero, other pools serve this pool's requests."""
     max_replicas: int = Field(4, ge=1, le=1000)
@@ -142,6 +40,12 @@ class Pool(Section):
             "minReplicas must not exceed maxReplicas",
             "self.minReplicas <= self.maxReplicas",
             lambda pool: pool.min_replicas <= pool.max_replicas,
+        ),
+        Rule(
+            "upToTokens must be auto or at least 1",
+            "!has(self.upToTokens) || "
+            "(type(self.upToTokens) == int ? self.upToTokens > 0 : self.upToTokens == 'auto')",
+            lambda pool: not isinstance(pool.up_to_tokens, int) or pool.up_to_tokens > 0,
         ),
         Rule("a pool cannot be named router", "self.name != 'router'", lambda pool: pool.name != "router"),
     )
@@ -183,7 +87,7 @@ class Scaling(Section):
 
 
 class Routing(Section):
-    policy: Policy = "tailcut"
+    policy: Literal["tailcut", "round-robin", "least-loaded"] = "tailcut"
     """round-robin and least-loaded are for comparison: they ignore pools and leave queueing to engines."""
     max_queue: int = Field(1024, ge=0, le=1_000_000)
     """Requests that may wait. One more is refused at once."""
@@ -195,29 +99,65 @@ class Routing(Section):
     """Longer prompts stay off the first pool while another can take them."""
     rebalance: bool = False
     """Move an answer that has far outrun its prediction to the last pool while short requests wait."""
+    stall_timeout: Duration = "20s"
+    """A worker that has work, and shows no progress at all for this long, is taken to have hung."""
+    client_timeout: Duration = "60s"
+    """How long in all a client may hold its answer up by not reading."""
 
 
 class Router(Routing):
     replicas: int = Field(1, ge=1, le=64)
     """Routers. All of them serve, and they share the workers' slots."""
+    api_keys_secret: str | None = None
+    """Secret whose `keys.yaml` entry lists the clients' API keys. Default: anyone may call."""
+    tls_secret: str | None = None
+    """A kubernetes.io/tls Secret. With it, both client ports take only TLS."""
+    env: dict[str, str] | None = None
+    """Environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT."""
+    request_log: bool = False
+    """Write a JSON line for each request, without its text, to standard output."""
     pod: PodSettings | None = None
     """Placement, requests and template of the routers' pods. The container is named `router`."""
 
 
+class PredictorSettings(Section):
+    config_map: str | None = None
+    """ConfigMap that holds a trained predictor's files. A change swaps in while routers run."""
+    claim: str | None = None
+    """PersistentVolumeClaim that holds them instead."""
+    path: str | None = Field(None, pattern=r"^[A-Za-z0-9_-][A-Za-z0-9_./-]*$")
+    """Their folder within that claim. Default: its root."""
+    learn: bool = True
+    """Recalibrate and retrain on the traffic served. false pins the predictor as it is."""
+    state_claim: str | None = None
+    """PersistentVolumeClaim on which what was learned survives a restart."""
+
+    rules = (
+        Rule(
+            "give configMap or claim, not both",
+            "!(has(self.configMap) && has(self.claim))",
+            lambda it: not (it.config_map and it.claim),
+        ),
+    )
+
+
 MAX_POOLS = 8
+_FIXED = "has(self.pools[{0}].upToTokens) && type(self.pools[{0}].upToTokens) == int"
 _ASCENDING = " && ".join(
-    f"(size(self.pools) < {i + 2} || (has(self.pools[{i}].upToTokens)"
-    f" && (!has(self.pools[{i + 1}].upToTokens)"
-    f" || self.pools[{i}].upToTokens < self.pools[{i + 1}].upToTokens)))"
-    for i in range(MAX_POOLS - 1)
+    f"(size(self.pools) < {j + 1} || has(self.pools[{j - 1}].upToTokens) && (!({_FIXED.format(j)}) || "
+    f"[{', '.join(map(str, range(j)))}].all(i, !({_FIXED.format('i')}) || "
+    f"self.pools[i].upToTokens < self.pools[{j}].upToTokens)))"
+    for j in range(1, MAX_POOLS)
 )
 
 
 def _ascending(pools: list[Pool]) -> bool:
-    return all(
-        a.up_to_tokens and (not b.up_to_tokens or a.up_to_tokens < b.up_to_tokens) for a, b in pairwise(pools)
-    )
+    fixed = [pool.up_to_tokens for pool in pools if isinstance(pool.up_to_tokens, int)]
+    return all(pool.up_to_tokens for pool in pools[:-1]) and all(a < b for a, b in pairwise(fixed))
 
+
+# Slots and batch tokens of vLLM, by the pool's name. docs/engines.md gives the reasons.
+_TUNED = {"short": (128, 8192), "medium": (64, 4096), "long": (48, 2048)}
 
 DEFAULT_POOLS = [
     Pool.model_validate(pool)
@@ -243,7 +183,7 @@ def _overridden(base: _S, override: Section | None) -> _S:
 
 
 class Spec(Section):
-    model: str = Field(pattern=r"^[^-\s]\S*$", max_length=256)
+    model: str = Field(pattern=_MODEL, max_length=256)
     """Hugging Face id of the model, or its path in the container. Clients ask for it by this name."""
     engine: Engine = Engine.model_validate({})
     """What runs the model."""
@@ -255,6 +195,10 @@ class Spec(Section):
     """Limits and mode of autoscaling."""
     router: Router = Router.model_validate({})
     """The routers and their queue."""
+    predictor: PredictorSettings = PredictorSettings.model_validate({})
+    """The model of output length. Default: the shipped one, learning as it serves."""
+    network_policy: bool = False
+    """Let only this service's routers reach its workers and the routers' peer port."""
     pools: list[Pool] = Field(DEFAULT_POOLS, min_length=1, max_length=MAX_POOLS)
     """Worker pools, from the shortest answers to the longest."""
 
@@ -274,6 +218,18 @@ class Spec(Section):
             "size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].upToTokens)",
             lambda spec: spec.pools[-1].up_to_tokens is None,
         ),
+        Rule(
+            "the last pool must run the service's own model",
+            "size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].model)",
+            lambda spec: spec.pools[-1].model is None,
+        ),
+        Rule(
+            "only a custom engine takes a command",
+            "self.engine.type == 'custom' || self.pools.all(p, !has(p.engine) || !has(p.engine.command))",
+            lambda spec: (
+                spec.engine.type == "custom" or not any(p.engine and p.engine.command for p in spec.pools)
+            ),
+        ),
     )
 
     def engine_of(self, pool: Pool) -> Engine:
@@ -283,11 +239,20 @@ class Spec(Section):
         return _overridden(self.pod, pool.pod)
 
     def slots_of(self, pool: Pool) -> int:
-        return self.engine_of(pool).slots or (64 if self.engine.type == "vllm" else 8)
+        tuned = _TUNED.get(pool.name, _TUNED["medium"])[0]
+        return self.engine_of(pool).slots or (tuned if self.engine.type == "vllm" else 8)
+
+    def batch_tokens_of(self, pool: Pool) -> int | None:
+        tuned = max(self.slots_of(pool), _TUNED.get(pool.name, _TUNED["medium"])[1])
+        return self.engine_of(pool).batch_tokens or (tuned if self.engine.type == "vllm" else None)
 
     def gpus_of(self, pool: Pool) -> int:
-        gpus = self.engine_of(pool).gpus
-        return int(self.engine.type == "vllm") if gpus is None else gpus
+        engine = self.engine_of(pool)
+        split = (engine.tensor_parallel or 1) * (engine.pipeline_parallel or 1)
+        return split * (engine.type in ("vllm", "custom")) if engine.gpus is None else engine.gpus
+
+    def model_of(self, pool: Pool) -> str:
+        return pool.model or self.model
 
     def drain_s_of(self, pool: Pool) -> float:
         return seconds(self.engine_of(pool).drain_timeout or "10m")

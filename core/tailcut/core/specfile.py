@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from tailcut.core.crd import section_in
 from tailcut.core.errors import InputError
-from tailcut.core.spec import API_VERSION, DURATION, KIND, Section, Spec
+from tailcut.core.section import DURATION, Section
+from tailcut.core.spec import API_VERSION, KIND, Spec
 from tailcut.core.textfile import read_text
 
 

@@ -66,7 +66,10 @@ class PoolStats(msgspec.Struct):
     # The rest describe the present moment.
     running: int = 0
     waiting_ages: Histogram = {}
-    backlog_slot_seconds: float = 0.0
+    backlog_tokens: int = 0
+    """As predicted."""
+    slot_seconds_per_token: float = 0.0
+    """What a predicted token has lately turned out to cost."""
 
 
 class ReplicaStats(msgspec.Struct):
@@ -74,8 +77,20 @@ class ReplicaStats(msgspec.Struct):
     pool: str
     slots: int
     in_flight: int
+    """Of this router's own requests."""
     serving: bool
     kv_tokens: int | None = None
+
+
+class PredictorStats(msgspec.Struct):
+    tau: float | None = None
+    p90_coverage: float | None = None
+    right_pool: float | None = None
+    drift: float | None = None
+    """True lengths over what the model says before it is recalibrated."""
+    model: str = "shipped"
+    problem: str = ""
+    bounds: dict[str, int] = {}
 
 
 class RouterStats(msgspec.Struct):
@@ -84,6 +99,7 @@ class RouterStats(msgspec.Struct):
     clock_s: float
     pools: dict[str, PoolStats]
     replicas: list[ReplicaStats]
+    predictor: PredictorStats | None = None
 
 
 @dataclass
@@ -108,12 +124,12 @@ class Window:
     def add(self, old: PoolStats, new: PoolStats, span_s: float) -> None:
         served = new.slot_seconds - old.slot_seconds
         unserved = new.shed_slot_seconds - old.shed_slot_seconds
-        unserved += new.backlog_slot_seconds - old.backlog_slot_seconds
+        unserved += (new.backlog_tokens - old.backlog_tokens) * new.slot_seconds_per_token
         self.requests += new.requests - old.requests
         self.slots += (served + unserved) / span_s
         self.served_slots += served / span_s
         self.kv_tokens += (new.kv_token_seconds - old.kv_token_seconds) / span_s
-        self.backlog_slot_seconds += new.backlog_slot_seconds
+        self.backlog_slot_seconds += new.backlog_tokens * new.slot_seconds_per_token
         self.running += new.running
         self.decode_seconds += new.decode_seconds - old.decode_seconds
         self.decode_tokens += new.decode_tokens - old.decode_tokens

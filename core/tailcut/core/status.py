@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from tailcut.core.spec import Section
+from tailcut.core.section import Section
 
 
 class Condition(Section):
     type: str
-    """Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive: statistics arrive."""
+    """Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive: statistics arrive.
+    PredictorHealthy: its files can be read and written."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -23,6 +24,8 @@ class Condition(Section):
 class PoolStatus(Section):
     name: str
     """Name of the pool."""
+    up_to_tokens: int | None = None
+    """Its bound in use, which moves when the spec says auto."""
     replicas: int
     """Replicas asked of Kubernetes."""
     ready_replicas: int
@@ -41,11 +44,24 @@ class PoolStatus(Section):
     """The latest scaling decision, and why."""
 
 
+class PredictorStatus(Section):
+    model: str
+    """shipped, given or learned."""
+    tau: float | None = None
+    """Kendall tau of the last 400 predictions: 1 is a perfect order, and 0 is chance."""
+    p90_coverage: float | None = None
+    """Share of those answers within their predicted p90."""
+    right_pool: float | None = None
+    """Share of them predicted into the pool of their true length."""
+    drift: float | None = None
+    """True lengths over the model's, before recalibration."""
+
+
 class Status(Section):
     observed_generation: int | None = None
     """The generation of the spec that the operator last acted on."""
     conditions: list[Condition] | None = None
-    """Ready, WorkersHealthy and ScalingActive."""
+    """Ready, WorkersHealthy, ScalingActive and PredictorHealthy."""
     endpoint: str | None = None
     """Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000."""
     replicas: str | None = None
@@ -56,5 +72,7 @@ class Status(Section):
     """GPUs that the replicas ask for."""
     cost_per_hour: str | None = None
     """Those GPUs at scaling.gpuPricePerHour."""
+    predictor: PredictorStatus | None = None
+    """How well lengths are predicted, on the busiest router."""
     pools: list[PoolStatus] | None = None
     """Each pool in detail."""

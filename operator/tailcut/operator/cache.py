@@ -16,6 +16,7 @@ CHILDREN = (
     resources.ROLES,
     resources.ROLE_BINDINGS,
     resources.DISRUPTION_BUDGETS,
+    resources.NETWORK_POLICIES,
 )
 
 Key = tuple[str, str]

@@ -5,11 +5,12 @@ import json
 from dataclasses import dataclass
 
 from tailcut.core import resources
-from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, WORKER_PORT
+from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, WORKER_PORT
 from tailcut.core.resources import COMPONENT_LABEL, POOL_LABEL, SERVICE_LABEL, Json, Resource
 from tailcut.core.spec import API_VERSION, GROUP, KIND, Pool, Spec
 from tailcut.operator import names
-from tailcut.operator.pods import Images, router_template, worker_template
+from tailcut.operator.pods import router_template, worker_template
+from tailcut.operator.policy import Policy
 
 ENGINE_HASH = f"{GROUP}/engine-hash"
 TEMPLATE = f"{GROUP}/template"
@@ -86,9 +87,9 @@ def _deployment(labels: dict[str, str], template: Json, *, surge: int, **more: o
     return spec | {"revisionHistoryLimit": 2, **more}
 
 
-def _pool(owner: Owner, spec: Spec, pool: Pool, images: Images) -> list[Child]:
+def _pool(owner: Owner, spec: Spec, pool: Pool, policy: Policy) -> list[Child]:
     name, labels = names.child(owner.name, pool.name), _labels(owner, "worker", pool.name)
-    template = worker_template(spec, pool, labels, images)
+    template = worker_template(spec, pool, labels, policy)
     # No surge: with no spare GPU, a pod that must start before another stops would wait for ever.
     rollout = _deployment(labels, template, surge=0, minReadySeconds=_WARM_UP_S, progressDeadlineSeconds=3600)
     deployment = _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout)
@@ -98,7 +99,7 @@ def _pool(owner: Owner, spec: Spec, pool: Pool, images: Images) -> list[Child]:
         for part in (spec.engine_of(pool), spec.pod_of(pool))
     ]
     deployment.body["metadata"]["annotations"] = {
-        ENGINE_HASH: digest([spec.model, *written]),
+        ENGINE_HASH: digest([spec.model_of(pool), *written]),
         TEMPLATE: json.dumps(template, separators=(",", ":")),
     }
     return [
@@ -114,13 +115,13 @@ def _pool(owner: Owner, spec: Spec, pool: Pool, images: Images) -> list[Child]:
     ]
 
 
-def _router(owner: Owner, spec: Spec, images: Images) -> list[Child]:
+def _router(owner: Owner, spec: Spec, policy: Policy) -> list[Child]:
     name, labels = names.child(owner.name, "router"), _labels(owner, "router")
     rule = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]}
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
     account = {"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}
     rollout = _deployment(
-        labels, router_template(spec, name, labels, images), surge=1, replicas=spec.router.replicas
+        labels, router_template(spec, name, labels, policy), surge=1, replicas=spec.router.replicas
     )
     clients = _service(labels, {"grpc": GRPC_PORT, "http": HTTP_PORT})
     clients["ports"][0]["appProtocol"] = "kubernetes.io/h2c"
@@ -142,5 +143,22 @@ def _router(owner: Owner, spec: Spec, images: Images) -> list[Child]:
     ]
 
 
-def children(owner: Owner, spec: Spec, images: Images) -> list[Child]:
-    return _router(owner, spec, images) + [c for pool in spec.pools for c in _pool(owner, spec, pool, images)]
+def _fences(owner: Owner) -> list[Child]:
+    routers, workers = _labels(owner, "router"), _labels(owner, "worker")
+
+    def fence(part: str, labels: dict[str, str], *rules: Json) -> Child:
+        spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": list(rules)}
+        return _child(owner, resources.NETWORK_POLICIES, names.child(owner.name, part), labels, spec=spec)
+
+    own = {"from": [{"podSelector": {"matchLabels": routers}}]}
+    public = {"ports": [{"port": port} for port in (HTTP_PORT, GRPC_PORT, ADMIN_PORT)]}
+    return [
+        fence("workers", workers, own | {"ports": [{"port": WORKER_PORT}]}),
+        fence("router", routers, own | {"ports": [{"port": PEER_PORT}]}, public),
+    ]
+
+
+def children(owner: Owner, spec: Spec, policy: Policy) -> list[Child]:
+    policy.check(spec)
+    pools = [child for pool in spec.pools for child in _pool(owner, spec, pool, policy)]
+    return (_fences(owner) if spec.network_policy else []) + _router(owner, spec, policy) + pools

@@ -1,27 +1,19 @@
 """Pod templates of workers and routers, as pure functions of the spec."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from tailcut.core.enginespec import PodSettings
 from tailcut.core.launch import worker_command
-from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, ROUTER_DRAIN_S, WORKER_PORT
+from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, ROUTER_DRAIN_S, WORKER_PORT
 from tailcut.core.resources import COMPONENT_LABEL, SERVICE_LABEL, Json
 from tailcut.core.routing import RouterConfig
-from tailcut.core.spec import PodSettings, Pool, Spec
+from tailcut.core.spec import Pool, Spec
+from tailcut.operator.policy import Policy
 
 PRE_STOP_S = 5
 """Time for every router, and every node's proxy, to learn that a pod is leaving."""
 _USER = 65532
 _LOAD_WITHIN_S = 3600
-
-
-@dataclass(frozen=True)
-class Images:
-    tailcut: str
-    torch: str
-    vllm: str
-    pull_policy: str = "IfNotPresent"
-    pull_secrets: tuple[str, ...] = ()
 
 
 def merge(base: Any, patch: Any) -> Any:
@@ -47,16 +39,21 @@ def _env(values: dict[str, str]) -> list[Json]:
     return [{"name": name, "value": _literal(value)} for name, value in sorted(values.items())]
 
 
-def _probe(port: str, period_s: int, failures: int) -> Json:
-    check = {"httpGet": {"path": "/health", "port": port}}
+def _with_secret(env: list[Json], name: str, secret: str | None, key: str) -> list[Json]:
+    given = {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+    return [*(item for item in env if item["name"] != name), given] if secret else env
+
+
+def _probe(port: str, period_s: int, failures: int, path: str = "/health") -> Json:
+    check = {"httpGet": {"path": path, "port": port}}
     return check | {"periodSeconds": period_s, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
 def _template(
-    labels: dict[str, str], container: Json, pod: Json, settings: PodSettings, images: Images
+    labels: dict[str, str], container: Json, pod: Json, settings: PodSettings, policy: Policy
 ) -> Json:
     common = {
-        "imagePullPolicy": images.pull_policy,
+        "imagePullPolicy": policy.pull_policy,
         "lifecycle": {"preStop": {"sleep": {"seconds": PRE_STOP_S}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -70,7 +67,7 @@ def _template(
     container = merge(
         merge(common, container), {"resources": {"requests": {k: v for k, v in requests.items() if v}}}
     )
-    secrets = dict.fromkeys([*images.pull_secrets, *(settings.image_pull_secrets or ())])
+    secrets = dict.fromkeys([*policy.pull_secrets, *(settings.image_pull_secrets or ())])
     base = {
         "containers": [container],
         # Or a Service named vllm would set VLLM_PORT, which stops vLLM.
@@ -89,18 +86,14 @@ def _template(
     return dict(merge(template, {"metadata": {"labels": labels}}))
 
 
-def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], images: Images) -> Json:
+def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], policy: Policy) -> Json:
     engine, settings, gpus = spec.engine_of(pool), spec.pod_of(pool), spec.gpus_of(pool)
     env = _env(
         {"HOME": "/tmp", "HF_HOME": "/cache/huggingface", "VLLM_NO_USAGE_STATS": "1"} | (engine.env or {})
     )
-    if settings.token_secret:
-        token = {"secretKeyRef": {"name": settings.token_secret, "key": "token"}}
-        env = [
-            *(item for item in env if item["name"] != "HF_TOKEN"),
-            {"name": "HF_TOKEN", "valueFrom": token},
-        ]
-    claim = settings.cache_claim
+    env = _with_secret(env, "HF_TOKEN", settings.token_secret, "token")
+    env = _with_secret(env, "VLLM_API_KEY", engine.api_key_secret, "key")
+    claim, gpu_resource = settings.cache_claim, engine.gpu_resource or "nvidia.com/gpu"
     volumes: dict[str, Json] = {
         "/tmp": {"name": "tmp", "emptyDir": {}},
         "/cache": {"name": "cache"}
@@ -113,7 +106,7 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], images: Imag
     container: Json = {
         "name": "engine",
         "image": engine.image
-        or {"vllm": images.vllm, "torch": images.torch, "sim": images.tailcut}[engine.type],
+        or {"vllm": policy.vllm_image, "torch": policy.torch_image, "sim": policy.image}[engine.type],
         "command": [_literal(word) for word in worker_command(spec, pool, "0.0.0.0", WORKER_PORT)],
         "env": env,
         "ports": [{"name": "http", "containerPort": WORKER_PORT}],
@@ -121,7 +114,7 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], images: Imag
         "startupProbe": _probe("http", 2, _LOAD_WITHIN_S // 2),
         "readinessProbe": _probe("http", 2, 3),
         "livenessProbe": _probe("http", 10, 6),
-        "resources": {"limits": {"nvidia.com/gpu": str(gpus)}} if gpus else {},
+        "resources": {"limits": {gpu_resource: str(gpus)}} if gpus else {},
     }
     pod: Json = {
         "automountServiceAccountToken": False,
@@ -130,27 +123,60 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], images: Imag
         "securityContext": {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"},
     }
     if gpus:
-        tolerated = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+        tolerated = {"key": gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
         pod["tolerations"] = [tolerated, *(settings.tolerations or ())]
-    if engine.type == "vllm":  # its stock image runs as root, and compiles kernels into its own folders
+    if engine.type in (
+        "vllm",
+        "custom",
+    ):  # stock images run as root, and compile kernels in their own folders
         container["securityContext"] = {"readOnlyRootFilesystem": None}
         pod["securityContext"] |= {"runAsNonRoot": None, "runAsUser": None}
-    return _template(labels, container, pod, settings, images)
+    return _template(labels, container, pod, settings, policy)
 
 
-def router_template(spec: Spec, account: str, labels: dict[str, str], images: Images) -> Json:
+def _router_files(spec: Spec) -> tuple[list[str], list[Json]]:
+    """The router's flags, and the volumes that they name, each mounted at its name under /tailcut."""
+    router, predictor = spec.router, spec.predictor
+    flags, volumes = [], []
+    if router.request_log:
+        flags += ["--request-log=-", "--log-features" if predictor.learn else "--no-log-features"]
+
+    def mount(name: str, source: Json, inside: str = "") -> None:
+        flags.append(f"--{name}=/tailcut/{name}/{inside}")
+        volumes.append({"name": name} | source)
+
+    if predictor.config_map:  # optional: a missing model is a condition, and no outage
+        mount("predictor", {"configMap": {"name": predictor.config_map, "optional": True}})
+    if predictor.claim:
+        source = {"claimName": predictor.claim, "readOnly": predictor.claim != predictor.state_claim}
+        mount("predictor", {"persistentVolumeClaim": source}, predictor.path or "")
+    if predictor.state_claim and predictor.state_claim == predictor.claim:  # a pod cannot mount a claim twice
+        flags.append("--state=/tailcut/predictor/")
+    elif predictor.state_claim:
+        mount("state", {"persistentVolumeClaim": {"claimName": predictor.state_claim}})
+    if router.api_keys_secret:
+        mount("api-keys", {"secret": {"secretName": router.api_keys_secret}}, "keys.yaml")
+    if router.tls_secret:
+        mount("tls", {"secret": {"secretName": router.tls_secret}})
+    return flags, volumes
+
+
+def router_template(spec: Spec, account: str, labels: dict[str, str], policy: Policy) -> Json:
     own = {"TAILCUT_NAMESPACE": "metadata.namespace", "TAILCUT_POD_IP": "status.podIP"}
     config = RouterConfig.of(spec).model_dump_json(by_alias=True)
-    ports = {"http": HTTP_PORT, "grpc": GRPC_PORT, "admin": ADMIN_PORT}
+    ports = {"http": HTTP_PORT, "grpc": GRPC_PORT, "admin": ADMIN_PORT, "peer": PEER_PORT}
+    flags, volumes = _router_files(spec)
+    env = _env((spec.router.env or {}) | {"TAILCUT_CONFIG": config, "TAILCUT_SERVICE": labels[SERVICE_LABEL]})
     container = {
         "name": "router",
-        "image": images.tailcut,
-        "command": ["tailcut", "router-pod"],
-        "env": _env({"TAILCUT_CONFIG": config, "TAILCUT_SERVICE": labels[SERVICE_LABEL]})
+        "image": policy.image,
+        "command": ["tailcut", "router-pod", *flags],
+        "volumeMounts": [{"name": v["name"], "mountPath": f"/tailcut/{v['name']}"} for v in volumes] or None,
+        "env": _with_secret(env, "TAILCUT_WORKER_KEY", spec.engine.api_key_secret, "key")
         + [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in own.items()],
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "startupProbe": _probe("admin", 1, 300),
-        "readinessProbe": _probe("http", 2, 3),
+        "readinessProbe": _probe("admin", 2, 3, "/ready"),
         "livenessProbe": _probe("admin", 10, 6),
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
     }
@@ -161,9 +187,11 @@ def router_template(spec: Spec, account: str, labels: dict[str, str], images: Im
     }
     pod = {
         "serviceAccountName": account,
+        "volumes": volumes or None,
+        "securityContext": {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"},
         "terminationGracePeriodSeconds": PRE_STOP_S + ROUTER_DRAIN_S + 10,
         "topologySpreadConstraints": [
             spread | {"topologyKey": key} for key in ("topology.kubernetes.io/zone", "kubernetes.io/hostname")
         ],
     }
-    return _template(labels, container, pod, spec.router.pod or PodSettings(), images)
+    return _template(labels, container, pod, spec.router.pod or PodSettings(), policy)

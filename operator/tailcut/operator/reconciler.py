@@ -17,7 +17,7 @@ from tailcut.core.specfile import parse_spec
 from tailcut.core.status import Status
 from tailcut.operator import manifests, names, rollout, status
 from tailcut.operator.cache import Cache
-from tailcut.operator.pods import Images
+from tailcut.operator.policy import Policy
 from tailcut.operator.signals import Signals
 from tailcut.operator.writer import NameTakenError, OwnerGoneError, Writer
 
@@ -36,8 +36,8 @@ def _timestamp() -> str:
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, cache: Cache, images: Images, body: Json) -> None:
-        self._kube, self._cache, self._images = kube, cache, images
+    def __init__(self, kube: Kube, cache: Cache, policy: Policy, body: Json) -> None:
+        self._kube, self._cache, self._policy = kube, cache, policy
         self.owner = manifests.Owner(*(body["metadata"][key] for key in ("namespace", "name", "uid")))
         self.key = self.owner.namespace, names.client_service(self.owner.name)
         self._writer = Writer(kube, cache, self.owner)
@@ -84,8 +84,9 @@ class Reconciler:
 
     def _render(self) -> Autoscaler:
         if self._scaler is None or self._rendered != self._generation:
-            self._spec: Spec = parse_spec(self._raw_spec)
-            self._children = manifests.children(self.owner, self._spec, self._images)
+            spec = parse_spec(self._raw_spec)
+            self._children = manifests.children(self.owner, spec, self._policy)
+            self._spec: Spec = spec
             self._scaler = self._scaler or Autoscaler(self._spec)
             self._scaler.configure(self._spec)
             self._rendered, self._scaled_at = self._generation, -SCALE_EVERY_S
@@ -129,6 +130,12 @@ class Reconciler:
         seen.routers_ready = rollout.ready_replicas(deployments.get(names.child(self.owner.name, "router")))
         seen.rolling = any(map(rollout.is_rolling, deployments.values()))
         seen.stuck = status.stuck(deployments.values(), self._cache.of(resources.PODS, self.key).values())
+        if not seen.stuck and (url := self._signals.shunned):
+            seen.stuck = (
+                "NotAnswering",
+                f"the worker at {url} is ready, but does not generate: restart its pod",
+            )
+        seen.predictor = self._signals.predictor
         endpoint = f"{self.key[1]}.{self.owner.namespace}.svc"
         await self._report(
             status.status_of(self._spec, seen, self._status, endpoint, self._rendered, _timestamp())

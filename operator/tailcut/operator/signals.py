@@ -1,6 +1,7 @@
 """Reads a service's routers."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -9,10 +10,11 @@ import msgspec
 from tailcut.core.http.client import Origin, TransportError
 from tailcut.core.ports import ADMIN_PORT, url_of
 from tailcut.core.resources import Json
-from tailcut.core.stats import RouterStats, Window, Windows
+from tailcut.core.stats import PredictorStats, RouterStats, Window, Windows
 from tailcut.operator.status import pod_is_ready
 
 _TIMEOUT_S = 3.0
+_LONGER_THAN_A_WARM_UP_S = 150
 
 
 async def _report(pod: Json) -> RouterStats | str | None:
@@ -34,6 +36,14 @@ class Signals:
         self._windows = Windows()
         self.in_flight: Counter[str] = Counter()
         """By worker URL."""
+        self._unused_since: dict[str, float] = {}
+        self.predictor: PredictorStats | None = None
+
+    @property
+    def shunned(self) -> str | None:
+        """A worker that Kubernetes calls ready, and that no router has been able to use for long."""
+        limit = time.monotonic() - _LONGER_THAN_A_WARM_UP_S
+        return min((url for url, since in self._unused_since.items() if since < limit), default=None)
 
     async def read(self, routers: Iterable[Json]) -> tuple[dict[str, Window] | None, str | None]:
         """The windows since the last call, and why a router could not be read."""
@@ -44,4 +54,17 @@ class Signals:
         self.in_flight = Counter()
         for replica in (replica for report in reports for replica in report.replicas):
             self.in_flight[replica.url] += replica.in_flight
+        used = {replica.url for report in reports for replica in report.replicas if replica.serving}
+        self._unused_since = {
+            url: self._unused_since.get(url, time.monotonic()) for url in self.in_flight.keys() - used
+        }
+        # The one with a problem if there is one, and otherwise the one that has seen most.
+        ranked = sorted(
+            reports,
+            key=lambda r: (
+                bool(r.predictor and r.predictor.problem),
+                sum(p.requests for p in r.pools.values()),
+            ),
+        )
+        self.predictor = ranked[-1].predictor if ranked else self.predictor
         return self._windows.advance([] if failure else reports), failure

@@ -1,19 +1,20 @@
 """A service's status, as a pure function of what was observed and decided."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tailcut.core.resources import Json
 from tailcut.core.scaling import Count, Decision
 from tailcut.core.spec import Spec
-from tailcut.core.stats import in_words
+from tailcut.core.stats import PredictorStats, in_words
 from tailcut.core.status import Status
 
 Verdict = tuple[bool, str, str]
 """Whether a condition holds, its reason and its message."""
 
 _PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_MEASURED = ("demand", "headroom", "queueWaitP95")
+_MEASURED = ("demand", "headroom", "queueWaitP95", "predictor", "upToTokens")
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Observed:
     failure: tuple[str, str] | None = None
     """Why the children could not be written."""
     no_signal: str | None = "no router has been read yet"
+    predictor: PredictorStats | None = None
 
 
 def pod_is_ready(pod: Json) -> bool:
@@ -39,7 +41,7 @@ def _pod_problem(pod: Json) -> tuple[str, str] | None:
     for condition in status.get("conditions", ()):
         if condition.get("reason") == "Unschedulable":
             message = condition.get("message", "").split(" no new claims")[0].split(" preemption:")[0]
-            return "GPUShortage" if "Insufficient nvidia.com/gpu" in message else "Unschedulable", message
+            return "GPUShortage" if re.search(r"Insufficient \S+/", message) else "Unschedulable", message
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container.get("state", {}).get("waiting", {})
         ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get(
@@ -123,6 +125,9 @@ def status_of(spec: Spec, seen: Observed, previous: Json, endpoint: str, generat
         "WorkersHealthy": (False, *seen.stuck) if seen.stuck else (True, "Healthy", "no pod is stuck"),
         "ScalingActive": _scaling(spec, seen),
     }
+    if predictor := seen.predictor:
+        in_use = True, "InUse", f"the {predictor.model} model is in use"
+        verdicts["PredictorHealthy"] = (False, "BadFiles", predictor.problem) if predictor.problem else in_use
     gpus = sum(seen.counts[pool.name].replicas * spec.gpus_of(pool) for pool in spec.pools)
     price = spec.scaling.gpu_price_per_hour
     waits = [d.queue_wait_p95_s for d in seen.decisions.values() if d.queue_wait_p95_s is not None]
@@ -133,10 +138,19 @@ def status_of(spec: Spec, seen: Observed, previous: Json, endpoint: str, generat
         "replicas": " ".join(f"{name}={c.ready}/{c.replicas}" for name, c in seen.counts.items()),
         "queueWaitP95": _words(max(waits, default=None)),
         "gpus": gpus,
+        "predictor": predictor
+        and {
+            "model": predictor.model,
+            "tau": predictor.tau,
+            "p90Coverage": predictor.p90_coverage,
+            "rightPool": predictor.right_pool,
+            "drift": predictor.drift,
+        },
         "costPerHour": None if price is None else f"{gpus * price:.2f}",
         "pools": [
             {
                 "name": name,
+                "upToTokens": predictor.bounds.get(name) if predictor else None,
                 "replicas": seen.counts[name].replicas,
                 "readyReplicas": seen.counts[name].ready,
                 "recommendedReplicas": decision.replicas,

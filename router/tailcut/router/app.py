@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import gc
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from tailcut.core.http.server import Server
+from tailcut.core.http.listener import Server
 from tailcut.core.lifetime import background
 from tailcut.core.ports import ROUTER_DRAIN_S
 from tailcut.router.admin import Admin
 from tailcut.router.grpc_api import GrpcServer
 from tailcut.router.http_api import HttpApi
 from tailcut.router.service import Service
+
+LAME_DUCK_S = 1.0
+"""How long a router that has said it is not ready still takes requests, for those already on their way."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Ports:
     http: int
     grpc: int
     admin: int | None = None
+    peer: int | None = None
 
 
 async def _report_health(service: Service, grpc: GrpcServer) -> None:
@@ -31,10 +36,23 @@ async def _report_health(service: Service, grpc: GrpcServer) -> None:
     await grpc.set_serving(True)
 
 
+async def _drain(service: Service, http: Server, grpc: GrpcServer) -> None:
+    service.leaving = http.closing = True
+    await grpc.set_serving(False)
+    await asyncio.sleep(LAME_DUCK_S if service.endings or service.in_progress else 0)
+    stopping = asyncio.create_task(grpc.close(ROUTER_DRAIN_S))
+    await asyncio.sleep(0.2 if service.in_progress else 0)  # for calls sent before their client saw GOAWAY
+    service.closed_to_requests, deadline = True, time.monotonic() + ROUTER_DRAIN_S
+    while service.in_progress and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    await asyncio.gather(stopping, http.close(min(service.client_timeout_s, deadline - time.monotonic())))
+
+
 @contextlib.asynccontextmanager
 async def serving(service: Service, ports: Ports) -> AsyncIterator[Ports]:
     """Serves inside the block, which gets the ports in use. Leaving it normally lets requests finish."""
-    http, grpc, admin = Server(HttpApi(service).handle), GrpcServer(service), Server(Admin(service).handle)
+    api, grpc, admin = HttpApi(service), GrpcServer(service), Server(Admin(service).handle)
+    http = Server(api.handle, api.vet, service.tls.context if service.tls else None)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)
 
@@ -46,12 +64,20 @@ async def serving(service: Service, ports: Ports) -> AsyncIterator[Ports]:
         await service.workers.probed()
         bound = Ports(
             ports.host,
+            peer=None if ports.peer is None else await service.mesh.listen(ports.host, ports.peer),
             grpc=await listen(grpc, ports.grpc),
-            http=await listen(http, ports.http),
             admin=None if ports.admin is None else await listen(admin, ports.admin),
+            http=await listen(http, ports.http),
         )
         gc.freeze()  # what is loaded by now stays for good, and a full collection need not walk it
-        async with background(_report_health(service, grpc)):
+        predictor = service.predictor
+        chores = (
+            service.upkeep(),
+            service.metrics.watch_process(),
+            predictor.keep_current(),
+            predictor.keep_training(),
+        )
+        async with background(_report_health(service, grpc), *chores):
             await asyncio.sleep(0)
             yield bound
-        await asyncio.gather(http.close(ROUTER_DRAIN_S), grpc.close(ROUTER_DRAIN_S))
+            await _drain(service, http, grpc)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from tailcut.core.kube import Kube
 from tailcut.core.ports import WORKER_PORT, url_of
-from tailcut.core.resources import ENDPOINT_SLICES, POOL_LABEL, SERVICE_LABEL, Json
+from tailcut.core.resources import COMPONENT_LABEL, ENDPOINT_SLICES, POOL_LABEL, SERVICE_LABEL, Json
 from tailcut.router.workers import Address
 
 RESYNC_S = 60
@@ -24,6 +24,12 @@ def workers_in(slices: Iterable[Json]) -> list[Address]:
             elif conditions.get("ready") is not False:
                 found.setdefault(pod, Address(url, pool, endpoint.get("zone", "")))
     return [address for pod, address in found.items() if pod not in leaving]
+
+
+def routers_in(slices: Iterable[Json]) -> dict[str, str]:
+    """The zone of each router's address. One that is starting or leaving still shares the queue."""
+    ours = (piece for piece in slices if piece["metadata"].get("labels", {}).get(COMPONENT_LABEL) == "router")
+    return {e["addresses"][0]: e.get("zone", "") for piece in ours for e in piece.get("endpoints") or ()}
 
 
 async def watch_slices(

@@ -1,7 +1,9 @@
 """tailcut.v1.Inference, with the standard health and reflection services."""
 
 import asyncio
+import time
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -10,9 +12,11 @@ from grpc_reflection.v1alpha import reflection
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.http.events import payloads
-from tailcut.core.http.server import MAX_BODY_BYTES
-from tailcut.router.exchange import Exchange, request_id
+from tailcut.core.http.server import MAX_BODY_BYTES, MAX_CONNECTIONS
+from tailcut.router.exchange import Exchange
 from tailcut.router.grpc_messages import Replies, body_of
+from tailcut.router.record import Record
+from tailcut.router.routes import CHAT, COMPLETIONS
 from tailcut.router.service import Service
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
@@ -20,9 +24,15 @@ from tailcut.v1 import inference_pb2_grpc as pb_grpc
 SERVICE_NAME = "tailcut.v1.Inference"
 MAX_CONNECTION_AGE_S = 30
 _MAX_BUFFERED_BYTES = 256 << 10
+_BETWEEN_MESSAGES_S = 0.025
+"""A gRPC message costs several times an HTTP chunk, so tokens after the first may share one."""
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second router would share the port in silence
     ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    # Or a burst of over 1,000 calls is cancelled at random before the queue has seen it.
+    ("grpc.server.max_pending_requests", MAX_CONNECTIONS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_CONNECTIONS),
+    ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
     # A queued call is silent, so clients' keepalives must be allowed.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
@@ -36,6 +46,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 async def _abort(context: Context, error: RequestError) -> NoReturn:
     hint = [("retry-after", str(error.retry_after_s))] if error.retry_after_s else []
+    hint += [("x-should-retry", "false")] * error.final
     await context.abort(grpc.StatusCode[error.ending.grpc_code], str(error)[:1000], tuple(hint))
     raise error
 
@@ -47,23 +58,32 @@ class _Outbox:
         self._exchange = exchange
         self._events = bytearray()
         self._ready = asyncio.Event()
+        self._resting = False
         self.wake = self._ready.set
+        self.wait = self._ready.wait
 
     def write(self, events: bytes) -> None:
         self._events += events
-        self._ready.set()
+        if not self._resting:
+            self._ready.set()
         if len(self._events) > _MAX_BUFFERED_BYTES:
             self._exchange.backpressure(True)
 
-    async def wait(self) -> None:
-        await self._ready.wait()
+    def rest(self) -> None:
+        """Gathers what comes in the next moment. The end of the answer cuts it short."""
+        self._resting = True
+        asyncio.get_running_loop().call_later(_BETWEEN_MESSAGES_S, self._rested)
+
+    def _rested(self) -> None:
+        self._resting = False
+        if self._events:
+            self._ready.set()
 
     def take(self) -> bytes:
         events = bytes(self._events)
         self._events.clear()
         self._ready.clear()
-        if len(events) > _MAX_BUFFERED_BYTES:
-            self._exchange.backpressure(False)
+        self._exchange.backpressure(False)
         return events
 
 
@@ -71,69 +91,89 @@ class _Inference(pb_grpc.InferenceServicer):
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    def _exchange(self, context: Context) -> Exchange:
-        metadata = {entry[0]: entry[1] for entry in context.invocation_metadata() or ()}
-        return Exchange(self._service, request_id(str(metadata.get("x-request-id", ""))), "grpc")
-
-    def _body(self, request: pb.GenerateRequest, stream: bool) -> tuple[bytes, bool]:
-        return body_of(request, stream=stream, default_model=next(iter(self._service.workers.models), ""))
+    def _opened(
+        self, request: pb.GenerateRequest, context: Context, stream: bool
+    ) -> tuple[Record, list[bytes]]:
+        metadata = {
+            key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)
+        }
+        address = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        record = Record("grpc", metadata, address, time.monotonic())
+        body, chat = body_of(
+            request, stream=stream, default_model=next(iter(self._service.workers.models), "")
+        )
+        record.route = CHAT if chat else COMPLETIONS
+        return record, [body]
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        exchange = self._exchange(context)
-        outbox, replies = _Outbox(exchange), Replies(exchange)
         try:
-            body, chat = self._body(request, stream=True)
-            timeout_s = context.time_remaining()
-            run = exchange.run(
-                [body], chat=chat, opened=lambda: None, write=outbox.write, timeout_s=timeout_s
+            record, body = self._opened(request, context, stream=True)
+            exchange = Exchange(self._service, record)
+            outbox, replies = _Outbox(exchange), Replies(record)
+            running = asyncio.create_task(
+                exchange.run(body, write=outbox.write, timeout_s=context.time_remaining())
             )
-            running = asyncio.create_task(run)
-            running.add_done_callback(lambda _: outbox.wake())
-            try:
-                ended = False
-                while not ended:
-                    await outbox.wait()
-                    ended = running.done()
-                    for reply in replies.add(payloads(outbox.take())):
-                        await context.write(reply)
-                    if running.done():
-                        outbox.wake()
-                running.result()
-            finally:
-                running.cancel()
-            await context.write(replies.last())
+            await self._stream(running, outbox, replies, context)
         except RequestError as error:
             await _abort(context, error)
 
-    async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
-        exchange = self._exchange(context)
+    async def _stream(
+        self, running: asyncio.Task[bytes], outbox: _Outbox, replies: Replies, context: Context
+    ) -> None:
+        call, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert call is not None
+        timers = []
+
+        def over(_: object) -> None:
+            outbox.wake()
+            if not running.cancelled() and not call.done():
+                running.exception()  # read, in case the client never lets us report it
+                timers.append(loop.call_later(self._service.client_timeout_s, call.cancel))
+
+        running.add_done_callback(over)
         try:
-            body, chat = self._body(request, stream=False)
-            whole = await exchange.run(
-                [body],
-                chat=chat,
-                opened=lambda: None,
-                write=lambda _: None,
-                timeout_s=context.time_remaining(),
+            ended = False
+            while not ended:
+                await outbox.wait()
+                ended = running.done()
+                if written := replies.add(payloads(outbox.take())):
+                    outbox.rest()
+                for reply in written:
+                    await context.write(reply)
+                if running.done():
+                    outbox.wake()
+            running.result()
+            await context.write(replies.last())
+        finally:
+            running.remove_done_callback(over)
+            running.cancel()
+            for timer in timers:
+                timer.cancel()
+
+    async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
+        try:
+            record, body = self._opened(request, context, stream=False)
+            return Replies(record).whole(
+                await Exchange(self._service, record).run(body, timeout_s=context.time_remaining())
             )
-            return Replies(exchange).whole(whole)
         except RequestError as error:
             await _abort(context, error)
 
     async def Predict(self, request: pb.GenerateRequest, context: Context) -> pb.Prediction:
+        service = self._service
         try:
-            body, chat = self._body(request, stream=False)
-            admitted, _ = await self._service.admit([body], chat=chat)
+            record, body = self._opened(request, context, stream=False)
+            record.tenant = service.access.tenant(service.access.authenticate(record.headers), record.headers)
+            ticket = service.ticket(record, (await service.admit(body, record.route))[0])
         except RequestError as error:
             await _abort(context, error)
-        config, prediction = self._service.config, self._service.predictor.predict(admitted.prompt)
-        pool = config.pools[config.home(prediction.tokens)].name
-        return pb.Prediction(tokens=prediction.tokens, p90=prediction.p90, pool=pool)
+        return pb.Prediction(tokens=ticket.predicted, p90=ticket.p90, pool=record.home)
 
 
 class GrpcServer:
     def __init__(self, service: Service) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
+        self._tls = service.tls
         self._health = health.aio.HealthServicer()
         pb_grpc.add_InferenceServicer_to_server(_Inference(service), self._server)  # type: ignore[no-untyped-call]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -143,7 +183,12 @@ class GrpcServer:
 
     async def listen(self, host: str, port: int) -> int:
         try:
-            port = self._server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            address, server = f"[{host}]:{port}" if ":" in host else f"{host}:{port}", self._server
+            port = (
+                server.add_secure_port(address, self._tls.for_grpc())
+                if self._tls
+                else server.add_insecure_port(address)
+            )
         except RuntimeError:
             raise InputError(
                 f"cannot listen on {host}:{port}: the address is in use or not available"

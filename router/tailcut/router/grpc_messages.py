@@ -7,9 +7,10 @@ import msgspec
 from google.protobuf import json_format, struct_pb2
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.router.exchange import Exchange
+from tailcut.router.record import Record
 from tailcut.v1 import inference_pb2 as pb
 
+_SKIPPED = msgspec.Raw()
 _KNOWN = frozenset(("id", "object", "created", "model", "choices", "usage", "system_fingerprint"))
 _KNOWN_IN_CHOICE = frozenset(("index", "delta", "message", "text", "finish_reason"))
 _KNOWN_IN_MESSAGE = frozenset(("role", "content"))
@@ -28,7 +29,7 @@ def _with_integers(value: Any) -> Any:
 def _json(extra: struct_pb2.Struct) -> dict[str, Any]:
     try:
         return dict(_with_integers(json_format.MessageToDict(extra))) if extra.fields else {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise RequestError(Ending.INVALID, f"extra cannot be sent as JSON: {error}") from None
 
 
@@ -63,11 +64,47 @@ def _unknown(fields: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
     }
 
 
+class _PlainDelta(msgspec.Struct, forbid_unknown_fields=True):
+    content: str = ""
+
+
+class _PlainChoice(msgspec.Struct, forbid_unknown_fields=True):
+    index: int = 0
+    delta: _PlainDelta | None = None
+    text: str = ""
+    logprobs: None = None
+    finish_reason: None = None
+    stop_reason: None = None
+    token_ids: None = None
+    prompt_token_ids: None = None
+
+
+class _PlainChunk(msgspec.Struct, forbid_unknown_fields=True):
+    choices: tuple[_PlainChoice]
+    id: msgspec.Raw = _SKIPPED
+    object: msgspec.Raw = _SKIPPED
+    created: msgspec.Raw = _SKIPPED
+    model: msgspec.Raw = _SKIPPED
+    usage: msgspec.Raw = _SKIPPED
+
+
+_plain_chunk = msgspec.json.Decoder(_PlainChunk).decode
+
+
+def _plain_text(data: bytes) -> str | None:
+    """The text of a chunk that has nothing else to tell, as nearly all have not."""
+    try:
+        (choice,) = _plain_chunk(data).choices
+    except ValueError:
+        return None
+    return choice.delta.content if choice.delta else choice.text
+
+
 class Replies:
     """Builds one call's replies. Plain text that is there at the same time becomes one reply."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, record: Record) -> None:
+        self._record = record
         self._chunk: dict[str, Any] = {}
         self._last = pb.GenerateReply()
 
@@ -84,8 +121,15 @@ class Replies:
     def add(self, chunks: Iterable[bytes]) -> list[pb.GenerateReply]:
         replies: list[pb.GenerateReply] = []
         plain = False
-        several = bool(self._exchange.request and self._exchange.request.prompt.choices > 1)
+        several = self._record.choices > 1
         for data in chunks:
+            if (text := _plain_text(data)) is not None and not several:
+                if plain:
+                    replies[-1].text += text
+                elif text:
+                    replies.append(pb.GenerateReply(text=text))
+                    plain = True
+                continue
             chunk = self._note(data)
             if not chunk.get("choices"):
                 self._last.extra.update(_unknown(chunk, _KNOWN))
@@ -120,12 +164,10 @@ class Replies:
         return self.last()
 
     def last(self) -> pb.GenerateReply:
-        exchange, reply, chunk = self._exchange, self._last, self._chunk
-        reply.pool, reply.request_id, reply.model = exchange.pool, exchange.id, str(chunk.get("model") or "")
-        reply.predicted_tokens = exchange.prediction.tokens if exchange.prediction else 0
-        reply.timings.CopyFrom(
-            pb.Timings(**{f"{stage}_ms": ms for stage, ms in exchange.timings_ms().items()})
-        )
+        record, reply, chunk = self._record, self._last, self._chunk
+        reply.pool, reply.request_id, reply.model = record.pool, record.id, str(chunk.get("model") or "")
+        reply.predicted_tokens = record.prediction.tokens if record.prediction else 0
+        reply.timings.CopyFrom(pb.Timings(**{f"{stage}_ms": ms for stage, ms in record.timings_ms().items()}))
         if usage := chunk.get("usage"):
             reply.usage.CopyFrom(pb.Usage(**{name: usage.get(name) for name in _KNOWN_IN_USAGE}))
             if details := _unknown(usage, _KNOWN_IN_USAGE):

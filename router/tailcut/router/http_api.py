@@ -1,19 +1,28 @@
 """The OpenAI API."""
 
 import math
+from collections.abc import Mapping
 
 import msgspec
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.server import EVENT_STREAM, JSON, Connection, Request
-from tailcut.router.exchange import Exchange, request_id
+from tailcut.router.exchange import Exchange
+from tailcut.router.record import Record
+from tailcut.router.routes import ROUTES, Route
 from tailcut.router.service import Service
 
-_IS_CHAT = {b"/v1/chat/completions": True, b"/v1/completions": False}
+_READ_BEFORE_THE_KEY_BYTES = 64 << 10
 
 
-def _timeout_s(request: Request) -> float | None:
-    if (given := request.headers.get(b"x-tailcut-timeout")) is None:
+def _text(request: Request) -> dict[str, str]:
+    return {
+        name.decode("latin-1"): value.decode("latin-1").strip() for name, value in request.headers.items()
+    }
+
+
+def _timeout_s(headers: Mapping[str, str]) -> float | None:
+    if (given := headers.get("x-tailcut-timeout")) is None:
         return None
     try:
         if 0 < (value := float(given)) < math.inf:
@@ -23,49 +32,67 @@ def _timeout_s(request: Request) -> float | None:
     raise RequestError(Ending.INVALID, "x-tailcut-timeout must be a positive number of seconds")
 
 
-def _headers(exchange: Exchange) -> bytes:
-    lines = f"x-request-id: {exchange.id}\r\n"
-    if exchange.pool:
-        lines += f"x-tailcut-pool: {exchange.pool}\r\n"
-    if exchange.prediction:
-        stages = ", ".join([f"{stage};dur={ms}" for stage, ms in exchange.timings_ms().items()])
-        lines += f"x-tailcut-predicted-tokens: {exchange.prediction.tokens}\r\nserver-timing: {stages}\r\n"
+def _headers(record: Record) -> bytes:
+    lines = f"x-request-id: {record.id}\r\n"
+    if record.pool:
+        lines += f"x-tailcut-pool: {record.pool}\r\n"
+    if record.prediction:
+        stages = ", ".join(
+            [f"{stage};dur={ms}" for stage, ms in record.timings_ms().items() if ms is not None]
+        )
+        lines += f"x-tailcut-predicted-tokens: {record.prediction.tokens}\r\nserver-timing: {stages}\r\n"
     return lines.encode()
+
+
+def _named_error_event(error: RequestError) -> bytes:
+    """In a shape that the clients of /v1/responses and of /v1/messages both raise on."""
+    details = {"type": "api_error", "code": error.ending.label, "message": str(error)}
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(details | {"type": "error", "error": details})
 
 
 class HttpApi:
     def __init__(self, service: Service) -> None:
         self._service = service
 
+    def vet(self, request: Request) -> None:
+        """A stranger's large body is refused unread."""
+        large = int(request.headers.get(b"content-length", 0)) > _READ_BEFORE_THE_KEY_BYTES
+        if large or b"transfer-encoding" in request.headers:
+            self._service.access.authenticate(_text(request))
+
     async def handle(self, request: Request, client: Connection) -> None:
-        path = request.path
-        if path in _IS_CHAT:
+        service, path = self._service, request.path
+        if route := ROUTES.get(path):
             if request.method != b"POST":
                 raise RequestError(Ending.INVALID, f"{path.decode()} takes POST", status=405)
-            await self._generate(request, client, _IS_CHAT[path])
+            await self._relay(request, client, route)
         elif path == b"/v1/models":
-            listing = {"object": "list", "data": list(self._service.workers.models.values())}
-            client.send(200, JSON, msgspec.json.encode(listing))
+            service.access.authenticate(_text(request))
+            client.send(
+                200, JSON, msgspec.json.encode({"object": "list", "data": [*service.workers.models.values()]})
+            )
         elif path == b"/health":
-            if not self._service.ready:
-                raise RequestError(Ending.UNAVAILABLE, "the workers are not ready yet", retry_after_s=1)
+            if not service.ready:
+                problem = (
+                    "this router is shutting down" if service.leaving else "the workers are not ready yet"
+                )
+                raise RequestError(Ending.UNAVAILABLE, problem, retry_after_s=1)
             client.send(200, JSON, b'{"status":"ok"}')
         else:
             raise request.no_route()
 
-    async def _generate(self, request: Request, client: Connection, chat: bool) -> None:
-        identity = request_id(request.headers.get(b"x-request-id", b"").decode("latin-1"))
-        exchange = Exchange(self._service, identity, "http")
+    async def _relay(self, request: Request, client: Connection, route: Route) -> None:
+        record = Record("http", _text(request), client.address, request.started_at, route)
+        exchange = Exchange(self._service, record)
         client.on_backpressure = exchange.backpressure
         try:
             whole = await exchange.run(
                 request.body,
-                chat=chat,
-                opened=lambda: client.start(EVENT_STREAM + _headers(exchange)),
-                write=client.write,
-                timeout_s=_timeout_s(request),
+                lambda: client.start(EVENT_STREAM + _headers(record)),
+                client.write,
+                _timeout_s(record.headers),
             )
         except RequestError as error:
-            client.fail(error, _headers(exchange))
+            client.fail(error, _headers(record), b"" if route.has_choices else _named_error_event(error))
         else:
-            client.end() if exchange.first_token_at else client.send(200, JSON + _headers(exchange), whole)
+            client.end() if record.first_token_at else client.send(200, JSON + _headers(record), whole)

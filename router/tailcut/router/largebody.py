@@ -12,9 +12,10 @@ import msgspec
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.router.admit import Admitted, admit
+from tailcut.router.routes import ROUTES, Route
 
 INLINE_BYTES = 256 << 10
-_ASK = struct.Struct("!?Q")
+_ASK = struct.Struct("!32pQ")
 _ANSWER = struct.Struct("!QQ")
 _Verdict = Admitted | str
 """A string is the reason for a refusal."""
@@ -25,20 +26,20 @@ class Admitter:
         self._helper: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
 
-    async def admit(self, pieces: list[bytes], *, chat: bool) -> tuple[Admitted, list[bytes]]:
+    async def admit(self, pieces: list[bytes], route: Route) -> tuple[Admitted, list[bytes]]:
         if sum(map(len, pieces)) <= INLINE_BYTES:
-            admitted, body = admit(b"".join(pieces), chat=chat)
+            admitted, body = admit(b"".join(pieces), route)
             return admitted, [body]
         await self._turn.acquire()
         # A conversation with the helper runs to its end even if the client leaves.
-        asking = asyncio.create_task(self._ask(pieces, chat))
+        asking = asyncio.create_task(self._ask(pieces, route))
         asking.add_done_callback(lambda _: self._turn.release())
         verdict, pieces = await asyncio.shield(asking)
         if isinstance(verdict, str):
             raise RequestError(Ending.INVALID, verdict)
         return verdict, pieces
 
-    async def _ask(self, pieces: list[bytes], chat: bool) -> tuple[_Verdict, list[bytes]]:
+    async def _ask(self, pieces: list[bytes], route: Route) -> tuple[_Verdict, list[bytes]]:
         if self._helper is None or self._helper.returncode is not None:
             pipe = asyncio.subprocess.PIPE
             self._helper = await asyncio.create_subprocess_exec(
@@ -47,7 +48,7 @@ class Admitter:
         to, back = self._helper.stdin, self._helper.stdout
         assert to
         assert back
-        to.write(_ASK.pack(chat, sum(map(len, pieces))))
+        to.write(_ASK.pack(route.path, sum(map(len, pieces))))
         for piece in pieces:
             to.write(piece)
             await to.drain()
@@ -68,11 +69,11 @@ class Admitter:
 def _help() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends with its input, after the router has drained
     while ask := sys.stdin.buffer.read(_ASK.size):
-        chat, size = _ASK.unpack(ask)
+        path, size = _ASK.unpack(ask)
         body = sys.stdin.buffer.read(size)
         verdict: _Verdict
         try:
-            verdict, changed = admit(body, chat=chat)
+            verdict, changed = admit(body, ROUTES[path])
         except RequestError as error:
             verdict, changed = str(error), body
         encoded, changed = msgspec.json.encode(verdict), b"" if changed is body else changed

@@ -8,6 +8,7 @@ from tailcut.core.stats import PoolStats, observe
 from tailcut.router.ticket import Ticket
 
 _ASSUMED_SECONDS_PER_TOKEN = 0.02
+_AT_ONCE_S = 0.02
 
 
 class _Account:
@@ -30,14 +31,13 @@ class _Account:
         self.stats.running += sign * ticket.width
         self.kv_tokens += sign * (ticket.prompt_tokens + ticket.predicted * ticket.width // 2)
 
-    def work_s(self, ticket: Ticket) -> float:
-        """Slot-seconds that a ticket will take, from what this pool's predictions have turned out to cost."""
-        rate = (
+    @property
+    def slot_seconds_per_token(self) -> float:
+        return (
             self.recent_seconds / self.recent_predicted
             if self.recent_predicted
             else _ASSUMED_SECONDS_PER_TOKEN
         )
-        return rate * ticket.predicted * ticket.width
 
 
 class Ledger:
@@ -55,11 +55,6 @@ class Ledger:
         account.stats.queue_wait_seconds += wait_s
         observe(account.stats.queue_wait, wait_s)
 
-    def refused(self, ticket: Ticket) -> None:
-        account = self._accounts[ticket.home]
-        del account.waiting[ticket]
-        account.stats.shed_slot_seconds += account.work_s(ticket)
-
     def started(self, ticket: Ticket, now: float) -> None:
         account = self._accounts[ticket.home]
         self._left_queue(account, ticket, now)
@@ -70,8 +65,13 @@ class Ledger:
         """Ends one stay in the queue or on a replica."""
         account = self._accounts[ticket.home]
         if ticket in account.waiting:
-            self._left_queue(account, ticket, now)
-            account.stats.shed_slot_seconds += account.work_s(ticket)
+            if now - account.waiting[ticket] < _AT_ONCE_S:  # a refusal is no short wait
+                del account.waiting[ticket]
+            else:
+                self._left_queue(account, ticket, now)
+            account.stats.shed_slot_seconds += (
+                account.slot_seconds_per_token * ticket.predicted * ticket.width
+            )
         else:
             del account.started[ticket]
             account.hold(ticket, -1, now)
@@ -80,8 +80,8 @@ class Ledger:
         """Call before `stopped`, for a whole answer."""
         account = self._accounts[ticket.home]
         started = account.started[ticket]
-        account.recent_seconds = 0.98 * account.recent_seconds + now - started
-        account.recent_predicted = 0.98 * account.recent_predicted + ticket.predicted
+        account.recent_seconds = 0.998 * account.recent_seconds + now - started
+        account.recent_predicted = 0.998 * account.recent_predicted + ticket.predicted
         observe(account.stats.total, now - ticket.arrival)
         # An answer that is not streamed shows no first token: the end of its queue wait is all that is known.
         observe(account.stats.first_token, (first_token_at or started) - ticket.arrival)
@@ -95,7 +95,8 @@ class Ledger:
             account.settle(now)
             copies = {h: dict(getattr(account.stats, h)) for h in ("queue_wait", "first_token", "total")}
             stats = pools[name] = msgspec.structs.replace(account.stats, waiting_ages={}, **copies)
+            stats.slot_seconds_per_token = account.slot_seconds_per_token
             for ticket, since in account.waiting.items():
                 observe(stats.waiting_ages, now - since)
-                stats.backlog_slot_seconds += account.work_s(ticket)
+                stats.backlog_tokens += ticket.predicted * ticket.width
         return pools

@@ -15,7 +15,8 @@ SEQUENCE_COST = 600
 PREFILL_COST = 3
 """For each prompt token that has yet to be computed."""
 PREFILL_QUEUE_TOKENS = 8192
-"""Several steps' worth: a request sent behind this much prefill would only wait where it cannot be ordered."""
+"""Several steps' worth: a request sent behind this much prefill would only wait where it cannot be
+ordered."""
 HOME_MARGIN = 15_000
 """How much more loaded the home pool may be than an idle replica, and still be chosen."""
 MARGINS_GONE_AT = 50_000

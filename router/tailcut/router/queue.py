@@ -1,4 +1,4 @@
-"""The router's one queue, ordered by priority and then by due time.
+"""The router's one queue, ordered by priority, then by how few slots a tenant has, then by due time.
 
 Tickets that can run in the same places share a lane. When the head of a lane cannot be placed, nothing
 behind it can, so one decision looks at a few heads however many requests wait.
@@ -6,7 +6,7 @@ behind it can, so one decision looks at a few heads however many requests wait.
 
 import heapq
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from tailcut.router.ticket import Ticket
 
@@ -19,6 +19,9 @@ class Queue:
         self._entries: dict[Ticket, _Entry] = {}
         self._order = itertools.count()
         self._removed = 0
+        self._groups: dict[tuple[int, str], dict[Ticket, None]] = {}
+        """By priority and tenant, in order of arrival."""
+        self.predicted_tokens = 0
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -30,12 +33,23 @@ class Queue:
         ticket.waiting = True
         entry = self._entries[ticket] = (ticket.priority, ticket.due, next(self._order), ticket, lane)
         heapq.heappush(self._lanes.setdefault(lane, []), entry)
+        self._groups.setdefault((ticket.priority, ticket.tenant), {})[ticket] = None
+        self.predicted_tokens += ticket.predicted * ticket.width
+
+    def least_deserving(self) -> Ticket | None:
+        """The newest ticket of the lowest priority, from the tenant that has most of those waiting."""
+        ranked = sorted(self._groups.items(), key=lambda item: (item[0][0], len(item[1])), reverse=True)
+        return next((t for _, group in ranked for t in reversed(group) if not t.admitted), None)
 
     def remove(self, ticket: Ticket) -> None:
         """A ticket that is not at the head of its lane stays there, dead, until a sweep."""
         ticket.waiting = False
         lane = self._entries.pop(ticket)[4]
-        heap = self._lanes[lane]
+        heap, group = self._lanes[lane], (ticket.priority, ticket.tenant)
+        self.predicted_tokens -= ticket.predicted * ticket.width
+        del self._groups[group][ticket]
+        if not self._groups[group]:
+            del self._groups[group]
         self._removed += 1
         while heap and self._entries.get(heap[0][3]) is not heap[0]:
             heapq.heappop(heap)
@@ -47,13 +61,22 @@ class Queue:
                 heap[:] = sorted(entry for entry in heap if self._entries.get(entry[3]) is entry)
             self._removed = 0
 
-    def offer(self, take: Callable[[Ticket], bool], while_: Callable[[], bool]) -> None:
-        """Offers tickets in order, and removes those that are taken. A refusal skips the rest of its lane."""
-        heads = [heap[0] for heap in self._lanes.values()]
-        heapq.heapify(heads)
+    def offer(
+        self, take: Callable[[Ticket], bool], while_: Callable[[], bool], held: Mapping[str, int]
+    ) -> None:
+        """Offers tickets in order, and removes those that are taken. A refusal skips the rest of its lane.
+
+        `held` is the slots that each tenant has, and `take` keeps it up to date.
+        """
+
+        def rank(entry: _Entry) -> tuple[int, int, float, int]:
+            return entry[0], held.get(entry[3].tenant, 0), entry[1], entry[2]
+
+        heads = {lane: heap[0] for lane, heap in self._lanes.items()}
         while heads and while_():
-            *_, ticket, lane = heapq.heappop(heads)
+            *_, ticket, lane = min(heads.values(), key=rank) if len(self._groups) > 1 else min(heads.values())
+            del heads[lane]
             if take(ticket):
                 self.remove(ticket)
                 if heap := self._lanes.get(lane):
-                    heapq.heappush(heads, heap[0])
+                    heads[lane] = heap[0]

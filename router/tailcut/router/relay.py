@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -10,56 +11,25 @@ import msgspec
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
 from tailcut.core.http.events import DONE, Framer, payload, payloads
-from tailcut.router.transcript import FOLD_EVERY, Transcript, Usage
+from tailcut.router.summary import Summary, summary_of, worker_error
+from tailcut.router.transcript import FOLD_EVERY, Transcript
 
 MAX_WHOLE_BYTES = 256 << 20
-# These cannot occur inside a JSON string, where quotes are escaped.
-_HAS_CHOICE = b'"choices":[{'
+# None of these can occur inside a JSON string, where quotes are escaped.
+_GOES_ON = b'"finish_reason":null'
 _has_choice = re.compile(rb'"choices"\s*:\s*\[\s*\{').search
-_has_finished = re.compile(rb'"finish_reason"\s*:\s*"').search
-
-
-class _Metrics(msgspec.Struct):
-    queue_time_ms: float | None = None
-    generation_time_ms: float | None = None
-
-
-class _Ended(msgspec.Struct):
-    finish_reason: str | None = None
-
-
-class Summary(msgspec.Struct):
-    """What is read from the end of an answer."""
-
-    usage: Usage | None = None
-    metrics: _Metrics | None = None
-    choices: list[_Ended] = []
-
-
-_summary = msgspec.json.Decoder(Summary)
-
-
-def worker_error(status: int, body: bytes) -> RequestError:
-    """A worker's error, with its own status and body where it has OpenAI's shape."""
-    try:
-        reply = msgspec.json.decode(body)
-        error = reply.get("error", reply)
-        message = str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, AttributeError, KeyError):
-        message, body = f"the worker answered {status}: {body[:200].decode(errors='replace')}", b""
-    by_status = {
-        404: Ending.NOT_FOUND,
-        413: Ending.TOO_LARGE,
-        429: Ending.QUEUE_FULL,
-        503: Ending.UNAVAILABLE,
-    }
-    ending = by_status.get(status, Ending.INVALID if 400 <= status < 500 else Ending.WORKER_FAILED)
-    own_status = status if status >= 400 else 0
-    return RequestError(ending, message, status=own_status, body=body, retry_after_s=int(status == 429))
+_finish_reasons = re.compile(rb'"finish_reason"\s*:\s*"(\w*)').findall
+_closes_events = re.compile(
+    rb'"type"\s*:\s*"(response\.(completed|incomplete|failed)|message_stop|error)"'
+).search
+_CUT_SHORT = {b"abort", b"error"}
 
 
 class Relay:
-    """One attempt at one worker. `opened` is called before the first `write`."""
+    """One attempt at one worker. `opened` is called before the first `write`.
+
+    `choices` is 0 for a stream of named events, as on /v1/responses and /v1/messages.
+    """
 
     def __init__(
         self,
@@ -68,15 +38,17 @@ class Relay:
         wants_usage: bool,
         opened: Callable[[], None],
         write: Callable[[bytes], None],
+        choices: int = 1,
         keep: Transcript | None = None,
-        continues: Transcript | None = None,
+        continues: bool = False,
     ) -> None:
-        self._stream = stream
+        self.stream = stream
         self._wants_usage = wants_usage
         self._opened: Callable[[], None] | None = opened
         self._write = write
+        self._choices = self._unfinished = choices
         self._keep = keep
-        self._continues = continues
+        self._continues = keep if continues else None
         self._framer = Framer()
         self._direct = False
         self._last = b""
@@ -86,55 +58,70 @@ class Relay:
         self._whole = bytearray()
         self.transport: asyncio.Transport | None = None
         self.done = False
+        self.heard_at = monotonic()
+        self.gaps: list[float] = []
+        """Seconds between reads, once tokens flow."""
+
+    @property
+    def is_flowing(self) -> bool:
+        return self._opened is None
 
     def begin(
         self, status: int, headers: dict[bytes, bytes], transport: asyncio.Transport
     ) -> Callable[[bytes], None]:
         self._status, self.transport = status, transport
-        return self._forward if status == 200 and self._stream else self._gather
+        return self._forward if status == 200 and self.stream else self._gather
 
     def _gather(self, data: bytes) -> None:
         self._whole += data
         if len(self._whole) > MAX_WHOLE_BYTES:
-            raise RequestError(
-                Ending.WORKER_FAILED, f"the answer is over the limit of {MAX_WHOLE_BYTES} bytes"
-            )
+            raise RequestError(Ending.TOO_LARGE, f"the answer is over the limit of {MAX_WHOLE_BYTES} bytes")
 
     def _forward(self, data: bytes) -> None:
-        if self._direct and data.endswith(b"\n\n") and data.count(_HAS_CHOICE) == data.count(b"\n\n"):
+        now = monotonic()
+        if self._direct and data.endswith(b"\n\n") and data.count(_GOES_ON) == data.count(b"\n\n"):
             self._write(data)
             self._last = data
+            self.gaps.append(now - self.heard_at)
+            if keep := self._keep:
+                keep.raw.append(data)
+                if len(keep.raw) >= FOLD_EVERY:
+                    keep.fold()
         else:
-            data = self._sift(data)
-        if self._keep:
-            self._keep.raw.append(data)
-            if len(self._keep.raw) >= FOLD_EVERY:
-                self._keep.fold()
+            if self.is_flowing:
+                self.gaps.append(now - self.heard_at)
+            self._sift(data)
+        self.heard_at = now
 
-    def _sift(self, data: bytes) -> bytes:
-        """Forwards what the client should see of `data`, event by event, and returns that."""
+    def _sift(self, data: bytes) -> None:
+        """Forwards what the client should see of `data`, event by event."""
         passed: list[bytes] = []
-        failure = None
         try:
             for event in self._framer.feed(data).split(b"\n\n"):
                 if event and (event := self._vet(event, first=bool(self._opened and not passed))):
                     passed.append(event + b"\n\n")
-        except RequestError as error:
-            failure = error
-        if data := b"".join(passed):
-            if self._opened:
-                self._opened()
-                self._opened = None
-            self._write(data)
-        if failure:
-            raise failure
-        self._direct = not (self._opened or self._continues or self._framer.partial or self._framer.after_cr)
-        return data
+        finally:
+            if data := b"".join(passed):
+                if self._opened:
+                    self._opened()
+                    self._opened = None
+                self._write(data)
+                if self._keep:
+                    self._keep.raw.append(data)
+                    if len(self._keep.raw) >= FOLD_EVERY:
+                        self._keep.fold()
+        waits = self._opened or self._continues or self._framer.partial or self._framer.after_cr
+        self._direct = self._choices == 1 and not waits
 
     def _vet(self, event: bytes, first: bool) -> bytes:
         data = payload(event)
         if not data:
             return b"" if first else event
+        if not self._choices:
+            self.done = self.done or bool(_closes_events(data))
+            if b'"usage"' in data:
+                self._last, self._usage_event = self._usage_event, event
+            return event
         if data == DONE:
             self.done = True
             return event
@@ -147,14 +134,21 @@ class Relay:
                 self._usage_event = event
                 return event if self._wants_usage else b""
         if ordinary:
+            self._note_finish(data)
             self._last = event
         return event
+
+    def _note_finish(self, data: bytes) -> None:
+        reasons = _finish_reasons(data)
+        if _CUT_SHORT.intersection(reasons):
+            raise TransportError("the engine gave the answer up")
+        self._unfinished -= len(reasons) - reasons.count(b"")
 
     @staticmethod
     def _parsed(data: bytes) -> dict[str, Any]:
         try:
             chunk: dict[str, Any] = msgspec.json.decode(data, type=dict)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise TransportError("an event is not a JSON object") from None
         if error := chunk.get("error") or (chunk.get("object") == "error" and chunk):
             code = error.get("code") if isinstance(error, dict) else None
@@ -165,21 +159,29 @@ class Relay:
         """Call when the reply has ended: raises unless it was a whole answer. Returns an unstreamed one."""
         if self._status != 200:
             raise worker_error(self._status, bytes(self._whole))
-        if self._stream:
-            self._sift(b"\n\n")
-            if not (self.done or _has_finished(self._last)):
-                raise TransportError("the stream ended before the answer did")
-        self.done = True
-        return bytes(self._whole)
+        if not self.stream:
+            self._note_finish(whole := bytes(self._whole))
+            self.done = True
+            return whole
+        self._sift(b"\n\n" if self._framer.partial.rstrip().endswith((b"}", DONE)) else b"")
+        if not self.salvaged():
+            raise TransportError("the stream ended before the answer did")
+        return b""
+
+    def salvaged(self, last_event: bytes = b"") -> bool:
+        """If every choice has finished, supplies the closing events that did not come."""
+        if last_event:
+            self._framer, self._continues = Framer(), None
+            self._sift(last_event + b"\n\n")
+        if not self.done and self.stream and self._choices and self._unfinished <= 0:
+            last = self._parsed([*payloads(self._last)][-1])
+            if self._wants_usage and not self._usage_event and last.get("usage") and self._choices == 1:
+                self._write(b"data: %b\n\n" % msgspec.json.encode(last | {"choices": []}))
+            self._write(b"data: [DONE]\n\n")
+            self.done = True
+        return self.done
 
     def summary(self) -> Summary:
         """As much as is known, also of an answer that was cut short."""
-        summary = Summary()
         last = [*payloads(self._last)][-1:]
-        for data in [self._whole] if self._whole else [*last, *payloads(self._usage_event)]:
-            try:
-                part = _summary.decode(data)
-            except ValueError:
-                continue
-            summary = Summary(part.usage or summary.usage, part.metrics, part.choices or summary.choices)
-        return summary
+        return summary_of([self._whole] if self._whole else [*last, *payloads(self._usage_event)])

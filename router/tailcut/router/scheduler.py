@@ -2,8 +2,8 @@
 
 The rules:
 
-1. Requests go in order of priority, then of due time: arrival plus a delay that grows with predicted length,
-   up to `maxDelay`. Nothing that arrives after a request's due time can be ahead of it.
+1. Requests go in order of priority. Among equals, the tenant that has the fewest slots goes first. A tenant's
+   requests go by due time: arrival plus a delay that grows with their size, up to `maxDelay`.
 2. A request is dispatched as soon as any replica has a free slot and KV room; `place` says which.
 3. While short requests are arriving, the short pool keeps a few slots for them and takes no very long prompt.
 4. Once a request has waited `maxDelay`, rule 3 no longer applies to it and it no longer waits for KV room,
@@ -13,12 +13,16 @@ After any call that could free or claim a slot, call `dispatch`. While requests 
 """
 
 import math
+from collections import Counter
 
 from tailcut.core.routing import RouterConfig
-from tailcut.core.spec import seconds
+from tailcut.core.section import seconds
+from tailcut.router import shedding
 from tailcut.router.affinity import cached_tokens
 from tailcut.router.place import PREFILL_QUEUE_TOKENS, Placement
 from tailcut.router.queue import Queue
+from tailcut.router.rebalance import outrunning
+from tailcut.router.reserve import Reserve
 from tailcut.router.ticket import Replica, Ticket
 from tailcut.router.trust import Trust
 
@@ -27,14 +31,11 @@ RAMP_S = 4.0
 DELAY_PER_SERVICE_SECOND = 2.0
 DELAY_PER_PROMPT_TOKEN_S = 2e-4
 """A prefill holds up a whole batch, so it weighs more than its own time."""
-RESERVE_SHARE = 0.25
-"""The most of the short pool's slots that is kept."""
-SHORT_TRAFFIC_MEMORY_S = 2.0
-OUTRUN_FACTOR = 4
 
 
-def _rounded_up(tokens: int) -> int:
-    """To one of four sizes in each doubling, so that requests of about one size share a lane."""
+def _kv_tokens(ticket: Ticket) -> int:
+    """Rounded up to one of four sizes in each doubling, so that requests of about one size share a lane."""
+    tokens = ticket.prompt_tokens + ticket.predicted * ticket.width
     step = 1 << max(8, tokens.bit_length() - 3)
     return -(-tokens // step) * step
 
@@ -54,12 +55,15 @@ class Scheduler:
         self._ramping: set[Replica] = set()
         self._context = [0.0] * len(config.pools)
         """The context window of each pool, 0 while it has no replica."""
+        planned = any(pool.context_tokens for pool in config.pools)
+        self._planned_context = [pool.context_tokens or (math.inf if planned else 0) for pool in config.pools]
         self._slots = [0] * len(config.pools)
-        self._short_free = 0
-        self._short_running = 0
-        self._short_tokens = 0.0
-        """Predicted tokens of recent short arrivals, decayed to `_short_seen`."""
-        self._short_seen = -math.inf
+        self._reserve = Reserve()
+        self._shedding = shedding.Shedding(self.queue, seconds(config.routing.queue_timeout))
+        self._outage_s = config.outage_s
+        self._last_served_at = -math.inf
+        self._held: Counter[str] = Counter()
+        """Slots, by tenant."""
         self._turn = 0
         self.trust = Trust()
 
@@ -112,15 +116,32 @@ class Scheduler:
             + DELAY_PER_PROMPT_TOKEN_S * ticket.prompt_tokens
         )
         ticket.due = ticket.arrival + min(self._max_delay_s, delay_s)
-        ticket.kv_tokens = _rounded_up(ticket.prompt_tokens + ticket.predicted * ticket.width)
+        ticket.kv_tokens = _kv_tokens(ticket)
         if self._is_short(ticket):
-            self._short_tokens = self._recent_short_tokens(now) + ticket.predicted
-            self._short_seen = now
+            self._reserve.arrived(ticket.predicted, now)
         self._enqueue(ticket)
+        self._shedding.watch(ticket, now)
 
-    def is_over_limit(self) -> bool:
-        """Whether more requests wait than may. The caller then takes back the one it has just submitted."""
-        return len(self.queue) + self._queued_in_engines() > self._routing.max_queue
+    def resume(self, ticket: Ticket, url: str, now: float) -> None:
+        """Counts a ticket that already runs, perhaps on a replica that is leaving or not yet known."""
+        ticket.kv_tokens = _kv_tokens(ticket)
+        self._start(ticket, self.replicas.get(url) or Replica(url, 0, 0), now)
+
+    def refusal_on_arrival(self, ticket: Ticket, now: float) -> tuple[Ticket, str] | None:
+        """For a ticket that `dispatch` has left waiting: whom to refuse, if anyone, and why."""
+        if not ticket.admitted and self._shedding.is_hopeless(ticket, now, len(self.running)):
+            return ticket, shedding.LATE
+        full = not ticket.admitted and len(self.queue) + self._queued_in_engines() > self._routing.max_queue
+        return (self.queue.least_deserving() or ticket, shedding.FULL) if full else None
+
+    def expired(self, now: float) -> list[tuple[Ticket, str]]:
+        """Waiting tickets that should now be refused, and why."""
+        late = dict(self._shedding.expired(now))
+        if self.replicas or self._outage_s is None:
+            self._last_served_at = now
+        elif now - self._last_served_at > self._outage_s:
+            late |= {t: shedding.OUTAGE for t in self.queue if now - t.arrival > self._outage_s}
+        return list(late.items())
 
     def dispatch(self, now: float) -> list[Ticket]:
         """Gives a replica to every waiting ticket that can have one now, and returns those tickets."""
@@ -132,20 +153,21 @@ class Scheduler:
         def take(ticket: Ticket) -> bool:
             replica = self._place(ticket, now) if ours else self._place_plainly(ticket)
             if replica:
-                self.start(ticket, replica, now)
+                self._start(ticket, replica, now)
                 started.append(ticket)
             return replica is not None
 
         if self.queue and (not ours or self._placement.any_free()):
-            self.queue.offer(take, self._placement.any_free if ours else lambda: True)
+            self.queue.offer(take, self._placement.any_free if ours else lambda: True, self._held)
         return started
 
-    def start(self, ticket: Ticket, replica: Replica, now: float) -> None:
+    def _start(self, ticket: Ticket, replica: Replica, now: float) -> None:
         ticket.started = now
         ticket.prefill_tokens = max(0, ticket.prompt_tokens - cached_tokens(replica, ticket.prefix))
         self._charge(ticket, replica)
         self.running[ticket] = None
-        self._short_running += self._is_short(ticket)
+        self._reserve.running += self._is_short(ticket)
+        self._held[ticket.tenant] += ticket.width
         if replica.serving:
             self._placement.affinity.remember(replica, ticket.prefix)
 
@@ -161,9 +183,13 @@ class Scheduler:
             self.queue.remove(ticket)
         elif ticket in self.running:
             del self.running[ticket]
-            self._short_running -= self._is_short(ticket)
+            self._reserve.running -= self._is_short(ticket)
+            self._held[ticket.tenant] -= ticket.width
+            if not self._held[ticket.tenant]:
+                del self._held[ticket.tenant]
             self._release(ticket)
             if tokens:
+                self._shedding.served(ticket, now - ticket.started)
                 self.trust.observe(ticket.predicted, tokens // ticket.width)
                 self._served[0] = 0.99 * self._served[0] + now - ticket.started
                 self._served[1] = 0.99 * self._served[1] + tokens / ticket.width
@@ -174,20 +200,9 @@ class Scheduler:
         if not (self._routing.rebalance and self.queue and len(self._pools) > 1 and self._slots[-1]):
             return []
         waiting = [ticket.priority for ticket in self.queue if self._is_short(ticket)]
-        floor = self._pools[0].up_to_tokens or 0
-        outrun = [
-            ticket
-            for ticket in (self.running if waiting else ())
-            if ticket.movable
-            and ticket.replica
-            and ticket.replica.pool == 0
-            and (now - ticket.started) / self.seconds_per_token
-            > max(OUTRUN_FACTOR * ticket.predicted, ticket.p90, 2 * floor)
-            and ticket.priority >= min(waiting)
-        ][: len(waiting)]
-        for ticket in outrun:
-            ticket.movable = False
-        return outrun
+        return outrunning(
+            self.running, waiting, now, self.seconds_per_token, self._pools[0].up_to_tokens or 0
+        )
 
     def _is_long_prompt(self, ticket: Ticket) -> bool:
         return ticket.prompt_tokens > self._routing.long_prompt_tokens
@@ -195,34 +210,29 @@ class Scheduler:
     def _is_short(self, ticket: Ticket) -> bool:
         return ticket.home == 0 and not self._is_long_prompt(ticket)
 
-    def _recent_short_tokens(self, now: float) -> float:
-        return self._short_tokens * math.exp((self._short_seen - now) / SHORT_TRAFFIC_MEMORY_S)
-
-    def _reserve(self, now: float) -> int:
-        """Free slots to keep: as many as short traffic keeps busy, less those that it has now."""
-        if now - self._short_seen > SHORT_TRAFFIC_MEMORY_S:
-            return 0
-        busy = self._recent_short_tokens(now) * self.seconds_per_token / SHORT_TRAFFIC_MEMORY_S
-        busy *= self.trust.value
-        return min(math.ceil(busy) - self._short_running, int(RESERVE_SHARE * self._slots[0]))
-
     def _allowed(self, ticket: Ticket) -> tuple[int, ...]:
-        """Pools whose context window fits. If none does, the largest: the engine has the last word."""
-        need = min(ticket.prompt_tokens + (ticket.max_tokens or ticket.p90), max(self._context))
-        pools = tuple(pool for pool, context in enumerate(self._context) if context and context >= need)
+        """Pools of its model whose context fits. If none ever could, the largest: the engine has the last
+        word."""
+        same = [index for index, pool in enumerate(self._pools) if pool.model == ticket.model]
+        largest = max((self._context[pool] or self._planned_context[pool] for pool in same), default=0)
+        need = max(1, min(ticket.prompt_tokens + (ticket.max_tokens or ticket.p90), largest))
+        pools = tuple(pool for pool in same if self._context[pool] >= need)
         return pools[-1:] if ticket.moved else pools
 
     def _enqueue(self, ticket: Ticket) -> None:
-        kind = (self._is_short(ticket), self._is_long_prompt(ticket))
-        self.queue.push(ticket, (kind, ticket.kv_tokens, self._allowed(ticket), ticket.avoid))
+        kind = (self._is_short(ticket), self._is_long_prompt(ticket), ticket.tenant)
+        pools = self._allowed(ticket)
+        if ticket.avoid and all(r.url in ticket.avoid for r in self.replicas.values() if r.pool in pools):
+            ticket.avoid = ()  # or it would wait for ever
+        self.queue.push(ticket, (kind, ticket.kv_tokens, pools, ticket.avoid))
 
     def _place(self, ticket: Ticket, now: float) -> Replica | None:
         pools = self._allowed(ticket)
         overdue = now - ticket.arrival >= self._max_delay_s
         long_prompt = self._is_long_prompt(ticket)
         if len(pools) > 1 and pools[0] == 0 and not overdue and not self._is_short(ticket):
-            short_traffic = now - self._short_seen <= SHORT_TRAFFIC_MEMORY_S
-            if (long_prompt and short_traffic) or self._short_free <= self._reserve(now):
+            lends = self._reserve.can_lend(now, self._slots[0], self.seconds_per_token * self.trust.value)
+            if not lends or (long_prompt and self._reserve.is_wanted(now)):
                 pools = pools[1:]
         replica = self._placement.choose(ticket, pools, long_prompt)
         return self._placement.roomiest(ticket, pools) if overdue and replica is None else replica
@@ -265,7 +275,7 @@ class Scheduler:
         replica.in_flight += in_flight
         replica.limit = replica.limit if limit is None else limit
         if replica.pool == 0:
-            self._short_free += max(0, replica.limit - replica.in_flight) - free_before
+            self._reserve.free_slots += max(0, replica.limit - replica.in_flight) - free_before
         self._placement.refresh(replica)
 
     def _fleet_changed(self) -> None:
@@ -275,7 +285,6 @@ class Scheduler:
             window = replica.context_tokens or math.inf
             self._context[replica.pool] = min(self._context[replica.pool] or window, window)
             self._slots[replica.pool] += replica.slots
-        if self._context != before:
-            for ticket in list(self.queue):
-                self.queue.remove(ticket)
-                self._enqueue(ticket)
+        for ticket in [t for t in self.queue if t.avoid or self._context != before]:
+            self.queue.remove(ticket)
+            self._enqueue(ticket)

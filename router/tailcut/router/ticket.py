@@ -1,7 +1,7 @@
 """A request and a replica, as the scheduler sees them."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 from tailcut.core.prompt import Prefix
 
@@ -59,9 +59,15 @@ class Ticket:
     """It has been in the queue before, so a full queue does not refuse it."""
     avoid: tuple[str, ...] = ()
     """Replicas that have already failed it."""
+    tenant: str = ""
+    model: str = ""
+    """Empty for the service's own."""
+    deadline_s: float = 0.0
+    """From its arrival. 0 for none."""
 
     # The scheduler's own.
     due: float = 0.0
+    start_by: float = 0.0
     kv_tokens: int = 0
     prefill_tokens: int = 0
     waiting: bool = False
@@ -75,3 +81,8 @@ class Ticket:
         )
         rest.moved, rest.movable, rest.admitted, rest.replica = True, False, True, None
         return rest
+
+
+_NAMES = [each.name for each in fields(Ticket)]
+GIVEN_FIELDS = _NAMES[1 : _NAMES.index("due")]
+"""What another router needs to be told of a ticket, beside its age."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import re
 import time
 from collections.abc import Collection, Iterable
@@ -20,11 +21,13 @@ PROBE_EVERY_S = 1.0
 _PROBES_PER_S = 100
 """Of the whole fleet: a large one is probed less often."""
 _FAILED_PROBES = 2
+_FAILED_REQUESTS = 5
 _WARM_UP_TIMEOUT_S = 120.0
 _WARM_UP_WORDS = (4, 200)
 _KV_SIZE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*?kv_cache_size_tokens="(\d+)"')
 _WAITING = re.compile(rb"\nvllm:num_requests_waiting(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _KV_USED = re.compile(rb"\nvllm:kv_cache_usage_perc(?:\{[^\n]*\})? (\d[\d.e+-]*)")
+_COUNTERS = re.compile(rb"\n(?:vllm|sglang):(?:generation|prompt)_tokens_total(?:\{[^\n]*\})? (\S+)")
 
 log = logging.getLogger(__name__)
 
@@ -50,24 +53,26 @@ class Worker:
     zone: str
     probed: asyncio.Event
     task: asyncio.Task[None] | None = None
+    model: str = ""
+    serving_since: float | None = None
+    failed_requests: int = 0
+    """In a row."""
+    counters: object = None
+    counters_moved_at: float | None = None
 
 
 class Workers:
     def __init__(self, config: RouterConfig, dispatcher: Dispatcher) -> None:
         self._config = config
+        self._key = os.environ.get("TAILCUT_WORKER_KEY", "").strip()
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
         self._first_list = True
         self.known: dict[str, Worker] = {}
         self.models: dict[str, dict[str, Any]] = {}
         """What /v1/models lists. Kept while there is no worker, so that a request can wait for one."""
-        if config.model:
-            self.models[config.model] = {
-                "id": config.model,
-                "object": "model",
-                "created": 0,
-                "owned_by": "tailcut",
-            }
+        for name in filter(None, [config.model, *(pool.model for pool in config.pools)]):
+            self.models[name] = {"id": name, "object": "model", "created": 0, "owned_by": "tailcut"}
 
     def update(self, addresses: Iterable[Address]) -> None:
         """Takes the whole list of workers that may be sent work."""
@@ -78,7 +83,7 @@ class Workers:
                 self._drop(url)
         for url in [url for url in wanted if url not in self.known]:
             worker = self.known[url] = Worker(
-                Origin(url), pools[wanted[url].pool], wanted[url].zone, asyncio.Event()
+                Origin(url, self._key), pools[wanted[url].pool], wanted[url].zone, asyncio.Event()
             )
             worker.task = asyncio.create_task(self._follow(wanted[url], worker, cold=not self._first_list))
         self._first_list = False
@@ -91,13 +96,51 @@ class Workers:
                     await worker.probed.wait()
 
     def origin(self, url: str) -> Origin:
-        return self.known[url].origin if url in self.known else Origin(url)
+        return self.known[url].origin if url in self.known else Origin(url, self._key)
+
+    def age_s(self, url: str, now: float) -> float | None:
+        since = self.known[url].serving_since if url in self.known else None
+        return since and round(now - since, 1)
+
+    def counters_moved_at(self, url: str) -> float | None:
+        """None for a worker that publishes no token counters."""
+        return self.known[url].counters_moved_at if url in self.known else None
+
+    def serves(self, model: str) -> bool:
+        return any(self._config.pools[r.pool].model == model for r in self._scheduler.replicas.values())
 
     def any_serving(self, but: Collection[str]) -> bool:
         return any(url not in but for url in self._scheduler.replicas)
 
-    def unreachable(self, url: str) -> None:
-        self._scheduler.remove_replica(url)
+    def eject(self, url: str, reason: str) -> None:
+        """It comes back when it has answered warm-up requests."""
+        if url in self._scheduler.replicas:
+            log.warning("worker %s gets no requests: %s", url, reason)
+            self._scheduler.remove_replica(url)
+
+    def keeps_failing(self, url: str, *, failed: bool) -> bool:
+        """Notes how a request went. A worker that fails at once is always empty, and would draw all
+        traffic."""
+        if (worker := self.known.get(url)) is None:
+            return False
+        worker.failed_requests = worker.failed_requests + 1 if failed else 0
+        return worker.failed_requests >= _FAILED_REQUESTS and self.any_serving(but=[url])
+
+    async def _try(self, worker: Worker, words: int, tokens: int, timeout_s: float) -> int:
+        body = {
+            "model": worker.model,
+            "messages": [{"role": "user", "content": "hi " * words}],
+            "max_tokens": tokens,
+        }
+        return (
+            await worker.origin.fetch(b"/v1/chat/completions", [msgspec.json.encode(body)], timeout_s)
+        ).status
+
+    async def generates(self, url: str, timeout_s: float) -> bool:
+        try:
+            return url in self.known and await self._try(self.known[url], 1, 1, timeout_s) == 200
+        except TransportError:
+            return False
 
     def close(self) -> None:
         self.update([])
@@ -135,22 +178,17 @@ class Workers:
         if not listing.get("data"):
             raise TransportError(f"/v1/models answered {reply.status} and named no model")
         cards = msgspec.convert(listing["data"], list[_Card])
+        worker.model, worker.failed_requests = cards[0].id, 0
         for words in _WARM_UP_WORDS if cold else ():
-            body = {
-                "model": cards[0].id,
-                "messages": [{"role": "user", "content": "hi " * words}],
-                "max_tokens": 4,
-            }
-            reply = await worker.origin.fetch(
-                b"/v1/chat/completions", [msgspec.json.encode(body)], _WARM_UP_TIMEOUT_S
-            )
-            if reply.status >= 500:  # a 4xx is a model with no chat template, which may serve completions
-                raise TransportError(f"a warm-up request was answered {reply.status}")
+            # A 4xx is a model with no chat template, which may serve completions.
+            if (status := await self._try(worker, words, 4, _WARM_UP_TIMEOUT_S)) >= 500:
+                raise TransportError(f"a warm-up request was answered {status}")
         self.models |= {card["id"]: card for card in listing["data"]}
         now, pool = time.monotonic(), self._config.pools[worker.pool]
         replica = Replica(url, worker.pool, pool.slots, worker.zone, cards[0].max_model_len)
         # A gradual start guards against a flood, and an idle service has none to send.
         replica.ramp_from = now if cold and (self._scheduler.running or self._scheduler.queue) else None
+        worker.serving_since = now
         self._scheduler.add_replica(replica, now)
         log.info("worker %s serves pool %s", url, pool.name)
 
@@ -160,6 +198,10 @@ class Workers:
             text = b"\n" + (await worker.origin.fetch(b"/metrics")).body
         except TransportError:
             text = b""
+        # KV use moves during a long prefill, before any counter does.
+        counters = (counted := _COUNTERS.findall(text)) and counted + _KV_USED.findall(text)
+        if counters != worker.counters:
+            worker.counters, worker.counters_moved_at = counters, time.monotonic() if counters else None
         if replica := self._scheduler.replicas.get(url):
             replica.kv_tokens = sum(map(int, _KV_SIZE.findall(text))) or None
             used = [float(value) for value in _KV_USED.findall(text)]

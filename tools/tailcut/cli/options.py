@@ -10,7 +10,7 @@ from typer import BadParameter, Option
 from tailcut.core.errors import InputError
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Host = Annotated[str, Option(help="Address to listen on. The ports have no authentication.")]
+Host = Annotated[str, Option(help="Address to listen on. Without --api-keys, anyone there may call.")]
 PredictorFolder = Annotated[
     Path | None, Option("--predictor", metavar="DIR", help="A trained predictor. Default: the shipped one.")
 ]
@@ -28,7 +28,7 @@ def positive(value: float | None) -> float | None:
 
 
 def duration_s(text: str) -> float:
-    from tailcut.core.spec import DURATION, seconds
+    from tailcut.core.section import DURATION, seconds
 
     if not re.match(DURATION, text):
         raise InputError(f"{text!r} is not a duration such as 250ms, 30s or 5m")

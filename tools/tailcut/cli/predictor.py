@@ -1,6 +1,5 @@
 """predictor train, eval and predict."""
 
-import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated
@@ -14,37 +13,47 @@ from tailcut.core.promptfile import read_rows
 app = Typer(no_args_is_help=True, help="Train, evaluate and try the output-length predictor.")
 
 _ROWS = "JSON Lines or CSV, plain or gzip. A row has messages or prompt"
+_KNOWN = f"{_ROWS}, and output_tokens, usage or a response. Request logs and ShareGPT files work too."
 
 
 @app.command()
 def train(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help=f"{_ROWS}, and output_tokens.")],
+    files: Annotated[list[Path], Argument(metavar="FILE...", help=_KNOWN)],
     out: Annotated[Path, Option(metavar="DIR", help="Folder to write the predictor to.")],
 ) -> None:
     """Train a predictor on prompts whose answers' lengths are known."""
     from tailcut.router.predict import folder
+    from tailcut.router.predict.examplefile import read_examples
     from tailcut.router.predict.train import train
 
-    rows = [row for path in files for row in usable(*read_rows(path, labelled=True))]
-    folder.save(train([row.prompt for row in rows], [row.output_tokens or 0 for row in rows]), out)
+    rows = [row for path in files for row in usable(*read_examples(path))]
+    folder.write(folder.files_of(train(rows)), out)
     print(f"Trained on {len(rows)} rows; wrote {out}")
 
 
 @app.command("eval")
 def evaluate(
-    file: Annotated[Path, Argument(help=f"{_ROWS}, and output_tokens.")],
+    file: Annotated[Path, Argument(help=_KNOWN)],
     predictor: PredictorFolder = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the scores: .png, .svg or .pdf.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a predictor on prompts that it was not trained on."""
-    from tailcut.router.predict.evaluate import evaluate
+    from tailcut.router.predict.evaluate import Evaluation
+    from tailcut.router.predict.examplefile import read_examples
     from tailcut.router.predict.model import Predictor
 
-    scores = dataclasses.asdict(evaluate(Predictor.load(predictor), usable(*read_rows(file, labelled=True))))
-    lines = (
-        f"{name.replace('_', ' '):22}{'-' if value is None else value}" for name, value in scores.items()
-    )
-    print(json.dumps(scores) if as_json else "\n".join(lines))
+    result = Evaluation(Predictor.load(predictor), usable(*read_examples(file)))
+    scores = {name: vars(each) for name, each in result.scores.items()}
+    if as_json:
+        print(json.dumps({"rows": result.rows, **scores.pop("predictor"), "baselines": scores}))
+    else:
+        print(f"{result.rows} rows".ljust(20) + "".join(f"{name.replace('_', ' '):>15}" for name in scores))
+        for measure in scores["predictor"]:
+            cells = ("-" if each[measure] is None else f"{each[measure]:.3f}" for each in scores.values())
+            print(f"{measure.replace('_', ' '):20}" + "".join(f"{cell:>15}" for cell in cells))
+    if plot:
+        result.plot(plot)
 
 
 @app.command()

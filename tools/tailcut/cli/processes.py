@@ -35,6 +35,10 @@ def worker(
     kv_tokens: int | None = None,
     startup_seconds: float = 0,
     prompts: Path | None = None,
+    batch_window_seconds: float = 0,
+    cold_seconds: float = 0,
+    pause_seconds: float = 0,
+    pause_every_seconds: Annotated[float, Option(min=0.01)] = 10,
 ) -> None:
     """Serve one engine behind the OpenAI API."""
     from tailcut.core.specfile import parse_spec
@@ -58,7 +62,8 @@ def worker(
             "sim": {"profile": profile, "tokensPerSecond": tokens_per_second, "kvTokens": kv_tokens},
         }
         timing = profile_of(parse_spec({"model": "any", "engine": settings}).engine)
-        return sim.SimEngine(timing, max_num_seqs, lengths, max_model_len)
+        faults = sim.Faults(batch_window_seconds, cold_seconds, pause_seconds, pause_every_seconds)
+        return sim.SimEngine(timing, max_num_seqs, lengths, max_model_len, faults)
 
     async def serve(loaded: "Engine") -> None:
         await asyncio.sleep(startup_seconds)
@@ -76,12 +81,22 @@ def router_pod(
     namespace: Annotated[str, Option(envvar="TAILCUT_NAMESPACE")],
     service: Annotated[str, Option(envvar="TAILCUT_SERVICE")],
     pod_ip: Annotated[str, Option(envvar="TAILCUT_POD_IP")],
+    predictor: Path | None = None,
+    state: Path | None = None,
+    api_keys: Path | None = None,
+    tls: Path | None = None,
+    request_log: Path | None = None,
+    log_features: bool = True,
 ) -> None:
     """Route for one InferenceService."""
     from tailcut.core.routing import RouterConfig
     from tailcut.router import inpod
+    from tailcut.router.service import Files
 
-    lifetime.run(inpod.run(RouterConfig.model_validate_json(config), namespace, service, pod_ip))
+    files = Files(predictor, state, api_keys, tls, request_log, log_features)
+    lifetime.run(
+        inpod.run(RouterConfig.model_validate_json(config), files, namespace, service, pod_ip), json_logs=True
+    )
 
 
 @app.command(hidden=True)
@@ -93,14 +108,19 @@ def operator(
     pull_secret: list[str] | None = None,
     namespace: str = "",
     liveness: str | None = None,
+    custom_images: bool = True,
+    pod_templates: bool = True,
 ) -> None:
     """Run the operator."""
     from tailcut.core.launch import VLLM_IMAGE
     from tailcut.operator.app import run
-    from tailcut.operator.pods import Images
+    from tailcut.operator.policy import Policy
 
-    images = Images(image, torch_image, vllm_image or VLLM_IMAGE, pull_policy, tuple(pull_secret or ()))
-    lifetime.run(run(images, namespace, liveness))
+    secrets = tuple(pull_secret or ())
+    policy = Policy(
+        image, torch_image, vllm_image or VLLM_IMAGE, pull_policy, secrets, custom_images, pod_templates
+    )
+    lifetime.run(run(policy, namespace, liveness), json_logs=True)
 
 
 @app.command(hidden=True)

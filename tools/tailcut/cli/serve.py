@@ -18,17 +18,23 @@ app = Typer()
 
 HttpPort = Annotated[int, Option(min=0, max=65535, help="Port of the OpenAI API. 0 picks a free one.")]
 GrpcPort = Annotated[int, Option(min=0, max=65535, help="Port of the gRPC API.")]
-AdminPort = Annotated[int | None, Option(min=0, max=65535, help="Port of /metrics. Default: none.")]
+AdminPort = Annotated[
+    int | None, Option(min=0, max=65535, help="Port of /metrics and the live page. Default: none.")
+]
 LogFile = Annotated[Path | None, Option(metavar="FILE", help="Append one JSON line a request, without text.")]
+LogFeatures = Annotated[bool, Option(help="Log hashes of a prompt's words too, which training needs.")]
+State = Annotated[Path | None, Option(metavar="DIR", help="Keep what the predictor learns across restarts.")]
+Keys = Annotated[Path | None, Option(metavar="FILE", help="Clients' API keys, as in docs/security.md.")]
+TlsFolder = Annotated[
+    Path | None, Option(metavar="DIR", help="Holds tls.crt and tls.key, for both client ports.")
+]
 
 
-async def _until_stopped(ports: "Ports") -> None:
+async def _until_stopped(ports: "Ports", tls: Path | None) -> None:
     stop = lifetime.stop_signal()
     admin = f", metrics {url_of(ports.host, ports.admin)}/metrics" if ports.admin else ""
-    print(
-        f"Ready: OpenAI {url_of(ports.host, ports.http)}/v1, gRPC {ports.host}:{ports.grpc}{admin}",
-        flush=True,
-    )
+    http = url_of(ports.host, ports.http).replace("http", "https" if tls else "http", 1)
+    print(f"Ready: OpenAI {http}/v1, gRPC {ports.host}:{ports.grpc}{admin}", flush=True)
     await stop.wait()
     print("Finishing running requests; Ctrl-C again stops at once.", file=sys.stderr)
 
@@ -38,29 +44,35 @@ def up(
     file: Annotated[
         Path | None, Option("--file", "-f", help="An InferenceService. Default: a small model.")
     ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run the workers on this Ray cluster, or on `local`.")
+    ] = None,
     host: Host = "127.0.0.1",
     http_port: HttpPort = HTTP_PORT,
     grpc_port: GrpcPort = GRPC_PORT,
     admin_port: AdminPort = None,
     predictor: PredictorFolder = None,
+    state: State = None,
+    api_keys: Keys = None,
+    tls: TlsFolder = None,
     request_log: LogFile = None,
+    log_features: LogFeatures = True,
 ) -> None:
     """Run a whole service on this machine, and autoscale its workers."""
     from rich.console import Console
 
     from tailcut.router.app import Ports
-    from tailcut.router.predict.model import Predictor
-    from tailcut.router.requestlog import RequestLog
+    from tailcut.router.service import Files
     from tailcut.tools.up import local_spec, running
 
     spec, ports = local_spec(file), Ports(host, http_port, grpc_port, admin_port)
-    log = RequestLog(request_log) if request_log else None
+    files = Files(predictor, state, api_keys, tls, request_log, log_features)
 
     async def serve() -> None:
-        async with running(spec, ports, Predictor.load(predictor), log, Console(stderr=True)) as bound:
-            await _until_stopped(bound)
+        async with running(spec, ports, files, Console(stderr=True), ray) as bound:
+            await _until_stopped(bound, tls)
 
-    lifetime.run(serve())
+    lifetime.run(serve(), json_logs=not sys.stderr.isatty())
 
 
 @app.command()
@@ -77,30 +89,45 @@ def route(
     rebalance: Annotated[
         bool, Option("--rebalance", help="Move answers that outrun their prediction.")
     ] = False,
+    queue_timeout: Annotated[str, Option(help="Longest wait in the queue.")] = "10m",
+    stall_timeout: Annotated[str, Option(help="How long a worker may show no progress.")] = "20s",
+    client_timeout: Annotated[str, Option(help="How long in all a client may not read.")] = "60s",
+    learn: Annotated[bool, Option(help="Recalibrate and retrain the predictor on this traffic.")] = True,
+    peer: Annotated[
+        list[str] | None, Option(metavar="HOST:PORT", help="Another router of the same workers. Repeat it.")
+    ] = None,
+    peer_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Where those routers reach this one.")
+    ] = None,
     host: Host = "127.0.0.1",
     http_port: HttpPort = HTTP_PORT,
     grpc_port: GrpcPort = GRPC_PORT,
     admin_port: AdminPort = None,
     predictor: PredictorFolder = None,
+    state: State = None,
+    api_keys: Keys = None,
+    tls: TlsFolder = None,
     request_log: LogFile = None,
+    log_features: LogFeatures = True,
 ) -> None:
     """Run the router in front of servers that already run."""
     from tailcut.router.app import Ports, serving
-    from tailcut.router.predict.model import Predictor
-    from tailcut.router.requestlog import RequestLog
-    from tailcut.router.service import Service
-    from tailcut.tools.route import configure
+    from tailcut.router.service import Files, Service
+    from tailcut.tools.route import configure, peers_of
 
     routing = {"policy": policy, "maxQueue": max_queue, "maxDelay": max_delay, "rebalance": rebalance}
+    routing |= {"queueTimeout": queue_timeout, "stallTimeout": stall_timeout, "clientTimeout": client_timeout}
     config, addresses = configure(worker, up_to or [], slots, routing)
+    config.learn, peers = learn, peers_of(peer or [], peer_port)
 
     async def serve() -> None:
-        service = Service(config, Predictor.load(predictor), RequestLog(request_log) if request_log else None)
+        service = Service(config, Files(predictor, state, api_keys, tls, request_log, log_features))
+        service.mesh.update(peers)
         service.workers.update(addresses)
-        async with serving(service, Ports(host, http_port, grpc_port, admin_port)) as bound:
-            await _until_stopped(bound)
+        async with serving(service, Ports(host, http_port, grpc_port, admin_port, peer_port)) as bound:
+            await _until_stopped(bound, tls)
 
-    lifetime.run(serve())
+    lifetime.run(serve(), json_logs=not sys.stderr.isatty())
 
 
 @app.command()

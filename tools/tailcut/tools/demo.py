@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tailcut.router.app import Ports
-from tailcut.router.predict.model import Predictor
+from tailcut.router.service import Files
 from tailcut.tools.ask import ask, stages
 from tailcut.tools.up import local_spec, running
 from tailcut.v1 import inference_pb2 as pb
@@ -26,7 +26,7 @@ PROMPTS = {
 
 async def demo() -> None:
     console = Console()
-    async with running(local_spec(None), Ports("127.0.0.1", 0, 0), Predictor.load(), None, console) as ports:
+    async with running(local_spec(None), Ports("127.0.0.1", 0, 0), Files(), console) as ports:
         console.print(
             f"Sending {len(PROMPTS)} prompts over gRPC. On a CPU the longest answer takes a minute or so."
         )

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from tailcut.core.errors import InputError
 from tailcut.core.http.client import Origin
 from tailcut.core.routing import RouterConfig
-from tailcut.core.spec import DEFAULT_POOLS
 from tailcut.core.specfile import parse_spec
 from tailcut.router.workers import Address
+
+_OUTAGE_S = 10
+"""Enough for a quick restart. Nothing here starts a worker, so a longer wait would be in vain."""
 
 
 def _pair(flag: str, text: str, shape: str) -> tuple[str, str]:
@@ -24,7 +26,7 @@ def configure(
     addresses = [Address(Origin(url).url, pool) for pool, url in pairs]
     if len({address.url for address in addresses}) < len(addresses):
         raise InputError("the same URL is given to --worker twice")
-    defaults = {pool.name: pool.up_to_tokens for pool in DEFAULT_POOLS}
+    defaults = {pool.name: pool.up_to_tokens for pool in RouterConfig.default().pools}
     named = dict.fromkeys(address.pool for address in addresses)
     bounds: dict[str, int | None] = defaults if named.keys() <= defaults.keys() else dict(named)
     for pool, tokens in (_pair("--up-to", text, "POOL=TOKENS") for text in up_to):
@@ -38,4 +40,13 @@ def configure(
         for name in sorted(bounds, key=lambda n: bounds[n] or 1 << 60)
     ]
     spec = parse_spec({"model": "any", "engine": {"slots": slots}, "pools": pools, "router": routing})
-    return RouterConfig.of(spec).model_copy(update={"model": None}), addresses
+    return RouterConfig.of(spec).model_copy(update={"model": None, "outage_s": _OUTAGE_S}), addresses
+
+
+def peers_of(peers: Sequence[str], port: int | None) -> list[tuple[str, int]]:
+    if bool(peers) != bool(port):
+        raise InputError("give --peer and --peer-port together")
+    parts = [peer.rpartition(":") for peer in peers]
+    if not all(host and number.isdecimal() and int(number) < 65536 for host, _, number in parts):
+        raise InputError("--peer takes HOST:PORT, with the other router's --peer-port")
+    return [(host.strip("[]"), int(number)) for host, _, number in parts]

@@ -17,9 +17,7 @@ from tailcut.core.spec import DEFAULT_POOLS, Spec
 from tailcut.core.specfile import load_spec
 from tailcut.core.stats import Windows
 from tailcut.router.app import Ports, serving
-from tailcut.router.predict.model import Predictor
-from tailcut.router.requestlog import RequestLog
-from tailcut.router.service import Service
+from tailcut.router.service import Files, Service
 from tailcut.router.workers import Address
 from tailcut.workers.local import LocalFleet
 
@@ -94,14 +92,14 @@ class _Pools:
 
 @contextlib.asynccontextmanager
 async def running(
-    spec: Spec, ports: Ports, predictor: Predictor, request_log: RequestLog | None, console: Console
+    spec: Spec, ports: Ports, files: Files, console: Console, ray: str | None = None
 ) -> AsyncIterator[Ports]:
     """Enters the block once every pool has its minimum of replicas."""
     fleet = LocalFleet(spec)
     if spec.engine.type == "torch" and not Path(spec.model).exists():
         console.print(f"Fetching {spec.model}", markup=False)
         _download(spec.model)
-    service = Service(RouterConfig.of(spec), predictor, request_log)
+    service = Service(RouterConfig.of(spec), files)
     pools, service.starting = _Pools(spec, fleet, service), True
     try:
         async with serving(service, ports) as bound:

@@ -30,6 +30,11 @@ class _Options(msgspec.Struct):
 
 
 @dataclass(slots=True)
+class Progress:
+    tokens: int = 0
+
+
+@dataclass(slots=True)
 class _Choice:
     index: int
     job: Job = field(init=False)
@@ -52,8 +57,15 @@ def _until_stop(text: str, stops: list[str]) -> tuple[str, str, bool]:
 
 class Answer:
     def __init__(
-        self, engine: Engine, model: str, request: dict[str, Any], chat: bool, client: Connection
+        self,
+        engine: Engine,
+        model: str,
+        request: dict[str, Any],
+        chat: bool,
+        client: Connection,
+        progress: Progress,
     ) -> None:
+        self._progress = progress
         prompt = read_prompt(request, chat=chat)
         try:
             options = msgspec.convert(request, _Options, strict=False)
@@ -144,6 +156,7 @@ class Answer:
         if self._stops:
             text, choice.held, stopped = _until_stop(choice.held + text, self._stops)
             text, finish = (text, "stop") if stopped else (text + choice.held * bool(finish), finish)
+        self._progress.tokens += tokens - choice.tokens
         choice.tokens, choice.finish = tokens, finish
         if self._stream:
             self._write(choice, (b'"delta":{"content":%b}' if self._chat else b'"text":%b') % _encode(text))

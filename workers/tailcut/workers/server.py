@@ -1,23 +1,30 @@
 """An engine behind the OpenAI API, with the metrics that the router reads under vLLM's names."""
 
 import contextlib
+import hmac
+import os
 import time
 from collections.abc import AsyncIterator
 
 import msgspec
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.http.server import JSON, TEXT, Connection, Request, Server
-from tailcut.workers.answer import Answer
+from tailcut.core.http.listener import Server
+from tailcut.core.http.server import JSON, TEXT, Connection, Request
+from tailcut.workers.answer import Answer, Progress
 from tailcut.workers.engine import Engine
 
 
 class _Routes:
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine, self._model, self._created = engine, model, int(time.time())
+        self._progress = Progress()
+        self._key = os.environ.get("VLLM_API_KEY", "").strip().encode()
 
     async def handle(self, request: Request, client: Connection) -> None:
-        path = request.path
+        path, given = request.path, request.headers.get(b"authorization", b"").removeprefix(b"Bearer ")
+        if self._key and path.startswith(b"/v1") and not hmac.compare_digest(given, self._key):
+            raise RequestError(Ending.UNAUTHENTICATED, "Unauthorized")
         if path in (b"/v1/chat/completions", b"/v1/completions"):
             try:
                 body = msgspec.json.decode(b"".join(request.body), type=dict)
@@ -25,7 +32,7 @@ class _Routes:
                 raise RequestError(Ending.INVALID, f"the body is not a JSON object: {error}") from None
             if body.get("model") not in (None, "", self._model):
                 raise RequestError(Ending.NOT_FOUND, f"The model `{body['model']}` does not exist.")
-            await Answer(self._engine, self._model, body, b"chat" in path, client).send()
+            await Answer(self._engine, self._model, body, b"chat" in path, client, self._progress).send()
         elif path == b"/health":
             client.send(200 if self._engine.healthy() else 503, b"", b"")
         elif path == b"/v1/models":
@@ -36,6 +43,7 @@ class _Routes:
             load = self._engine.load()
             text = f"vllm:num_requests_running {load.running}\nvllm:num_requests_waiting {load.waiting}\n"
             text += f'vllm:cache_config_info{{kv_cache_size_tokens="{load.kv_tokens}"}} 1\n'
+            text += f"vllm:generation_tokens_total {self._progress.tokens}\n"
             if load.kv_used is not None:
                 text += f"vllm:kv_cache_usage_perc {load.kv_used}\n"
             client.send(200, TEXT, text.encode())

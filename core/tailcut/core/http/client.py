@@ -118,7 +118,7 @@ class Whole:
 class Origin:
     """One server, with its idle connections. A trailing /v1 on the URL is ignored."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str = "") -> None:
         try:
             parts = urlsplit(url if "//" in url else f"http://{url}")
             self._port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -134,6 +134,8 @@ class Origin:
         if parts.username:
             credentials = unquote(f"{parts.username}:{parts.password or ''}").encode()
             self._headers += b"authorization: Basic %b\r\n" % base64.b64encode(credentials)
+        elif key:
+            self._headers += b"authorization: Bearer %b\r\n" % key.encode()
         self._idle: list[_Connection] = []
 
     async def _connect(self) -> _Connection:
@@ -165,9 +167,14 @@ class Origin:
             headers += b"content-type: application/json\r\ncontent-length: %d\r\n" % sum(map(len, body))
         method = b"POST" if body else b"GET"
         head = b"%b %b%b HTTP/1.1\r\n%b%b\r\n" % (method, self._base, path, self._headers, headers)
-        idle = self._take_idle()
+        connection = idle = self._take_idle()
         while True:
-            connection = idle or await self._connect()
+            try:
+                connection = idle or await self._connect()
+            except ConnectError:
+                if connection:  # the first try was sent, and may be what stopped the server
+                    raise TransportError("the connection closed before the reply began") from None
+                raise
             try:
                 await connection.request([head, *body], receiver)
                 break

@@ -1,4 +1,4 @@
-"""An HTTP/1.1 server. Each request runs as a task, which is cancelled if its client goes away."""
+"""The server's end of an HTTP/1.1 connection. Each request runs as a task, cancelled if its client leaves."""
 
 import asyncio
 import logging
@@ -7,16 +7,20 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from http.client import responses
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import httptools
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tailcut.core.http.listener import Server
 
 MAX_BODY_BYTES = 64 << 20
+MAX_BODIES_BYTES = 1 << 30
+"""Of all requests in progress together."""
+MAX_CONNECTIONS = 20_000
 MAX_HEAD_BYTES = 64 << 10
-IDLE_TIMEOUT_S = 120.0
 JSON = b"content-type: application/json\r\n"
 EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 TEXT = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -33,6 +37,7 @@ class Request:
     body: list[bytes] = field(default_factory=list)
     """In the pieces that arrived: joining a large body would stall every other stream."""
     size: int = 0
+    started_at: float = 0.0
     keep_alive: bool = True
     chunked_reply: bool = True
 
@@ -58,7 +63,7 @@ class Connection(asyncio.Protocol):
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
         self._incoming = Request()
-        self._head_bytes = 0
+        self._head_bytes = self._body_bytes = 0
         self._in_head = True
         self._pending: deque[Request] = deque()
         self._current = Request()
@@ -73,10 +78,19 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self._send = self.transport.write
         self._server.connections.add(self)
+        self.address = str((transport.get_extra_info("peername") or [""])[0])
+        if len(self._server.connections) > MAX_CONNECTIONS:
+            message = f"connections are over the limit of {MAX_CONNECTIONS}"
+            self._refuse(RequestError(Ending.QUEUE_FULL, message, retry_after_s=1))
+
+    def _hold(self, size: int) -> None:
+        self._body_bytes += size
+        self._server.body_bytes += size
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
         self._send = lambda data: None
+        self._hold(-self._body_bytes)
         del self._parser  # it refers back to this object
         if self.task:
             self.task.cancel()
@@ -92,7 +106,8 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        self.active_at = time.monotonic()
+        if not self._in_head:  # a head that trickles in does not keep a connection open
+            self.active_at = time.monotonic()
         try:
             self._parser.feed_data(data)
             # The parser gathers an unfinished header silently, so count what it has been given.
@@ -128,7 +143,8 @@ class Connection(asyncio.Protocol):
             return
         self._current = Request(keep_alive=False)
         self.fail(error)
-        self.transport.write_eof()
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
         asyncio.get_running_loop().call_later(5, self.transport.close)
 
     @staticmethod
@@ -143,6 +159,7 @@ class Connection(asyncio.Protocol):
 
     def on_url(self, url: bytes) -> None:
         self._incoming.target += url
+        self._incoming.started_at = self._incoming.started_at or time.monotonic()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._in_head:
@@ -158,6 +175,9 @@ class Connection(asyncio.Protocol):
         request.chunked_reply = self._parser.get_http_version() == "1.1"
         request.keep_alive = request.chunked_reply and self._parser.should_keep_alive()
         self._check_size(int(request.headers.get(b"content-length", 0)))
+        self.active_at = request.started_at
+        if not self.task:
+            self._server.vet(request)
         if request.headers.get(b"expect", b"").lower() == b"100-continue" and not self.task:
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -165,6 +185,10 @@ class Connection(asyncio.Protocol):
         self._incoming.body.append(body)
         self._incoming.size += len(body)
         self._check_size(self._incoming.size)
+        self._hold(len(body))
+        if self._server.body_bytes > MAX_BODIES_BYTES:
+            message = f"the bodies in progress are over the limit of {MAX_BODIES_BYTES} bytes"
+            raise RequestError(Ending.QUEUE_FULL, message, retry_after_s=1)
 
     def on_message_complete(self) -> None:
         self._in_head = True
@@ -190,6 +214,7 @@ class Connection(asyncio.Protocol):
                     log.exception("request failed")
                     self.fail(RequestError(Ending.INTERNAL, "internal error"))
                 self.on_backpressure = None
+                self._hold(-min(self._current.size, self._body_bytes))
                 if not self._current.keep_alive or self.transport.is_closing():
                     self.transport.close()
                     return
@@ -225,51 +250,14 @@ class Connection(asyncio.Protocol):
         if self._chunked and not self.transport.is_closing():
             self._send(b"0\r\n\r\n")
 
-    def fail(self, error: RequestError, headers: bytes = b"") -> None:
+    def fail(self, error: RequestError, headers: bytes = b"", event: bytes = b"") -> None:
         """Ends the reply with `error`: as the status if none has been sent, otherwise as a last event."""
         if self._streaming:
-            self.write(b"data: %b\n\n" % error.body)
+            self.write(event or b"data: %b\n\n" % error.body)
             self.end()
             return
         if error.retry_after_s:
             headers += b"retry-after: %d\r\n" % error.retry_after_s
+        if error.final:
+            headers += b"x-should-retry: false\r\n"
         self.send(error.status, JSON + headers, error.body)
-
-
-class Server:
-    def __init__(self, handler: Handler) -> None:
-        self.handler = handler
-        self.connections: set[Connection] = set()
-        self.closing = False
-
-    async def listen(self, host: str, port: int) -> int:
-        """Starts to accept connections, and returns the port, which matters when `port` is 0."""
-        loop = asyncio.get_running_loop()
-        try:
-            self._listener = await loop.create_server(lambda: Connection(self), host, port, backlog=4096)
-        except OSError as error:
-            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        self._sweep()
-        return int(self._listener.sockets[0].getsockname()[1])
-
-    def _sweep(self) -> None:
-        idle_since = time.monotonic() - IDLE_TIMEOUT_S
-        for connection in [c for c in self.connections if c.task is None and c.active_at < idle_since]:
-            connection.transport.abort()
-        self._sweeper = asyncio.get_running_loop().call_later(IDLE_TIMEOUT_S / 4, self._sweep)
-
-    async def close(self, grace_s: float) -> None:
-        """Stops accepting, and gives running requests `grace_s` to finish and be sent."""
-        self.closing = True
-        self._listener.close()
-        self._sweeper.cancel()
-        deadline = time.monotonic() + grace_s
-        try:
-            while self.connections and time.monotonic() < deadline:
-                for connection in [c for c in self.connections if c.task is None]:
-                    connection.transport.close()
-                await asyncio.sleep(0.02)
-        finally:
-            for connection in list(self.connections):
-                connection.transport.abort()
-        await asyncio.sleep(0)

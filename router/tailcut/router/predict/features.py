@@ -4,16 +4,21 @@ A model folder stores weights by term hash, so what `terms` returns is part of t
 are stored by name, so new ones can be added.
 """
 
+import itertools
 import math
 import re
 import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailcut.core.prompt import Prompt
+from tailcut.core.timeline import Features
 
 TERM_BITS = 17
+MAX_TERMS = 8192
 _SHIFT = np.uint32(32 - TERM_BITS)
 _MIX, _PAIR = np.uint32(0x9E3779B1), np.uint32(0x01000193)
 
@@ -61,16 +66,25 @@ _NUMBER_WORDS = {
     word: number
     for number, word in enumerate(b"single one two three four five six seven eight nine ten".split())
 } | {b"single": 1, b"few": 3}
+_IN_IDEOGRAPHS = re.compile(r"(\d{1,6}) ?[个個]?(?:字|文字|자)")
 _AMOUNT = re.compile(rb"(\d[\d,]{0,6}|[a-z]+)[ +-]{1,2}\Z")
 
 MEASURES = (
     "chat",
-    "prompt_tokens",
+    "chars",
     "messages",
     "last_chars",
     "system_chars",
     "mean_answer_chars",
     "last_answer_chars",
+    "most_answer_chars",
+    "least_answer_chars",
+    "first_answer_chars",
+    "previous_chars",
+    "answer_in_proportion",
+    "media",
+    "tools",
+    "variety",
     "asked_tokens",
     "words",
     "first_line_chars",
@@ -79,6 +93,12 @@ MEASURES = (
     "last_byte",
     *_CLASSES,
 )
+
+
+class Extracted(NamedTuple):
+    terms: NDArray[np.uint32]
+    """Sorted, each once, so that the order of words is lost."""
+    measures: NDArray[np.float32]
 
 
 def _asked_tokens(text: bytes, words: list[bytes]) -> float:
@@ -93,27 +113,50 @@ def _asked_tokens(text: bytes, words: list[bytes]) -> float:
     return asked or math.nan
 
 
-def extract(prompt: Prompt) -> tuple[NDArray[np.uint32], list[float]]:
-    """Hashed terms (words, word pairs, and the opening and closing words apart), and MEASURES."""
-    raw = (prompt.head + prompt.tail).encode(errors="replace")
+def _pairs(raw: str) -> list[bytes]:
+    """Scripts without spaces have no words to split, so pairs of characters stand in."""
+    wide = [char for char in raw[:48] + raw[48:][-48:] if char >= "\u0e00"]
+    return [(a + b).encode(errors="replace") for a, b in itertools.pairwise(wide)]
+
+
+def extract(prompt: Prompt) -> Extracted:
+    """Hashed terms (words, word pairs, the opening and closing words apart, and tags), and MEASURES."""
+    edges = prompt.head + prompt.tail
+    raw = edges.encode(errors="replace")
     text = raw.lower()
     words = text.translate(_WORDS).split()
+    asked = _asked_tokens(text, words)
     marked = [b"^" + word for word in words[:6]] + [b"$" + word for word in words[-6:]]
-    marked += (b"<" + text[:12], b">" + text[-12:], b"s" + prompt.system_head.encode(errors="replace"))
+    marked += (b"<" + text[:12], b">" + text[-12:], *(tag.encode(errors="replace") for tag in prompt.tags))
+    if not edges.isascii():
+        marked += _pairs(edges)
+        asked = float(found[1]) if (found := _IN_IDEOGRAPHS.search(edges)) else asked
     system = prompt.system_head.encode(errors="replace").lower().translate(_WORDS).split()
     hashes = np.fromiter(map(zlib.crc32, words + system + marked), np.uint32)
-    terms = np.concatenate((hashes, hashes[:-1] * _PAIR + hashes[1:])) * _MIX >> _SHIFT
+    every = np.concatenate((hashes, hashes[:-1] * _PAIR + hashes[1:])) * _MIX >> _SHIFT
+    every.sort()
+    is_new = np.ones(len(every), bool)
+    np.not_equal(every[1:], every[:-1], out=is_new[1:])
+    terms = every[is_new]
     classes = np.bincount(np.frombuffer(raw.translate(_CLASS_OF), np.uint8), minlength=len(_CLASSES) + 1)
-    answers = prompt.earlier_answers
-    return terms, [
+    answers: Sequence[float] = prompt.answer_chars or [math.nan]
+    measures = [
         prompt.chat,
-        prompt.tokens,
+        prompt.chars,
         prompt.messages,
         prompt.last_chars,
         prompt.system_chars,
-        prompt.earlier_answer_chars / answers if answers else math.nan,
-        prompt.last_answer_chars if answers else math.nan,
-        _asked_tokens(text, words),
+        sum(answers) / len(answers),
+        answers[-1],
+        max(answers),
+        min(answers),
+        answers[0],
+        prompt.previous_chars or math.nan,
+        answers[-1] * prompt.last_chars / (prompt.previous_chars or math.nan),
+        prompt.media,
+        prompt.tools,
+        len(terms) / len(every),
+        asked,
         len(words),
         raw.find(b"\n"),
         len(raw) - raw.rfind(b"\n"),
@@ -121,3 +164,19 @@ def extract(prompt: Prompt) -> tuple[NDArray[np.uint32], list[float]]:
         raw[-1] if raw else 0,
         *classes.tolist()[:-1],
     ]
+    return Extracted(terms, np.array(measures, np.float32))
+
+
+def stored(features: Extracted) -> Features:
+    named = zip(MEASURES, features.measures.tolist(), strict=True)
+    return Features(features.terms.astype("<u4").tobytes(), {k: round(v, 4) for k, v in named if v == v})
+
+
+def restored(features: Features) -> Extracted:
+    """Raises ValueError. A measure that is newer than the stored features is missing, which trees allow."""
+    terms = np.frombuffer(features.terms, "<u4")
+    if not 0 < len(terms) <= MAX_TERMS or terms.max() >> TERM_BITS:
+        raise ValueError("its features are damaged")
+    return Extracted(
+        terms, np.array([features.measures.get(name, math.nan) for name in MEASURES], np.float32)
+    )

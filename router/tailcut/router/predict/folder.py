@@ -9,6 +9,8 @@ p90.txt.gz
 import gzip
 import hashlib
 import io
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 
 from tailcut.core.errors import InputError
 from tailcut.core.textfile import read_text
+from tailcut.router.predict.features import MEASURES, TERM_BITS
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("shipped")
@@ -33,6 +36,14 @@ class Model:
     p90_offset: float
     rows: int
 
+    def __post_init__(self) -> None:
+        if (
+            self.weights.ndim != 2
+            or len(self.weights) != 1 << TERM_BITS
+            or set(self.measures) - set(MEASURES)
+        ):
+            raise ValueError("it has features that this release does not know; upgrade Tailcut to read it")
+
 
 class _Versioned(msgspec.Struct):
     version: int
@@ -45,7 +56,7 @@ class _Manifest(_Versioned):
     sha256: dict[str, str]
 
 
-def save(model: Model, folder: Path) -> None:
+def files_of(model: Model) -> dict[str, bytes]:
     terms = io.BytesIO()
     np.savez_compressed(terms, weights=model.weights)
     contents = (terms.getvalue(), gzip.compress(model.median, mtime=0), gzip.compress(model.p90, mtime=0))
@@ -53,30 +64,41 @@ def save(model: Model, folder: Path) -> None:
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     manifest = _Manifest(FORMAT_VERSION, model.measures, model.p90_offset, model.rows, sums)
     files["manifest.json"] = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+    return files
+
+
+def write(files: Mapping[str, bytes], folder: Path) -> None:
+    own = os.urandom(4).hex()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Everything is written before anything is replaced, so that a full disk leaves the old model whole.
         for name, data in files.items():
-            (folder / f".{name}.new").write_bytes(data)
+            (folder / f".{name}.{own}").write_bytes(data)
         for name in files:
-            (folder / f".{name}.new").replace(folder / name)
+            (folder / f".{name}.{own}").replace(folder / name)
     except OSError as error:
         raise InputError(f"cannot write the predictor to {folder}: {error.strerror}") from None
 
 
+def model_of(files: Mapping[str, bytes]) -> Model:
+    """Raises ValueError."""
+    if (version := msgspec.json.decode(files["manifest.json"], type=_Versioned).version) > FORMAT_VERSION:
+        raise ValueError(f"its format version is {version}; upgrade Tailcut to read it")
+    manifest = msgspec.json.decode(files["manifest.json"], type=_Manifest)
+    for name in _FILES:
+        # LightGBM's parser can crash the process on a damaged model.
+        if hashlib.sha256(files.get(name, b"")).hexdigest() != manifest.sha256.get(name):
+            raise ValueError(
+                f"{name} is missing" if name not in files else f"{name} is damaged: its checksum is wrong"
+            )
+    weights = np.load(io.BytesIO(files["terms.npz"]), allow_pickle=False)["weights"]
+    median, p90 = (gzip.decompress(files[name]) for name in _FILES[1:])
+    return Model(manifest.measures, weights, median, p90, manifest.p90_offset, manifest.rows)
+
+
 def load(folder: Path) -> Model:
     try:
-        text = read_text(folder / "manifest.json", max_bytes=1 << 20)
-        if (version := msgspec.json.decode(text, type=_Versioned).version) > FORMAT_VERSION:
-            raise ValueError(f"its format version is {version}; upgrade Tailcut to read it")
-        manifest = msgspec.json.decode(text, type=_Manifest)
-        files = [(folder / name).read_bytes() for name in _FILES]
-        for name, data in zip(_FILES, files, strict=True):
-            # LightGBM's parser can crash the process on a damaged model.
-            if hashlib.sha256(data).hexdigest() != manifest.sha256.get(name):
-                raise ValueError(f"{name} is damaged: its checksum differs from the manifest's")
-        weights = np.load(io.BytesIO(files[0]), allow_pickle=False)["weights"]
+        files = {name: (folder / name).read_bytes() for name in _FILES if (folder / name).exists()}
+        return model_of(files | {"manifest.json": read_text(folder / "manifest.json", 1 << 20).encode()})
     except (OSError, ValueError, InputError) as error:
         raise InputError(f"{folder} is not a usable predictor folder: {error}") from None
-    median, p90 = map(gzip.decompress, files[1:])
-    return Model(manifest.measures, weights, median, p90, manifest.p90_offset, manifest.rows)

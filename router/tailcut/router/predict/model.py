@@ -10,7 +10,7 @@ from tailcut.core.errors import InputError
 from tailcut.core.prompt import Prompt
 from tailcut.router.predict import folder
 from tailcut.router.predict.booster import Booster
-from tailcut.router.predict.features import MEASURES, extract
+from tailcut.router.predict.features import MAX_TERMS, MEASURES, Extracted, extract
 
 
 class Prediction(NamedTuple):
@@ -18,8 +18,8 @@ class Prediction(NamedTuple):
     p90: int
 
 
-def _tokens(log_length: float, cap: int | None) -> int:
-    tokens = round(math.expm1(min(log_length, 14)))
+def tokens_of(log_length: float, cap: int | None) -> int:
+    tokens = round(math.expm1(min(max(log_length, 0), 14)))
     return max(1, tokens if cap is None else min(tokens, cap))
 
 
@@ -27,7 +27,8 @@ class Predictor:
     def __init__(self, model: folder.Model) -> None:
         self._columns = np.array([MEASURES.index(name) for name in model.measures])
         self._weights = model.weights.astype(np.float32)
-        self._ones = np.ones(8192, np.float32)
+        self._ones = np.ones(MAX_TERMS, np.float32)
+        self.model = model
         row = np.zeros(len(model.measures) + model.weights.shape[1])
         self._measures, self._scores = np.split(row, [len(model.measures)])
         self._median, self._p90 = Booster(model.median, row), Booster(model.p90, row)
@@ -41,11 +42,15 @@ class Predictor:
         except ValueError as error:
             raise InputError(f"{path} is not a usable predictor folder: {error}") from None
 
-    def predict(self, prompt: Prompt) -> Prediction:
-        terms, measures = extract(prompt)
-        np.array(measures, np.float64).take(self._columns, out=self._measures, mode="clip")
+    def score(self, features: Extracted) -> tuple[float, float]:
+        """The median and the p90 of log(1 + tokens)."""
+        terms = features.terms
+        self._measures[:] = features.measures[self._columns]
         sums = self._ones[: len(terms)].dot(self._weights.take(terms, axis=0, mode="clip"))
         np.multiply(sums, len(terms) ** -0.5, out=self._scores)
         median = self._median()
-        p90 = max(median, self._p90() + self._p90_offset)
-        return Prediction(_tokens(median, prompt.max_tokens), _tokens(p90, prompt.max_tokens))
+        return median, max(median, self._p90() + self._p90_offset)
+
+    def predict(self, prompt: Prompt) -> Prediction:
+        median, p90 = self.score(extract(prompt))
+        return Prediction(tokens_of(median, prompt.max_tokens), tokens_of(p90, prompt.max_tokens))

@@ -1,5 +1,6 @@
 """Fits a model: ridge scores over hashed terms, then LightGBM over those scores and the measures."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,53 +8,103 @@ import lightgbm
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-from scipy.sparse.linalg import lsqr
+from scipy.special import erfcx
 
 from tailcut.core.errors import InputError
-from tailcut.core.prompt import Prompt
-from tailcut.router.predict.features import MEASURES, TERM_BITS, extract
+from tailcut.router.predict.example import Example
+from tailcut.router.predict.features import MEASURES, TERM_BITS
 from tailcut.router.predict.folder import Model
 
 MIN_ROWS = 20
 _FOLDS = 5
 _SPLITS = (0.15, 0.35, 0.55, 0.75, 0.9)
 """Beside the length itself, a score is fitted to whether it is above each of these quantiles."""
+_LARGEST_FAMILY = 40
+"""More rows than this that open alike are a template, and no conversation."""
+_WEIGHT_STEP = 1 / 32
+"""Rounding to it costs no accuracy, and lets a folder fit in a ConfigMap."""
 
 Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
 
 
-def _term_matrix(terms: Sequence[NDArray[np.uint32]]) -> Any:
-    sizes = np.array([len(row) for row in terms])
-    columns = np.concatenate(terms).astype(np.int32)
-    matrix = sparse.csr_matrix(
-        (np.repeat(sizes**-0.5, sizes), columns, np.r_[0, sizes.cumsum()]), shape=(len(terms), 1 << TERM_BITS)
-    )
-    matrix.sum_duplicates()
-    return matrix
+def _term_matrix(examples: Sequence[Example]) -> Any:
+    sizes = np.array([len(example.features.terms) for example in examples])
+    columns = np.concatenate([example.features.terms for example in examples]).astype(np.int32)
+    values = np.repeat(sizes**-0.5, sizes).astype(np.float32)
+    return sparse.csr_matrix((values, columns, np.r_[0, sizes.cumsum()]), shape=(len(sizes), 1 << TERM_BITS))
 
 
-def _scores(matrix: Any, lengths: Floats, folds: NDArray[np.int64]) -> tuple[Floats, Floats]:
+def _folds(examples: Sequence[Example]) -> Ints:
+    sizes = Counter(example.family for example in examples)
+    largest = min(_LARGEST_FAMILY, len(examples) // 20)
+    keys = [e.family if e.family and sizes[e.family] <= largest else -at for at, e in enumerate(examples)]
+    distinct, places = np.unique(keys, return_inverse=True)
+    return np.random.default_rng(0).permutation(len(distinct))[places] % _FOLDS
+
+
+def _ridge(matrix: Any, targets: Floats) -> Floats:
+    """Conjugate gradients on all targets at once, which costs little more than on one."""
+    residual = matrix.T @ targets.astype(np.float32)
+    weights, direction, size = np.zeros_like(residual), residual.copy(), (residual**2).sum(0)
+    for _ in range(20):
+        image = matrix.T @ (matrix @ direction) + direction
+        step = size / ((direction * image).sum(0) + 1e-20)
+        weights += step * direction
+        residual -= step * image
+        before, size = size, (residual**2).sum(0)
+        direction = residual + size / (before + 1e-20) * direction
+    return np.asarray(weights)
+
+
+def _scores(matrix: Any, targets: Floats, folds: Ints) -> tuple[Floats, Floats]:
     """Term weights, and each row's scores from weights that did not see it, as the trees will meet them."""
     rows_with = np.bincount(matrix.indices, minlength=matrix.shape[1])
     used = np.flatnonzero(rows_with > 1)
-    rarity = (np.log(len(lengths) / rows_with[used]) + 1) / 5
-    scaled = (matrix[:, used] @ sparse.diags(rarity)).tocsr()
-    targets = [lengths, *((lengths > split).astype(float) for split in np.quantile(lengths, _SPLITS))]
-    weights, scores = np.zeros((matrix.shape[1], len(targets))), np.zeros((len(lengths), len(targets)))
+    rarity = ((np.log(len(targets) / rows_with[used]) + 1) / 5).astype(np.float32)
+    scaled, targets = (matrix[:, used] @ sparse.diags(rarity)).tocsr(), targets - targets.mean(0)
+    weights, scores = np.zeros((matrix.shape[1], targets.shape[1])), np.zeros(targets.shape)
     for fold in range(_FOLDS):
         held = folds == fold
-        seen = scaled[~held]
-        fitted = np.column_stack([lsqr(seen, t[~held] - t.mean(), damp=1, iter_lim=30)[0] for t in targets])
+        fitted = _ridge(scaled[~held], targets[~held])
         scores[held] = scaled[held] @ fitted
         weights[used] += fitted * rarity[:, None] / _FOLDS
-    return weights, scores
+    step = _WEIGHT_STEP * 2.0 ** np.round(np.log2(targets.std(0) + 1e-3))
+    return np.round(weights / step) * step + 0.0, scores
+
+
+def _imputed(matrix: Any, bounds: Floats, whole: NDArray[np.bool_], folds: Ints) -> Floats:
+    """A lower bound becomes the length that is expected of that prompt, given that it is longer."""
+    lengths = bounds
+    for _ in range(0 if whole.all() else 3):
+        expected = lengths.mean() + _scores(matrix, lengths[:, None], folds)[1][:, 0]
+        spread = max(0.4, float(np.std(lengths - expected)))
+        above = (
+            spread * np.sqrt(2 / np.pi) / erfcx(np.clip((bounds - expected) / spread, -20, 20) / np.sqrt(2))
+        )
+        lengths = np.where(whole, bounds, np.maximum(bounds, expected + above))
+    return lengths
+
+
+def _targets(lengths: Floats, sources: NDArray[np.str_]) -> Floats:
+    """Where rows name their source, a score also learns its mean and spread, and the length within it."""
+    targets = [lengths, *(lengths > split for split in np.quantile(lengths, _SPLITS))]
+    names, places, counts = np.unique(sources, return_inverse=True, return_counts=True)
+    if 1 < len(names) <= len(lengths) // 50:
+        mean = (np.bincount(places, lengths) / counts)[places]
+        targets += [
+            lengths - mean,
+            mean,
+            np.sqrt(np.bincount(places, (lengths - mean) ** 2) / counts)[places],
+        ]
+    return np.column_stack(targets).astype(float)
 
 
 def _boost(features: Floats, lengths: Floats, trees: int, **objective: object) -> lightgbm.Booster:
     settings = {
-        "num_leaves": int(np.clip(len(lengths) // 200, 4, 31)),
+        "num_leaves": int(np.clip(len(lengths) // 200, 4, 63)),
         "min_data_in_leaf": int(np.clip(len(lengths) // 20, 3, 20)),
-        "feature_fraction": 0.5,
+        "feature_fraction": 0.4,
         "verbosity": -1,
         "deterministic": True,
         "force_col_wise": True,
@@ -62,27 +113,42 @@ def _boost(features: Floats, lengths: Floats, trees: int, **objective: object) -
     return lightgbm.train(settings | objective, lightgbm.Dataset(features, lengths), trees)
 
 
-def _upper(features: Floats, lengths: Floats, folds: NDArray[np.int64]) -> tuple[lightgbm.Booster, float]:
+def _upper(features: Floats, lengths: Floats, folds: Ints) -> tuple[lightgbm.Booster, float]:
     """Trees cover the rows that they were fitted on better than new ones: an offset makes up for that."""
     misses: list[float] = []
     for fold in range(_FOLDS):
         held = folds == fold
-        p90 = _boost(features[~held], lengths[~held], 40, objective="quantile", alpha=0.9, learning_rate=0.2)
+        p90 = _boost(
+            features[~held],
+            lengths[~held],
+            40,
+            objective="quantile",
+            alpha=0.9,
+            learning_rate=0.2,
+            num_leaves=15,
+        )
         misses.extend(lengths[held] - p90.predict(features[held]))
-        if len(misses) >= 1000:
+        if len(misses) >= 5000:
             break
     return p90, float(np.quantile(misses, 0.9))
 
 
-def train(prompts: Sequence[Prompt], output_tokens: Sequence[int]) -> Model:
-    if len(prompts) < MIN_ROWS:
-        raise InputError(f"training needs at least {MIN_ROWS} rows, and got {len(prompts)}")
-    terms, measures = zip(*map(extract, prompts), strict=True)
-    lengths = np.log1p(np.array(output_tokens, float))
-    folds = np.random.default_rng(0).permutation(len(lengths)) % _FOLDS
-    weights, scores = _scores(_term_matrix(terms), lengths, folds)
-    features = np.column_stack([np.array(measures, float), scores])
-    median = _boost(features, lengths, 110, objective="huber", alpha=0.5, learning_rate=0.2)
+def train(examples: Sequence[Example], base: Model | None = None) -> Model:
+    """The scores of `base` are kept as features, so that what it knows is not lost on a small sample."""
+    whole = np.array([example.whole for example in examples])
+    if whole.sum() < MIN_ROWS:
+        raise InputError(f"training needs at least {MIN_ROWS} whole answers, and got {whole.sum()}")
+    matrix, folds = _term_matrix(examples), _folds(examples)
+    lengths = _imputed(matrix, np.log1p([example.tokens for example in examples]), whole, folds)
+    weights, scores = _scores(matrix, _targets(lengths, np.array([e.source for e in examples])), folds)
+    if base:
+        known = base.weights.astype(np.float32)
+        weights, scores = np.column_stack([weights, known]), np.column_stack([scores, matrix @ known])
+    features = np.column_stack([np.array([example.features.measures for example in examples]), scores])
+    trees = int(np.clip(len(lengths) // 30, 100, 500))
+    median = _boost(
+        features, lengths, trees, objective="huber", alpha=0.5, learning_rate=max(0.07, 16 / trees)
+    )
     p90, offset = _upper(features, lengths, folds)
     texts = [booster.model_to_string().encode() for booster in (median, p90)]
     return Model(list(MEASURES), weights.astype(np.float16), texts[0], texts[1], offset, len(lengths))

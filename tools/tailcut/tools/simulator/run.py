@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tailcut.core.routing import RouterConfig
-from tailcut.core.spec import Spec, seconds
+from tailcut.core.spec import Spec
 from tailcut.router.ledger import Ledger
 from tailcut.router.scheduler import TICK_S, Scheduler
 from tailcut.router.ticket import Ticket
@@ -101,18 +101,24 @@ class Simulation:
     def _arrive(self, index: int, request: Request) -> None:
         ticket = Ticket(
             self.now,
-            self._config.home(request.predicted),
+            self._config.home_for(request.predicted, request.prompt_tokens + request.p90, None),
             request.predicted,
             request.p90,
             request.prompt_tokens,
             prefix=request.prefix,
             movable=self._config.routing.rebalance,
+            tenant=request.tenant,
+            deadline_s=request.deadline_s,
         )
+        ticket.model = self._config.pools[ticket.home].model
         self._submit(_Flight(index, ticket))
-        if ticket.waiting and self._scheduler.is_over_limit():
-            self._scheduler.finish(ticket, self.now)
-            self._ledger.refused(ticket)
-            del self._flights[ticket]
+        if ticket.waiting and (refusal := self._scheduler.refusal_on_arrival(ticket, self.now)):
+            self._refuse(refusal[0])
+
+    def _refuse(self, ticket: Ticket) -> None:
+        self._scheduler.finish(ticket, self.now)
+        self._ledger.stopped(ticket, self.now)
+        del self._flights[ticket]
 
     def _submit(self, flight: _Flight) -> None:
         self._flights[flight.ticket] = flight
@@ -137,18 +143,14 @@ class Simulation:
     def _tick(self, _: int) -> None:
         self._ticking = False
         self._dispatch()
+        for ticket, _reason in self._scheduler.expired(self.now):
+            self._refuse(ticket)
         for ticket in self._scheduler.to_move(self.now):
             if sequence := self._flights[ticket].sequence:
                 self.fleet.engine_of(ticket).take_out(sequence)
 
     def _watch(self, second: int) -> None:
         self.fleet.each_second(second)
-        if not second % 10:
-            too_old = self.now - seconds(self._config.routing.queue_timeout)
-            for ticket in [t for t in self._scheduler.queue if t.arrival < too_old]:
-                self._scheduler.finish(ticket, self.now)
-                self._ledger.stopped(ticket, self.now)
-                del self._flights[ticket]
         self._dispatch()
         self.at(second + 1, self._watch, second + 1)
 

@@ -30,6 +30,8 @@ class Request:
     blocks: Prefix
     """As an engine caches it."""
     prompt: Prompt | None = None
+    tenant: str = ""
+    deadline_s: float = 0.0
 
 
 def of_rows(rows: Sequence[Row], predictor: Predictor, cap: int | None = None) -> list[Request]:

@@ -73,9 +73,9 @@ async def _http(origin: Origin, model: str | None, api_key: str | None) -> Sende
             answer.error = f"HTTP {error.status}" if isinstance(error, RequestError) else str(error)
             return
         answer.ended_at, summary = time.monotonic(), relay.summary()
-        answer.tokens = summary.usage.completion_tokens if summary.usage else None
+        answer.tokens = summary.output_tokens
         in_router = _queue_ms(relay.headers.get(b"server-timing", b""))
-        in_engine = summary.metrics.queue_time_ms if summary.metrics else None
+        in_engine = summary.engine.queue_time_ms if summary.engine else None
         if in_router or in_engine is not None:
             answer.queue_wait_s = ((float(in_router[1]) if in_router else 0) + (in_engine or 0)) / 1000
 

@@ -14,6 +14,7 @@ from tailcut.workers.sim.profile import Profile
 FIRST_WORD = "[simulated]"
 _DEFAULT_CONTEXT_TOKENS = 131_072
 _MAX_CATCH_UP_S = 0.25
+_COLD_SLOWDOWN = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,16 @@ class _Script:
     """Words of the answer that the prompt already holds, when it is being continued."""
     blocks: Prefix
     priority: int
+
+
+@dataclass(frozen=True)
+class Faults:
+    """Causes of a slow tail, to try `tailcut explain` on."""
+
+    batch_window_s: float = 0
+    cold_s: float = 0
+    pause_s: float = 0
+    pause_every_s: float = 10
 
 
 def _without_answer(request: dict[str, Any], chat: bool) -> tuple[dict[str, Any], str]:
@@ -40,13 +51,20 @@ class SimEngine:
     fingerprint = "tailcut-simulated"
 
     def __init__(
-        self, profile: Profile, slots: int, lengths: Lengths, context_tokens: int | None = None
+        self,
+        profile: Profile,
+        slots: int,
+        lengths: Lengths,
+        context_tokens: int | None = None,
+        faults: Faults | None = None,
     ) -> None:
         self.context_tokens = context_tokens or min(_DEFAULT_CONTEXT_TOKENS, profile.kv_tokens)
         self._profile, self._lengths = profile, lengths
         self._batch = Batch(profile, slots)
         self._jobs: dict[Job, tuple[Sequence, float]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._faults = faults or Faults()
+        self._first_used_at = 0.0
 
     def prepare(self, request: dict[str, Any], chat: bool) -> tuple[Any, int]:
         asked, answer = _without_answer(request, chat)
@@ -64,8 +82,12 @@ class SimEngine:
         sequence = Sequence(job.prompt_tokens, length, job, script.blocks, script.priority)
         self._jobs[job] = sequence, time.monotonic()
         self._batch.add(sequence)
-        if self._timer is None:
-            self._plan(time.monotonic())
+        now, window_s = time.monotonic(), self._faults.batch_window_s
+        self._first_used_at = self._first_used_at or now
+        if self._timer is None and window_s:
+            self._timer = asyncio.get_running_loop().call_later(window_s, self._plan, now + window_s)
+        elif self._timer is None:
+            self._plan(now)
 
     def _plan(self, start: float) -> None:
         self._timer, now = None, time.monotonic()
@@ -73,7 +95,10 @@ class SimEngine:
             for sequence in self._batch.admitted:
                 sequence.owner.queued_s = now - self._jobs[sequence.owner][1]
             # From when the last step was due, not from now: a late timer must not slow the engine.
-            end = max(start, now - _MAX_CATCH_UP_S) + self._batch.duration_s(1)
+            faults = self._faults
+            slowdown = _COLD_SLOWDOWN if now - self._first_used_at < faults.cold_s else 1
+            end = max(start, now - _MAX_CATCH_UP_S) + slowdown * self._batch.duration_s(1)
+            end += max(0.0, faults.pause_s - end % faults.pause_every_s)
             self._timer = asyncio.get_running_loop().call_later(max(0.001, end - now), self._step, end)
 
     def _step(self, end: float) -> None:

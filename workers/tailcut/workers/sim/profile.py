@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from tailcut.core.enginespec import EngineSettings, Sim
 from tailcut.core.errors import InputError
-from tailcut.core.spec import EngineSettings, Sim
 
 DEFAULT = "h100-8b"
 DRAFT_ACCEPTANCE = 0.7

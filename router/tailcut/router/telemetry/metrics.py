@@ -1,0 +1,184 @@
+"""The metrics, for Prometheus and OTLP alike. No label holds a caller's string."""
+
+import asyncio
+import gc
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import Histogram, Observation
+from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
+from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from prometheus_client import CollectorRegistry, generate_latest
+
+from tailcut.core.timeline import STAGES, Timeline
+from tailcut.router.telemetry import otlp
+
+if TYPE_CHECKING:
+    from tailcut.router.service import Service
+
+# Wider than the GenAI conventions advise, whose last bucket ends before overload begins.
+_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.3,
+    0.5,
+    1,
+    2,
+    3,
+    5,
+    10,
+    20,
+    30,
+    60,
+    120,
+    300,
+    600,
+)
+_TICK_S = 0.1
+_Reading = tuple[float | None, Mapping[str, str]]
+_COUNTERS = {
+    "tailcut.requests": "Requests by home pool and ending.",
+    "tailcut.retries": "Times that a request was sent to a further worker.",
+    "tailcut.demand.slot_seconds": "Work done or shed, by home pool.",
+    "tailcut.stage.seconds": "Time that whole answers have spent in each stage.",
+    "tailcut.predictor.answers": "Answers by the pool predicted and the pool of their true length.",
+}
+_GAUGES = {
+    "tailcut.waiting_requests": "Requests in the queue, by home pool.",
+    "tailcut.busy_slots": "Slots in use, by home pool.",
+    "tailcut.slots": "Slots of the replicas that are given work.",
+    "tailcut.replicas": "Replicas that are given work.",
+    "tailcut.objective.seconds": "The p95 objective, by what it measures.",
+    "tailcut.predictor.tau": "Kendall tau of recent predictions.",
+    "tailcut.predictor.p90_coverage": "Share of recent answers within their predicted p90.",
+    "tailcut.predictor.drift": "True lengths over the model's, before recalibration.",
+    "tailcut.predictor.healthy": "0 when the predictor's files cannot be read or written.",
+}
+
+
+class Metrics:
+    def __init__(self, service: "Service") -> None:
+        self._service, self._registry = service, CollectorRegistry()
+        readers: list[MetricReader] = [
+            PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)
+        ]
+        if exporter := otlp.exporter("METRICS"):
+            readers.append(PeriodicExportingMetricReader(exporter))
+        self._exports = bool(exporter)
+        self._provider = MeterProvider(
+            readers, otlp.resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False
+        )
+        meter = self._provider.get_meter("tailcut")
+        self._stage_s = dict.fromkeys((*STAGES, "stalls"), 0.0)
+        self._retries = 0
+        self._readings: dict[str, list[_Reading]] = {}
+        """Taken on the event loop, since an exporter's thread may not read the router's state."""
+
+        def observer(name: str) -> Callable[[object], Iterable[Observation]]:
+            return lambda _: [
+                Observation(v, labels) for v, labels in self._readings.get(name, ()) if v is not None
+            ]
+
+        for name, description in _COUNTERS.items():
+            meter.create_observable_counter(name, [observer(name)], description=description)
+        for name, description in _GAUGES.items():
+            meter.create_observable_gauge(name, [observer(name)], description=description)
+
+        def histogram(name: str, description: str) -> Histogram:
+            return meter.create_histogram(
+                name, "s", description, explicit_bucket_boundaries_advisory=_SECONDS
+            )
+
+        self._duration = histogram("gen_ai.server.request.duration", "From arrival to the end.")
+        self._first_token = histogram("gen_ai.server.time_to_first_token", "From arrival to the first token.")
+        self._per_token = histogram("gen_ai.server.time_per_output_token", "For each token after the first.")
+        self._queue_wait = histogram("tailcut.queue_wait", "Queue wait, by home pool.")
+        self._lag = histogram("tailcut.event_loop.lag", "How late the event loop runs a timer.")
+        self._gc_pause = histogram("tailcut.gc.pause", "Garbage collections of the oldest generation.")
+
+    def ended(self, timeline: Timeline) -> None:
+        times, pool = timeline.timings_ms, {"pool": timeline.home or ""}
+        labels = {"gen_ai.operation.name": timeline.operation, "gen_ai.provider.name": "tailcut"} | pool
+        if model := self._service.config.model:
+            labels["gen_ai.request.model"] = model
+        whole = timeline.ending == "completed"
+        self._duration.record(
+            (times["total"] or 0) / 1000, labels if whole else labels | {"error.type": timeline.ending}
+        )
+        self._retries += max(0, timeline.attempts - 1)
+        if timeline.attempts or (times["queue"] or 0) > 20:  # a refusal at once is no short wait
+            self._queue_wait.record((times["queue"] or 0) / 1000, pool)
+        if whole:
+            for stage in self._stage_s:
+                self._stage_s[stage] += (times[stage] or 0) / 1000
+            if times["first_token"]:
+                self._first_token.record(times["first_token"] / 1000, labels)
+            if times["decode"] and (steps := (timeline.output_tokens or 0) // timeline.choices - 1) > 0:
+                self._per_token.record(times["decode"] / 1000 / steps, labels)
+
+    def _read(self) -> Iterator[tuple[str, float | None, Mapping[str, str]]]:
+        service, stats = self._service, self._service.stats()
+        serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
+        for route in service.config.pools:
+            pool, labels = stats.pools[route.name], {"pool": route.name}
+            yield "demand.slot_seconds", pool.slot_seconds + pool.shed_slot_seconds, labels
+            yield "waiting_requests", sum(pool.waiting_ages.values()), labels
+            yield "busy_slots", pool.running, labels
+            yield "replicas", serving[route.name], labels
+            yield "slots", serving[route.name] * route.slots, labels
+        for (home, ending), count in service.endings.items():
+            yield "requests", count, {"pool": home, "ending": ending}
+        for stage, total_s in self._stage_s.items():
+            yield "stage.seconds", total_s, {"stage": stage}
+        for (predicted, true), count in service.predictor.quality.confusion.items():
+            yield "predictor.answers", count, {"predicted": predicted, "true": true}
+        yield "retries", self._retries, {}
+        yield "objective.seconds", service.config.objective[1], {"measure": service.config.objective[0]}
+        if predictor := stats.predictor:
+            yield "predictor.healthy", int(not predictor.problem), {}
+            for name in ("tau", "p90_coverage", "drift"):
+                yield f"predictor.{name}", getattr(predictor, name), {}
+
+    def _refresh(self) -> None:
+        readings: dict[str, list[_Reading]] = {}
+        for name, value, labels in self._read():
+            readings.setdefault(f"tailcut.{name}", []).append((value, labels))
+        self._readings = readings
+
+    def text(self) -> bytes:
+        self._refresh()
+        return generate_latest(self._registry)
+
+    async def watch_process(self) -> None:
+        marks: deque[float] = deque()
+
+        def mark(_: str, info: dict[str, int]) -> None:
+            """Only notes the time: a collection can begin while the SDK holds a lock."""
+            if info["generation"] == 2:
+                marks.append(time.monotonic())
+
+        gc.callbacks.append(mark)
+        try:
+            for tick in range(1 << 62):
+                due = time.monotonic() + _TICK_S
+                await asyncio.sleep(_TICK_S)
+                self._lag.record(max(0.0, time.monotonic() - due))
+                while len(marks) > 1:
+                    self._gc_pause.record(abs(marks.popleft() - marks.popleft()))
+                if self._exports and tick % 10 == 0:
+                    self._refresh()
+        finally:
+            gc.callbacks.remove(mark)
+            self._refresh()
+
+    def close(self) -> None:
+        self._provider.shutdown(timeout_millis=3000)
