@@ -9,6 +9,7 @@ from stack import LONG, SHORT, chat
 from tailcut.core.errors import InputError
 from tailcut.core.prompt import read_prompt
 from tailcut.router.predict import folder
+from tailcut.router.predict.examplefile import read_examples
 from tailcut.router.predict.model import Predictor
 
 
@@ -59,3 +60,39 @@ def test_a_damaged_or_newer_folder_is_refused_with_the_cause(tmp_path, name, con
     (copy / name).write_bytes(content)
     with pytest.raises(InputError, match=named):
         Predictor.load(copy)
+
+
+QUESTION = chat("Name a colour.")
+SHAPES = {
+    "usage": QUESTION | {"usage": {"completion_tokens": 12}},
+    "call": {
+        "request": QUESTION,
+        "response": {"choices": [{"message": {}}], "usage": {"completion_tokens": 12}},
+    },
+    "batch": {"body": QUESTION, "response": {"body": {"usage": {"output_tokens": 12}}}},
+    "text": {"prompt": "Name a colour.", "completion": "blue" * 12},
+    "sharegpt": {
+        "conversations": [{"from": "human", "value": "Name a colour."}, {"from": "gpt", "value": "blue" * 12}]
+    },
+    "transcript": {"messages": [*QUESTION["messages"], {"role": "assistant", "content": "blue" * 12}]},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_training_input_is_read_as_users_have_it(tmp_path, shape):
+    examples, bad = read_examples(corpus.write(tmp_path / "rows", [SHAPES[shape], {"conversations": [7]}]))
+    assert ([(e.tokens, e.whole) for e in examples], [line for line, _ in bad.problems]) == (
+        [(12, True)],
+        [2],
+    )
+
+
+def test_a_version_1_request_log_trains_with_its_capped_answers_as_bounds():
+    examples, bad = read_examples(FIXTURES / "request-log-v1.jsonl")
+    assert ([(e.tokens, e.whole) for e in examples], bool(bad)) == ([(5, True), (3, False)], False)
+
+
+def test_eval_shows_the_baselines_and_plots(tmp_path):
+    rows = corpus.write(tmp_path / "rows.jsonl", corpus.rows(50))
+    assert "prompt length" in tailcut("predictor", "eval", rows, "--plot", tmp_path / "p.png").stdout
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")

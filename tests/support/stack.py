@@ -66,6 +66,16 @@ async def until(holds, timeout_s=20):
 class Sim:
     url: str
     engine: SimEngine
+    task: asyncio.Task
+
+    async def kill(self):
+        self.task.cancel()
+        await asyncio.wait([self.task])
+
+    @property
+    def generated(self):
+        batch = self.engine._batch
+        return sum(map(batch.generated, batch.decoding))
 
     @property
     def running(self):
@@ -78,6 +88,7 @@ class Router:
     ports: app.Ports
     http: aiohttp.ClientSession
     channel: grpc.aio.Channel
+    task: asyncio.Task
 
     @property
     def url(self):
@@ -118,13 +129,15 @@ class Stack:
     def __init__(self, exits):
         self.exits = exits
 
-    async def sim(self, slots=2, speed=1000, context=None, model="m", **sim):
+    async def sim(self, slots=2, speed=1000, context=None, model="m", faults=None, **sim):
         timing = profile_of(
             parse_spec({"model": "m", "engine": {"sim": {"tokensPerSecond": speed, **sim}}}).engine
         )
-        engine = SimEngine(timing, slots, Lengths(), context)
-        port = await self.exits.enter_async_context(server.serving(engine, model, "127.0.0.1", 0, 0))
-        return Sim(f"http://127.0.0.1:{port}", engine)
+        engine = SimEngine(timing, slots, Lengths(), context, faults)
+        port, task = await self.exits.enter_async_context(
+            _apart(server.serving(engine, model, "127.0.0.1", 0, 0))
+        )
+        return Sim(f"http://127.0.0.1:{port}", engine, task)
 
     async def scripted(self, script=None):
         return await self.exits.enter_async_context(Scripted(script).serving())
@@ -137,14 +150,15 @@ class Stack:
             for pool, members in workers.items()
             for worker in (members if isinstance(members, list) else [members])
         )
-        ports = await self.exits.enter_async_context(_undrained(service, peer))
+        serving = app.serving(service, app.Ports("127.0.0.1", 0, 0, 0, peer))
+        ports, task = await self.exits.enter_async_context(_apart(serving))
         http = aiohttp.ClientSession(
             f"http://127.0.0.1:{ports.http}", connector=aiohttp.TCPConnector(limit=0)
         )
         channel = grpc.aio.insecure_channel(f"127.0.0.1:{ports.grpc}", [("grpc.enable_http_proxy", 0)])
         for client in (http, channel):
             await self.exits.enter_async_context(client)
-        return Router(service, ports, http, channel)
+        return Router(service, ports, http, channel, task)
 
     async def three_pools(self, slots=2, speed=1000, **spec):
         workers = {pool: await self.sim(slots, speed) for pool in ("short", "medium", "long")}
@@ -152,19 +166,19 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def _undrained(service, peer):
-    """A router in a task of its own, since pytest sets a fixture up and tears it down in different ones."""
+async def _apart(serving):
+    """A server in a task of its own. Cancelling that task kills it, with no drain."""
     bound = asyncio.get_running_loop().create_future()
 
     async def serve():
-        async with app.serving(service, app.Ports("127.0.0.1", 0, 0, 0, peer)) as ports:
+        async with serving as ports:
             bound.set_result(ports)
             await asyncio.Future()
 
     task = asyncio.create_task(serve())
     await asyncio.wait([bound, task], return_when=asyncio.FIRST_COMPLETED)
     try:
-        yield task.result() if task.done() else bound.result()
+        yield task.result() if task.done() else (bound.result(), task)
     finally:
         task.cancel()
         await asyncio.wait([task])

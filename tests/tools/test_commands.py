@@ -1,8 +1,11 @@
 import json
+import re
 import signal
 import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
 
 import psutil
 import pytest
@@ -85,3 +88,22 @@ def test_the_wheel_holds_every_file_of_the_packages(tmp_path):
     assert packed == {
         "/".join(path.relative_to(ROOT).parts[1:]) for path in files if "charts" not in path.parts
     }
+
+
+def test_after_sigterm_a_router_is_not_ready_and_finishes_queued_and_running_requests():
+    with serving("worker", "sim", "m", "--port", 0, "--tokens-per-second", 100) as worker:
+        flags = ["--worker", f"long=127.0.0.1:{worker.ports[0]}", "--slots", 1, *ANY_PORTS, "--admin-port", 0]
+        with serving("route", *flags) as router, ThreadPoolExecutor() as pool:
+            http, _, admin = router.ports
+            asked = chat("Say 150 tokens.", stream=True)
+            answers = [pool.submit(lambda: post(http, asked).read()) for _ in range(2)]
+            while not re.search(
+                rb"waiting_requests\S+ 1", _direct.open(f"http://127.0.0.1:{admin}/metrics").read()
+            ):
+                assert not answers[0].done()
+            router.terminate()
+            with pytest.raises(HTTPError, match="503"):  # noqa: PT012
+                while True:
+                    _direct.open(f"http://127.0.0.1:{http}/health")
+            assert [is_whole(text_of(chunks_of(answer.result())), 150) for answer in answers] == [True, True]
+            assert router.wait() == 0

@@ -55,7 +55,12 @@ def with_changes(spec: Spec, changes: dict[str, Any]) -> Spec:
 
 
 def load_spec(path: Path) -> Spec:
-    """The one InferenceService in `path`, which may hold other Kubernetes objects too."""
+    return load_service(path)[1]
+
+
+def load_service(path: Path) -> tuple[str, Spec]:
+    """The name and spec of the one InferenceService in `path`, which may hold other Kubernetes objects
+    too."""
     try:
         documents = list(yaml.safe_load_all(read_text(path, max_bytes=1 << 20)))
     except (yaml.YAMLError, RecursionError) as error:
@@ -65,7 +70,9 @@ def load_spec(path: Path) -> Spec:
         raise InputError(f"{path} must hold one object with `kind: {KIND}`, and holds {len(services)}")
     if services[0].get("apiVersion") != API_VERSION:
         raise InputError(f"{path}: apiVersion must be {API_VERSION}")
+    metadata = services[0].get("metadata")
     try:
-        return parse_spec(services[0].get("spec") or {})
+        name = metadata.get("name") if isinstance(metadata, dict) else None
+        return str(name or path.stem), parse_spec(services[0].get("spec") or {})
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

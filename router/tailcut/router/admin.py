@@ -3,16 +3,19 @@
 import msgspec
 
 from tailcut.core.http.server import JSON, TEXT, Connection, Request
+from tailcut.router.livepage import LivePage
 from tailcut.router.service import Service
 
 
 class Admin:
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self._service, self._page = service, LivePage(service)
 
     async def handle(self, request: Request, client: Connection) -> None:
         service = self._service
         match request.path:
+            case b"/":
+                client.send(200, b"content-type: text/html; charset=utf-8\r\n", await self._page.html())
             case b"/stats":
                 client.send(200, JSON, msgspec.json.encode(service.stats()))
             case b"/metrics":

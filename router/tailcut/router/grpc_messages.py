@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from google.protobuf import json_format, struct_pb2
+from google.protobuf import struct_pb2
 
 from tailcut.core.endings import Ending, RequestError
+from tailcut.core.structs import from_struct
 from tailcut.router.record import Record
 from tailcut.v1 import inference_pb2 as pb
 
@@ -17,18 +18,9 @@ _KNOWN_IN_MESSAGE = frozenset(("role", "content"))
 _KNOWN_IN_USAGE = frozenset(("prompt_tokens", "completion_tokens", "total_tokens"))
 
 
-def _with_integers(value: Any) -> Any:
-    """A Struct has only doubles, and engines refuse 5.0 where they want 5."""
-    if isinstance(value, dict):
-        return {key: _with_integers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_integers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def _json(extra: struct_pb2.Struct) -> dict[str, Any]:
     try:
-        return dict(_with_integers(json_format.MessageToDict(extra))) if extra.fields else {}
+        return from_struct(extra)
     except (ValueError, RecursionError) as error:
         raise RequestError(Ending.INVALID, f"extra cannot be sent as JSON: {error}") from None
 

@@ -129,7 +129,10 @@ class Relay:
         if self._continues or not ordinary:
             chunk = self._parsed(data)
             if self._continues:
-                event = self._continues.as_one_answer(chunk)
+                try:
+                    event = self._continues.as_one_answer(chunk)
+                except (AttributeError, TypeError):
+                    raise TransportError("an event does not have OpenAI's shape") from None
             if not ordinary and chunk.get("usage"):
                 self._usage_event = event
                 return event if self._wants_usage else b""

@@ -17,6 +17,11 @@ PredictorFolder = Annotated[
 Plot = Annotated[
     Path | None, Option(metavar="FILE", help="Draw the latency distribution: .png, .svg or .pdf.")
 ]
+_PREDICTIONS = (
+    "What the router is told: a Kendall tau from 0 to 1 for a predictor that good, true, or random. "
+    "Default: the real predictor for prompts, a request log's own, and 0.3 for other traces."
+)
+Predictions = Annotated[str | None, Option(help=_PREDICTIONS)]
 Seed = Annotated[int, Option(min=0, help="Of the arrivals and the order of prompts.")]
 ApiKey = Annotated[str | None, Option(envvar="TAILCUT_API_KEY", help="Sent as a bearer token.")]
 

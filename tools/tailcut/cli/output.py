@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from tailcut.core.errors import InputError
 from tailcut.core.textfile import BadRows
 
 if TYPE_CHECKING:
@@ -20,6 +21,13 @@ def usable(rows: list[_T], bad: BadRows) -> list[_T]:
     if bad:
         print(f"tailcut: skipped in {bad}", file=sys.stderr)
     return rows
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def progress() -> "Progress":

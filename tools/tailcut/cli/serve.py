@@ -32,7 +32,7 @@ TlsFolder = Annotated[
 
 async def _until_stopped(ports: "Ports", tls: Path | None) -> None:
     stop = lifetime.stop_signal()
-    admin = f", metrics {url_of(ports.host, ports.admin)}/metrics" if ports.admin else ""
+    admin = f", live page {url_of(ports.host, ports.admin)}/" if ports.admin else ""
     http = url_of(ports.host, ports.http).replace("http", "https" if tls else "http", 1)
     print(f"Ready: OpenAI {http}/v1, gRPC {ports.host}:{ports.grpc}{admin}", flush=True)
     await stop.wait()
@@ -58,18 +58,18 @@ def up(
     request_log: LogFile = None,
     log_features: LogFeatures = True,
 ) -> None:
-    """Run a whole service on this machine, and autoscale its workers."""
+    """Run a whole service on this machine or on Ray, and autoscale its workers."""
     from rich.console import Console
 
     from tailcut.router.app import Ports
     from tailcut.router.service import Files
-    from tailcut.tools.up import local_spec, running
+    from tailcut.tools.up import running
 
-    spec, ports = local_spec(file), Ports(host, http_port, grpc_port, admin_port)
+    ports = Ports(host, http_port, grpc_port, admin_port)
     files = Files(predictor, state, api_keys, tls, request_log, log_features)
 
     async def serve() -> None:
-        async with running(spec, ports, files, Console(stderr=True), ray) as bound:
+        async with running(file, ports, files, Console(stderr=True), ray) as bound:
             await _until_stopped(bound, tls)
 
     lifetime.run(serve(), json_logs=not sys.stderr.isatty())

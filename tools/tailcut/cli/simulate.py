@@ -5,16 +5,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import AsJson, Plot, PredictorFolder, Seed, duration_s, positive
+from tailcut.cli.options import AsJson, Plot, Predictions, PredictorFolder, Seed, duration_s, positive
 from tailcut.cli.output import progress, show_runs, usable
 from tailcut.core.errors import InputError
 
 app = Typer()
-
-_PREDICTIONS = (
-    "What the router is told: a Kendall tau from 0 to 1 for a predictor that good, true, or random. "
-    "Default: the real predictor for prompts, a request log's own, and 0.3 for other traces."
-)
 
 
 @app.command()
@@ -44,7 +39,7 @@ def simulate(
     rebalance: Annotated[
         bool, Option("--rebalance", help="Move answers that outrun their prediction.")
     ] = False,
-    predictions: Annotated[str | None, Option(help=_PREDICTIONS)] = None,
+    predictions: Predictions = None,
     predictor: PredictorFolder = None,
     requests: Annotated[
         int | None, Option(min=1, max=10_000_000, help="Default: 10,000, or all of a trace.")

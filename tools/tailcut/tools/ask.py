@@ -28,6 +28,5 @@ async def ask(address: str, request: pb.GenerateRequest, show: Callable[[str], o
 
 
 def stages(timings: pb.Timings) -> dict[str, float]:
-    return {
-        name: getattr(timings, f"{name}_ms") for name in ("predict", "queue", "prefill", "decode", "total")
-    }
+    names = "predict", "queue", "first_token", "decode", "total"
+    return {name.replace("_", " "): getattr(timings, f"{name}_ms") for name in names}

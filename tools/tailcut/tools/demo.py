@@ -11,7 +11,7 @@ from rich.text import Text
 from tailcut.router.app import Ports
 from tailcut.router.service import Files
 from tailcut.tools.ask import ask, stages
-from tailcut.tools.up import local_spec, running
+from tailcut.tools.up import running
 from tailcut.v1 import inference_pb2 as pb
 
 MAX_TOKENS = 600
@@ -26,7 +26,7 @@ PROMPTS = {
 
 async def demo() -> None:
     console = Console()
-    async with running(local_spec(None), Ports("127.0.0.1", 0, 0), Files(), console) as ports:
+    async with running(None, Ports("127.0.0.1", 0, 0), Files(), console) as ports:
         console.print(
             f"Sending {len(PROMPTS)} prompts over gRPC. On a CPU the longest answer takes a minute or so."
         )

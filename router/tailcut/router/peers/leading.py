@@ -33,6 +33,7 @@ class Guests:
         match message:
             case wire.Submit(number, age_s, fields, url):
                 ticket = tickets[number] = Ticket(time.monotonic() - age_s, **fields)
+                ticket.avoid = tuple(ticket.avoid)
                 dispatcher.adopt(ticket, _Remote(link, number), url)
             case wire.Prefilled(number) if number in tickets:
                 dispatcher.prefilled(tickets[number])

@@ -47,7 +47,7 @@ class Mesh:
         loop = asyncio.get_running_loop()
         try:
             self._listener = await loop.create_server(
-                lambda: wire.Link(self._hello, self._as_host), host, port
+                lambda: wire.Link(self._hello, self._as_host, self._is_listed), host, port
             )
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
@@ -74,11 +74,10 @@ class Mesh:
                     link.transport.abort()
             await asyncio.sleep(_REDIAL_S)
 
+    def _is_listed(self, address: str) -> bool:
+        return any(address.removeprefix("::ffff:") in known for known in self._addresses.values())
+
     def _as_host(self, link: wire.Link, message: wire.Message | None) -> None:
-        if isinstance(message, wire.Hello):
-            address = (link.transport.get_extra_info("peername") or [""])[0].removeprefix("::ffff:")
-            if not any(address in known for known in self._addresses.values()):
-                link.transport.abort()  # only a listed router may claim slots
         if isinstance(message, wire.Suspect):
             self._suspect(message.url)
         else:

@@ -70,9 +70,9 @@ _decode = msgspec.msgpack.Decoder(Message).decode
 class Link(asyncio.Protocol):
     """One connection. It closes itself when the other end falls silent or makes no sense."""
 
-    def __init__(self, hello: Hello, heard: Callable[["Link", Message | None], None]) -> None:
-        """`heard` gets each message, and None when the connection has gone."""
-        self._hello, self._heard = hello, heard
+    def __init__(self, hello: Hello, heard: Callable[["Link", Message | None], None], admits: Callable[[str], bool] = lambda _: True) -> None:
+        """`heard` gets each message, and None when the connection has gone. `admits` takes an address."""
+        self._hello, self._heard, self._admits = hello, heard, admits
         self._buffer = bytearray()
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.other: Hello | None = None
@@ -80,6 +80,8 @@ class Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._heard_at = time.monotonic()
+        if not self._admits((transport.get_extra_info("peername") or [""])[0]):
+            self.transport.abort()  # before any hello, so that it does not take this router for its leader
         self._beat()
 
     def _beat(self) -> None:

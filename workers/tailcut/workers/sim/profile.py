@@ -49,6 +49,10 @@ def _profiles() -> dict[str, Profile]:
     return {name: Profile(prefill_ms=fields["token_ms"], **fields) for name, fields in listed.items()}
 
 
+def profile_names() -> list[str]:
+    return list(_profiles())
+
+
 def profile_of(engine: EngineSettings) -> Profile:
     sim = engine.sim or Sim.model_validate({})
     if (found := _profiles().get((sim.profile or DEFAULT).lower())) is None:

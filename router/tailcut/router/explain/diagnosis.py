@@ -1,0 +1,80 @@
+"""The slowest hundredth beside the median. Percentiles of stages do not add up, so whole requests are
+compared."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tailcut.core.stats import in_words
+from tailcut.core.timeline import STAGES, Timeline
+from tailcut.router.explain import patterns
+from tailcut.router.explain.causes import Cause, causes_of
+from tailcut.router.explain.table import Floats, Table
+
+MIN_REQUESTS = 100
+
+
+@dataclass
+class Stage:
+    name: str
+    median_s: float | None
+    """The mean over the middle tenth of requests. None when no engine reported it."""
+    slowest_s: float | None
+
+
+@dataclass
+class Diagnosis:
+    requests: int
+    summary: str
+    other_endings: dict[str, int]
+    p50_s: float | None = None
+    p99_s: float | None = None
+    shape: str | None = None
+    stages: list[Stage] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
+
+
+def _mean(values: Floats) -> float | None:
+    return None if np.isnan(values).all() else round(float(np.nan_to_num(values).mean()), 6)
+
+
+def _shape(table: Table, causes: list[Cause]) -> str:
+    if causes and causes[0].id in ("variable-cost", "misprediction"):
+        return "tied to size"
+    if causes and patterns.period_s(table, table.excess > causes[0].seconds / 3):
+        return "periodic"
+    return "two clusters" if patterns.has_two_clusters(table.total) else "smooth tail"
+
+
+def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
+    answers = sorted(
+        (t for t in timelines if t.ending == "completed" and t.timings_ms.get("total")),
+        key=lambda t: t.timestamp,
+    )
+    others = Counter(t.ending for t in timelines if t.ending != "completed")
+    if len(answers) < MIN_REQUESTS:
+        summary = (
+            f"Too few requests to say: {len(answers)} whole answers, and a "
+            f"tail needs at least {MIN_REQUESTS}."
+        )
+        return Diagnosis(len(answers), summary, dict(others)), None
+    table = Table(answers)
+    low, high, p99 = np.quantile(table.total, [0.45, 0.55, 0.99], method="nearest")
+    middle, slowest = (table.total >= low) & (table.total <= high), table.worst(table.total)
+    stages = [
+        Stage(name, _mean(table.stages[name][middle]), _mean(table.stages[name][slowest])) for name in STAGES
+    ]
+    extra = {stage.name: (stage.slowest_s or 0) - (stage.median_s or 0) for stage in stages}
+    owner, causes = max(extra, key=extra.__getitem__), causes_of(table, others["queue_full"] + others["shed"])
+    summary = (
+        f"Of {len(answers):,} whole answers, the median takes "
+        f"{in_words(table.median)} and p99 {in_words(p99)}. "
+        f"The slowest 1% take {in_words(sum(extra.values()))} more than the median, "
+        f"{in_words(extra[owner])} of it in {owner.replace('_', ' ')}."
+    ) + " No cause stands out." * (not causes)
+    shape = _shape(table, causes)
+    return Diagnosis(
+        len(answers), summary, dict(others), table.median, float(p99), shape, stages, causes
+    ), table

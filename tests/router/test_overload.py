@@ -1,0 +1,73 @@
+import asyncio
+
+from stack import SHORT, chat, config_of, until
+
+from tailcut.router import shedding
+from tailcut.router.scheduler import Scheduler
+from tailcut.router.ticket import Replica, Ticket
+
+
+def busy_scheduler(**routing):
+    """One slot, which is taken, and answers of 100 tokens that have been seen to take a second."""
+    scheduler = Scheduler(config_of(router=routing))
+    scheduler.add_replica(Replica("a", 0, 1), 0)
+    for second in range(-30, 1):
+        scheduler.submit(ticket := Ticket(second, 0, 100, 100, 10), second)
+        scheduler.dispatch(second)
+        if second:
+            scheduler.finish(ticket, second + 1, 100)
+    return scheduler
+
+
+def arrive(scheduler, at=0.0, **fields):
+    scheduler.submit(ticket := Ticket(at, 0, 100, 100, 10, **fields), at)
+    return ticket, scheduler.refusal_on_arrival(ticket, at)
+
+
+def test_what_cannot_start_in_time_is_refused_on_arrival_unless_its_priority_puts_it_first():
+    scheduler = busy_scheduler()
+    for _ in range(10):
+        arrive(scheduler)
+    assert arrive(scheduler, 0.1, deadline_s=5)[1][1] == shedding.LATE
+    assert arrive(scheduler, 0.1, deadline_s=5, priority=-1)[1] is None
+    assert arrive(scheduler, 0.1, deadline_s=30)[1] is None
+
+
+def test_a_request_leaves_the_queue_when_it_could_no_longer_finish():
+    scheduler = busy_scheduler()
+    ticket, _ = arrive(scheduler, deadline_s=3)
+    assert (scheduler.expired(1.9), scheduler.expired(2.1)) == ([], [(ticket, shedding.LATE)])
+
+
+def test_a_full_queue_drops_the_lowest_priority_and_then_the_tenant_that_floods():
+    scheduler = busy_scheduler(maxQueue=4)
+    low, *flood = [arrive(scheduler, priority=priority, tenant="flood")[0] for priority in (9, 0, 0, 0)]
+    assert arrive(scheduler, tenant="quiet")[1] == (low, shedding.FULL)
+    scheduler.finish(low, 0)
+    assert arrive(scheduler, tenant="quiet")[1] == (flood[-1], shedding.FULL)
+
+
+async def test_a_tenants_request_passes_anothers_flood(stack):
+    router = await stack.router({"short": await stack.sim(speed=100)})
+    flood = {"x-tailcut-tenant": "flood"}
+    held = [await router.hold(headers=flood) for _ in range(2)]
+    waiting = [asyncio.create_task(router.hold(SHORT, headers=flood)) for _ in range(10)]
+    await until(lambda: router.waiting == 10)
+    quiet = asyncio.create_task(router.hold(headers={"x-tailcut-tenant": "quiet"}))
+    await until(lambda: router.waiting == 11)
+    held[0].close()
+    held.append(await quiet)
+    assert router.waiting == 10
+    for reply in held:
+        reply.close()
+    await asyncio.gather(*waiting)
+
+
+async def test_a_shed_request_is_told_to_retry_later(stack):
+    router = await stack.router({"short": await stack.sim(1, speed=200)}, slots=1)
+    for _ in range(20):
+        await router.post(chat("Say 9 tokens."))
+    held = await router.hold()
+    reply, body = await router.post(chat("Write an essay."), headers={"x-tailcut-timeout": "2"})
+    assert (reply.status, reply.headers["retry-after"], b"deadline" in body) == (429, "1", True)
+    held.close()

@@ -1,0 +1,103 @@
+"""Routes beside chat and completions, and pools that run a smaller model."""
+
+import json
+
+import pytest
+from scripted import answers, streams
+from stack import LONG, SHORT, chat
+
+
+def named(kind, **fields):
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), json.dumps({"type": kind} | fields).encode())
+
+
+STREAMS = {
+    "/v1/responses": [
+        named("response.output_text.delta", delta="Hi"),
+        named(
+            "response.completed",
+            response={"status": "completed", "usage": {"input_tokens": 4, "output_tokens": 7}},
+        ),
+    ],
+    "/v1/messages": [
+        named("message_start", message={"usage": {"input_tokens": 4}}),
+        named(
+            "message_delta", delta={"stop_reason": "end_turn"}, usage={"input_tokens": 4, "output_tokens": 7}
+        ),
+        named("message_stop"),
+    ],
+}
+ASKED = chat(SHORT, input=SHORT, prompt=SHORT)
+
+
+@pytest.mark.parametrize("path", [*STREAMS, "/v1/embeddings", "/tokenize"])
+async def test_a_route_goes_through_unchanged(stack, path):
+    worker = await stack.scripted(answers({"any": "thing"}))
+    reply, body = await (await stack.router({"short": worker})).post(ASKED, path)
+    assert (reply.status, json.loads(body), worker.paths, worker.bodies) == (
+        200,
+        {"any": "thing"},
+        [path],
+        [ASKED],
+    )
+
+
+@pytest.mark.parametrize("path", STREAMS)
+async def test_named_events_are_relayed_and_counted_and_a_cut_is_an_error(stack, path):
+    worker = await stack.scripted(streams(*STREAMS[path]))
+    router = await stack.router({"short": worker})
+    assert (await router.post(ASKED | {"stream": True}, path))[1] == b"".join(STREAMS[path])
+    assert json.loads(router.service.log.recent[-1])["output_tokens"] == 7
+    worker.script = streams(*STREAMS[path][:-1])
+    assert b"\n\nevent: error\n" in (await router.post(ASKED | {"stream": True}, path))[1]
+
+
+async def test_state_on_one_worker_is_refused_and_no_other_route_is_reached(stack):
+    worker = await stack.scripted()
+    router = await stack.router({"short": worker})
+    reply, body = await router.post({"input": "Hi", "previous_response_id": "r1"}, "/v1/responses")
+    assert (reply.status, b"previous_response_id is not supported" in body) == (400, True)
+    paths = [
+        "/v1/load_lora_adapter",
+        "/sleep",
+        "/metrics",
+        "/stats",
+        "/v1/responses/r1/cancel",
+        "/tokenize/%2e%2e/sleep",
+    ]
+    assert ({(await router.post(ASKED, path))[0].status for path in paths}, worker.paths) == ({404}, [])
+
+
+POOLS = [{"name": "short", "upToTokens": 64, "model": "small"}, {"name": "long"}]
+
+
+@pytest.mark.parametrize(
+    ("asked", "headers", "answered_by"),
+    [
+        (chat(SHORT, model="m"), {}, "small"),
+        (chat(SHORT, model="m"), {"x-tailcut-exact-model": "true"}, "m"),
+        (chat(LONG, model="m", max_tokens=99), {}, "m"),
+        (chat(LONG, model="small", max_tokens=99), {}, "small"),
+    ],
+)
+async def test_a_smaller_model_answers_its_pools_requests_unless_declined(stack, asked, headers, answered_by):
+    router = await stack.router(
+        {"short": await stack.sim(model="small"), "long": await stack.sim()}, pools=POOLS
+    )
+    assert json.loads((await router.post(asked, headers=headers))[1])["model"] == answered_by
+
+
+async def test_lending_never_changes_the_model(stack):
+    router = await stack.router(
+        {"short": await stack.sim(model="small"), "long": await stack.sim(speed=50)}, slots=1, pools=POOLS
+    )
+    held = await router.hold()
+    assert (await router.post(chat(LONG), headers={"x-tailcut-timeout": "0.3"}))[0].status in (429, 504)
+    assert len(router.service.scheduler.running) == 1
+    held.close()
+
+
+async def test_while_the_smaller_model_has_no_replica_the_service_s_own_answers(stack):
+    router = await stack.router({"long": await stack.sim()}, pools=POOLS)
+    assert json.loads((await router.post(chat(SHORT)))[1])["model"] == "m"
+    assert router.service.stats().pools["short"].slot_seconds > 0

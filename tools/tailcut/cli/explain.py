@@ -1,0 +1,53 @@
+"""explain."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from tailcut.cli.options import AsJson
+from tailcut.cli.output import usable, write_text
+from tailcut.core.stats import in_words
+
+if TYPE_CHECKING:
+    from tailcut.router.explain.diagnosis import Diagnosis
+
+app = Typer()
+
+
+def _show(diagnosis: "Diagnosis") -> None:
+    print(diagnosis.summary)
+    if diagnosis.other_endings:
+        print(
+            "Other endings:",
+            ", ".join(f"{n} {json.dumps(e)[1:-1]}" for e, n in diagnosis.other_endings.items()),
+        )
+    if diagnosis.shape:
+        print(f"Distribution: {diagnosis.shape}.\n\n{'stage':14}{'median':>10}{'slowest 1%':>12}")
+    for stage in diagnosis.stages:
+        median, slowest = ("unknown" if s is None else in_words(s) for s in (stage.median_s, stage.slowest_s))
+        print(f"{stage.name.replace('_', ' '):14}{median:>10}{slowest:>12}")
+    for number, cause in enumerate(diagnosis.causes, 1):
+        evidence = "".join(filter(str.isprintable, cause.evidence))
+        print(f"\n{number}. {cause.id}, {in_words(cause.seconds)}: {evidence}.\n   {cause.change}")
+
+
+@app.command()
+def explain(
+    sources: Annotated[
+        list[str], Argument(metavar="LOG_OR_URL...", help="Request logs, or routers' admin ports as URLs.")
+    ],
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with charts.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say where the slowest requests lose their time, why, and what to change."""
+    from tailcut.router.explain.diagnosis import diagnose
+    from tailcut.router.explain.page import page
+    from tailcut.tools.timelines import read_timelines
+
+    diagnosis, table = diagnose([each for source in sources for each in usable(*read_timelines(source))])
+    print(json.dumps(dataclasses.asdict(diagnosis))) if as_json else _show(diagnosis)
+    if html:
+        write_text(html, page("Where the tail comes from", diagnosis, table))

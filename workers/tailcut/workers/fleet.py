@@ -1,0 +1,26 @@
+"""What hosts a service's workers outside Kubernetes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+UNROUTE_S = 2.5
+"""Between a worker's leaving the list and its being told to stop: a request on its way there still
+arrives."""
+
+
+@dataclass
+class Members:
+    pools: dict[str, str]
+    """Of each worker that may be sent work, by URL. It may still be loading."""
+    crashes: list[str]
+    expected: int
+    """Workers that there will be, once all have started."""
+
+
+class Fleet(Protocol):
+    async def scale(self, replicas: Mapping[str, int], in_flight: Mapping[str, int]) -> Members:
+        """Call it about once a second. `replicas` is by pool, and `in_flight` by the URL of those that
+        serve."""
+
+    async def close(self) -> None: ...
