@@ -112,6 +112,6 @@ class Attempt:
             if (summary := relay.summary()).output_tokens is not None or relay.done:
                 record.summary = summary
             if relay.is_flowing:
-                record.stalls_s = (record.stalls_s or 0) + stalls_s(relay.gaps)
+                record.stalls_s = (record.stalls_s or 0) + stalls_s(relay.reads)
             if timer:
                 timer.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -85,7 +86,11 @@ class Exchange:
             if ticket.model:
                 body = with_model(body, ticket.model)
             if request.continuable:
-                self._transcript = Transcript(chat=request.prompt.chat, max_tokens=request.prompt.max_tokens)
+                self._transcript = Transcript(
+                    chat=request.prompt.chat,
+                    max_tokens=request.prompt.max_tokens,
+                    streams=service.in_progress,
+                )
             return await self._serve(request, ticket, body, headers)
         finally:
             if key:
@@ -171,7 +176,8 @@ class Exchange:
         elif self._stall_timer:
             self._stall_timer.cancel()
             self.record.send_s += now - self._paused_at
-            self._paused_at, self._stall_timer, relay.heard_at = None, None, now
+            self._paused_at = self._stall_timer = None
+            relay.reads += math.nan, now
         if relay.transport and not relay.transport.is_closing():
             relay.transport.pause_reading() if paused else relay.transport.resume_reading()
 

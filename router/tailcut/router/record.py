@@ -1,5 +1,6 @@
 """The facts of one request as they become known, and the timeline that they add up to."""
 
+import operator
 import os
 import re
 import time
@@ -18,8 +19,9 @@ safe_word = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII).fullmatch
 """Whether a caller's string is fit for a header and a log."""
 
 
-def stalls_s(gaps: list[float]) -> float:
+def stalls_s(reads: list[float]) -> float:
     """The time lost in gaps between tokens that are several times the usual gap."""
+    gaps = [gap for gap in map(operator.sub, reads[1:], reads) if gap >= 0]
     if len(gaps) < 3:
         return 0.0
     gaps.sort()

@@ -12,7 +12,7 @@ from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
 from tailcut.core.http.events import DONE, Framer, payload, payloads
 from tailcut.router.summary import Summary, summary_of, worker_error
-from tailcut.router.transcript import FOLD_EVERY, Transcript
+from tailcut.router.transcript import Transcript
 
 MAX_WHOLE_BYTES = 256 << 20
 # None of these can occur inside a JSON string, where quotes are escaped.
@@ -58,9 +58,9 @@ class Relay:
         self._whole = bytearray()
         self.transport: asyncio.Transport | None = None
         self.done = False
-        self.heard_at = monotonic()
-        self.gaps: list[float] = []
-        """Seconds between reads, once tokens flow."""
+        self.reads: list[float] = []
+        """When tokens came. After a pause for the client, NaN and then the time that it ended."""
+        self._raw, self._fold_at = (keep.raw, keep.fold_at) if keep else ([], 16)
 
     @property
     def is_flowing(self) -> bool:
@@ -78,20 +78,17 @@ class Relay:
             raise RequestError(Ending.TOO_LARGE, f"the answer is over the limit of {MAX_WHOLE_BYTES} bytes")
 
     def _forward(self, data: bytes) -> None:
-        now = monotonic()
-        if self._direct and data.endswith(b"\n\n") and data.count(_GOES_ON) == data.count(b"\n\n"):
+        if self._direct and data.count(_GOES_ON) == data.count(b"\n\n") and data[-2:] == b"\n\n":
             self._write(data)
             self._last = data
-            self.gaps.append(now - self.heard_at)
-            if keep := self._keep:
-                keep.raw.append(data)
-                if len(keep.raw) >= FOLD_EVERY:
-                    keep.fold()
+            self._raw.append(data)
         else:
-            if self.is_flowing:
-                self.gaps.append(now - self.heard_at)
             self._sift(data)
-        self.heard_at = now
+            if self._opened:
+                return
+        self.reads.append(monotonic())
+        if len(self._raw) >= self._fold_at:
+            self._keep.fold() if self._keep else self._raw.clear()
 
     def _sift(self, data: bytes) -> None:
         """Forwards what the client should see of `data`, event by event."""
@@ -106,10 +103,7 @@ class Relay:
                     self._opened()
                     self._opened = None
                 self._write(data)
-                if self._keep:
-                    self._keep.raw.append(data)
-                    if len(self._keep.raw) >= FOLD_EVERY:
-                        self._keep.fold()
+                self._raw.append(data)
         waits = self._opened or self._continues or self._framer.partial or self._framer.after_cr
         self._direct = self._choices == 1 and not waits
 

@@ -131,7 +131,16 @@ class Scheduler:
         """For a ticket that `dispatch` has left waiting: whom to refuse, if anyone, and why."""
         if not ticket.admitted and self._shedding.is_hopeless(ticket, now, len(self.running)):
             return ticket, shedding.LATE
-        full = not ticket.admitted and len(self.queue) + self._queued_in_engines() > self._routing.max_queue
+        # A burst that only waits for prefills to pass has slots ready for it, and does not fill the queue.
+        free = (
+            sum(r.limit - r.in_flight for r in self.replicas.values() if r.queues_for_prefill and r.room > 0)
+            if len(self.queue) > self._routing.max_queue
+            else 0
+        )
+        full = (
+            not ticket.admitted
+            and len(self.queue) + self._queued_in_engines() - max(0, free) > self._routing.max_queue
+        )
         return (self.queue.least_deserving() or ticket, shedding.FULL) if full else None
 
     def expired(self, now: float) -> list[tuple[Ticket, str]]:

@@ -6,8 +6,6 @@ import msgspec
 
 from tailcut.core.http.events import payloads
 
-FOLD_EVERY = 128
-"""Raw events are about 80 times the size of their text, so they are parsed in batches and dropped."""
 _USUAL_COMPLETION_CAP = 16
 
 
@@ -41,9 +39,12 @@ _chunk = msgspec.json.Decoder(_Chunk)
 
 
 class Transcript:
-    def __init__(self, *, chat: bool, max_tokens: int | None) -> None:
+    def __init__(self, *, chat: bool, max_tokens: int | None, streams: int = 0) -> None:
         self._chat, self._max_tokens = chat, max_tokens
         self.raw: list[bytes] = []
+        self.fold_at = 512 if streams < 128 else 96
+        """Raw events are 80 times the size of their text. Most answers end unparsed, unless memory is
+        short."""
         self._text: list[str] = []
         self._first: _Chunk | None = None
         self._faithful = True

@@ -73,7 +73,7 @@ class Watchdog:
                     del self._watched[url]
                 continue
             counted_at = self._workers.counters_moved_at(url)
-            heard = (call.relay.heard_at for call in calls if call.relay.is_flowing)
+            heard = (call.relay.reads[-1] for call in calls if call.relay.reads)
             watched.progress_at = max(watched.progress_at, counted_at or 0, *heard)
             silent_s = now - watched.progress_at
             if silent_s > self._patience_s(calls, counted_at is not None):

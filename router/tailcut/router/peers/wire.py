@@ -70,7 +70,12 @@ _decode = msgspec.msgpack.Decoder(Message).decode
 class Link(asyncio.Protocol):
     """One connection. It closes itself when the other end falls silent or makes no sense."""
 
-    def __init__(self, hello: Hello, heard: Callable[["Link", Message | None], None], admits: Callable[[str], bool] = lambda _: True) -> None:
+    def __init__(
+        self,
+        hello: Hello,
+        heard: Callable[["Link", Message | None], None],
+        admits: Callable[[str], bool] = lambda _: True,
+    ) -> None:
         """`heard` gets each message, and None when the connection has gone. `admits` takes an address."""
         self._hello, self._heard, self._admits = hello, heard, admits
         self._buffer = bytearray()
