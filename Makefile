@@ -3,13 +3,13 @@ BIN := .venv/bin
 DATA ?= ../shared/data
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint bench e2e generate predictor install
+.PHONY: demo test lint bench chaos e2e generate predictor install
 
 demo: .venv/.torch
 	$(BIN)/tailcut demo
 
 test: lint .venv/.torch
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: .venv/.dev .venv/.torch
 	$(BIN)/ruff check .
@@ -21,9 +21,18 @@ lint: .venv/.dev .venv/.torch
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(PROMPTS),--prompts "$(PROMPTS)") $(if $(TRACES),--traces "$(TRACES)")
 
+chaos: .venv/.dev
+	$(BIN)/python -m benchmarks.chaos $(if $(REQUESTS),--requests $(REQUESTS))
+
 # The cluster is named explicitly: see docs/development.md.
 e2e: .venv/.dev
-	$(BIN)/pytest e2e --kubeconfig "$(E2E_KUBECONFIG)" --image "$(E2E_IMAGE)"
+	$(BIN)/pytest e2e/kubernetes --kubeconfig "$(E2E_KUBECONFIG)" --image "$(E2E_IMAGE)"
+
+# e2e-monitoring, e2e-ray and e2e-vllm. Each runs where it can reach nothing but itself.
+e2e-%: .venv/.dev .venv/.torch .venv/.ray
+	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
+		sh -c 'ip link set lo up && $(BIN)/pytest e2e/test_$*.py $(PYTEST)'
 
 generate: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -Icore --python_out=core --pyi_out=core --grpc_python_out=core \
@@ -40,6 +49,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # One stamp for each extra.
+.PRECIOUS: .venv/.%
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[$*]'
 	touch $@

@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-NAMES = ["latency", "cost", "scheduling", "batching", "tuning", "autoscaling"]
+NAMES = [
+    "latency",
+    "cost",
+    "routers",
+    "scheduling",
+    "batching",
+    "tuning",
+    "autoscaling",
+    "learning",
+    "overload",
+]
 
 
 def main(

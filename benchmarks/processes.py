@@ -1,6 +1,8 @@
 """Workers and routers as real processes on loopback."""
 
 import contextlib
+import itertools
+import os
 import socket
 import subprocess
 import sys
@@ -16,10 +18,15 @@ TAILCUT = [sys.executable, "-m", "tailcut.cli"]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+_ports = itertools.count(10_000 + os.getpid() % 100 * 200)
+
+
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """From below the range that outgoing connections use, so that it stays free across a restart."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 @dataclass

@@ -58,7 +58,13 @@ async def main():
         print("calling", flush=True)
         stop = asyncio.create_task(asyncio.to_thread(sys.stdin.readline))
         ways = [(over_grpc, channel), (over_http, session)]
-        await asyncio.gather(*(keep_calling(*ways[n % 2], stop) for n in range(asked["streams"])))
+        if asked.get("channels"):  # as that many clients would
+            apart = [("grpc.use_local_subchannel_pool", 1)]
+            ways = [
+                (over_grpc, grpc.aio.insecure_channel(f"{host}:50051", apart))
+                for _ in range(asked["streams"])
+            ]
+        await asyncio.gather(*(keep_calling(*ways[n % len(ways)], stop) for n in range(asked["streams"])))
 
 
 asyncio.run(main())

@@ -81,8 +81,12 @@ class Cluster:
         selector = f"{SERVICE}={name},app.kubernetes.io/component={component}"
         return {pod["metadata"]["name"]: pod for pod in self.get("pods", "-l", selector)["items"]}
 
+    def fetch(self, pod, port, path):
+        proxied = f"/api/v1/namespaces/{self.namespace}/pods/{pod}:{port}/proxy/{path}"
+        return self.kubectl("get", "--raw", proxied, check=False)
+
     def children(self, name):
-        kinds = "deployments,replicasets,pods,services,endpointslices,serviceaccounts,roles,rolebindings,pdb"
+        kinds = "deployments,replicasets,pods,services,endpointslices,serviceaccounts,roles,rolebindings,pdb,netpol"
         return self.kubectl("get", kinds, "-l", f"{SERVICE}={name}", "-o", "name").split()
 
     def stop_operator(self):

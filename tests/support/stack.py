@@ -129,9 +129,14 @@ class Stack:
     def __init__(self, exits):
         self.exits = exits
 
-    async def sim(self, slots=2, speed=1000, context=None, model="m", faults=None, **sim):
+    async def sim(self, slots=2, speed=1000, context=None, model="m", faults=None, batch_tokens=None, **sim):
         timing = profile_of(
-            parse_spec({"model": "m", "engine": {"sim": {"tokensPerSecond": speed, **sim}}}).engine
+            parse_spec(
+                {
+                    "model": "m",
+                    "engine": {"batchTokens": batch_tokens, "sim": {"tokensPerSecond": speed, **sim}},
+                }
+            ).engine
         )
         engine = SimEngine(timing, slots, Lengths(), context, faults)
         port, task = await self.exits.enter_async_context(

@@ -100,6 +100,8 @@ class RouterStats(msgspec.Struct):
     pools: dict[str, PoolStats]
     replicas: list[ReplicaStats]
     predictor: PredictorStats | None = None
+    scheduled: int = 0
+    """Requests, of any router, that this one's queue holds or has started."""
 
 
 @dataclass

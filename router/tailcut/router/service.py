@@ -163,9 +163,8 @@ class Service:
             pool, live = self.config.pools[worker.pool], self.scheduler.replicas.get(url)
             in_flight, kv_tokens = self.watchdog.in_flight(url), live.kv_tokens if live else None
             replicas.append(ReplicaStats(url, pool.name, pool.slots, in_flight, live is not None, kv_tokens))
-        return RouterStats(
-            self._identity, now, self.ledger.snapshot(now), replicas, self.predictor.stats(now)
-        )
+        pools, scheduled = self.ledger.snapshot(now), len(self.scheduler.queue) + len(self.scheduler.running)
+        return RouterStats(self._identity, now, pools, replicas, self.predictor.stats(now), scheduled)
 
     async def upkeep(self) -> None:
         while True:

@@ -1,0 +1,22 @@
+import pytest
+from cluster import Cluster
+
+
+@pytest.fixture(scope="session")
+def installed(request):
+    kubeconfig, image = map(request.config.getoption, ("--kubeconfig", "--image"))
+    if not (kubeconfig and image):
+        pytest.exit("name a disposable cluster and an image: make e2e E2E_KUBECONFIG=... E2E_IMAGE=...", 2)
+    cluster = Cluster(kubeconfig, image)
+    cluster.install()
+    yield cluster
+    cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
+    cluster.helm("uninstall", "tailcut")
+
+
+@pytest.fixture
+def cluster(installed):
+    yield installed
+    print(installed.kubectl("get", "tcsvc,pods,events", check=False)[-6000:])  # shown on a failure
+    print(installed.kubectl("logs", "deploy/tailcut-operator", "--tail=40", check=False))
+    installed.kubectl("delete", "tcsvc", "--all")

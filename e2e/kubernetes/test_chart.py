@@ -1,0 +1,110 @@
+"""The chart's values, and what a service mounts."""
+
+import json
+
+import yaml
+from cluster import manifest, until
+from commands import FIXTURES
+from stack import SHORT
+
+
+def foreign_crd(group, kind, plural, version):
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": versions,
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": spec,
+    }
+
+
+def test_keys_a_workers_key_and_a_predictor_come_from_secrets_and_a_config_map(cluster):
+    keys = "keys: [{key: secret-of-web, tenant: web}]"
+    cluster.kubectl(
+        "create", "secret", "generic", "keys", f"--from-literal=keys.yaml={keys}", "--from-literal=key=inner"
+    )
+    spec = {
+        "engine": {"type": "sim", "apiKeySecret": "keys"},
+        "router": {"apiKeysSecret": "keys", "requestLog": True},
+        "predictor": {"configMap": "lengths"},
+        "networkPolicy": True,
+    }
+    cluster.apply(manifest("locked", **spec))
+    cluster.ready("locked")
+    [router] = cluster.pods("locked", "router")
+    until(lambda: cluster.condition("locked", "PredictorHealthy").get("status") == "False")
+    assert "UNAUTHENTICATED" in cluster.call("locked", SHORT)["error"]
+    assert cluster.call("locked", SHORT, headers={"authorization": "Bearer secret-of-web"})["whole"]
+
+    cluster.kubectl("create", "configmap", "lengths", f"--from-file={FIXTURES / 'predictor-v1'}")
+    cluster.kubectl(
+        "patch",
+        "secret",
+        "keys",
+        "-p",
+        json.dumps({"stringData": {"keys.yaml": keys.replace("of-web", "renewed")}}),
+    )
+    cluster.kubectl("annotate", "pod", router, "touched=1")  # or the kubelet takes up to a minute to notice
+    until(lambda: "given" in cluster.condition("locked", "PredictorHealthy")["message"], 180)
+    until(lambda: cluster.call("locked", SHORT, headers={"authorization": "Bearer secret-renewed"})["whole"])
+    lines = [json.loads(line) for line in cluster.kubectl("logs", router).splitlines()]
+    assert ("web" in {line.get("tenant") for line in lines}, "secret-" in str(lines)) == (True, False)
+    assert list(cluster.pods("locked", "router")) == [router]
+
+
+def test_one_namespace_beside_kserve_with_monitoring_and_restrictions_then_uninstall(cluster):
+    others = [
+        foreign_crd("serving.kserve.io", "InferenceService", "inferenceservices", "v1beta1"),
+        foreign_crd("monitoring.coreos.com", "ServiceMonitor", "servicemonitors", "v1"),
+        foreign_crd("monitoring.coreos.com", "PrometheusRule", "prometheusrules", "v1"),
+    ]
+    cluster.apply(*others)
+    cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    crd = "inferenceservices.serving.tailcut.dev"
+    cluster.kubectl(
+        "patch",
+        "crd",
+        crd,
+        "--type=json",
+        "-p",
+        '[{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns"}]',
+    )
+    monitoring = [f"monitoring.{part}=true" for part in ("serviceMonitor", "alerts", "dashboard")]
+    try:
+        cluster.upgrade(
+            f"watchNamespace={cluster.namespace}",
+            "allow.customImages=false",
+            "monitoring.labels.a=b",
+            *monitoring,
+        )
+        assert cluster.get("crd", crd)["spec"]["versions"][0]["additionalPrinterColumns"]
+        assert cluster.namespace not in cluster.kubectl("get", "clusterroles")
+        cluster.apply(manifest("scoped"), manifest("mine", engine={"image": "example.test/mine:1"}))
+        cluster.ready("scoped")
+        assert ("forbids" in cluster.condition("mine", "Ready")["message"], cluster.children("mine")) == (
+            True,
+            [],
+        )
+
+        labels = cluster.get("servicemonitor", "tailcut-tailcut")["spec"]["selector"]["matchLabels"]
+        [scraped] = cluster.get("services", "-l", ",".join(map("=".join, labels.items())))["items"]
+        assert scraped["spec"]["ports"][0]["name"] == "admin"
+        assert "TailcutObjectiveMissed" in yaml.safe_dump(cluster.get("prometheusrule", "tailcut-tailcut"))
+        [dashboard] = cluster.get("configmap", "-l", "grafana_dashboard=1,a=b")["items"]
+        assert json.loads(dashboard["data"]["tailcut.json"])["panels"]
+
+        cluster.helm("uninstall", "tailcut", "--wait")
+        assert (cluster.get("tcsvc", "scoped")["spec"]["model"], cluster.call("scoped", SHORT)["whole"]) == (
+            "simulated",
+            True,
+        )
+    finally:
+        cluster.upgrade()
+        cluster.kubectl("delete", "crd", *(other["metadata"]["name"] for other in others))

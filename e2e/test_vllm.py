@@ -1,0 +1,247 @@
+"""Tailcut in front of real vLLM. It needs the `vllm` command, and VLLM_PYTHON, the Python that it runs on."""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import sys
+
+import aiohttp
+import isolated
+import openai
+import psutil
+import pytest
+from cluster import manifest
+from commands import ANY_PORTS, FIXTURES, ROOT, serving
+from stack import CHAT, chat, chunks_of, text_of
+from wire import *  # noqa: F403 - the tests that the sim and torch engines pass
+from wire import STORY, running
+
+from tailcut.client import AsyncClient, Client, Error
+from tailcut.core.launch import worker_command
+from tailcut.core.specfile import load_spec, with_changes
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_A_CPU = "--dtype bfloat16 --enforce-eager --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1"
+TOOLS = "--enable-auto-tool-choice --tool-call-parser hermes"
+COLOUR = {
+    "type": "object",
+    "properties": {"colour": {"enum": ["red", "blue"]}},
+    "required": ["colour"],
+    "additionalProperties": False,
+}
+PARSE = """
+import json, sys
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = FlexibleArgumentParser()
+serve = ServeSubcommand()
+serve.subparser_init(parser.add_subparsers(dest="subparser"))
+for words in json.load(sys.stdin):
+    serve.validate(parser.parse_args(words))
+"""
+isolated.require()
+
+
+def test_vllms_own_parser_takes_every_rendered_argument():
+    every_field = with_changes(load_spec(FIXTURES / "service-v1alpha1.yaml"), {"engine": {"type": "vllm"}})
+    specs = [every_field, with_changes(every_field, {"engine": {"prefixCaching": True}})]
+    specs += [
+        spec for spec in map(load_spec, (ROOT / "examples").glob("*.yaml")) if spec.engine.type == "vllm"
+    ]
+    commands = [worker_command(spec, pool, "127.0.0.1", 1)[1:] for spec in specs for pool in spec.pools]
+    checked = [*commands, [*commands[0], "--no-such-flag"]]
+    result = subprocess.run(
+        [os.environ["VLLM_PYTHON"], "-c", PARSE], input=json.dumps(checked), text=True, capture_output=True
+    )
+    assert result.stderr.strip().endswith("unrecognized arguments: --no-such-flag"), result.stderr
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory):
+    engine = {
+        "type": "vllm",
+        "slots": 4,
+        "contextLength": 2048,
+        "batchTokens": 2048,
+        "args": f"{ON_A_CPU} {TOOLS}".split(),
+    }
+    pools = [{"name": "short", "upToTokens": 64}, {"name": "long"}]
+    spec = manifest(
+        "real", model=MODEL, engine=engine, pools=[p | {"minReplicas": 1, "maxReplicas": 1} for p in pools]
+    )
+    (path := tmp_path_factory.mktemp("vllm") / "service.yaml").write_text(json.dumps(spec))
+    with serving("up", "-f", path, *ANY_PORTS, "--admin-port", 0) as process:
+        yield process
+
+
+def engines(up):
+    """By URL."""
+    commands = ((child, " ".join(child.cmdline())) for child in psutil.Process(up.pid).children())
+    return {
+        f"http://127.0.0.1:{found[1]}": child
+        for child, words in commands
+        if (found := re.search(r"--port (\d+)", words))
+    }
+
+
+@pytest.fixture
+def url(up):
+    return min(engines(up))
+
+
+@pytest.fixture
+def rpc(up):
+    with Client(f"127.0.0.1:{up.ports[1]}") as client:
+        yield client
+
+
+@pytest.fixture
+def api(up):
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{up.ports[0]}/v1", api_key="none") as client:
+        yield client
+
+
+@pytest.fixture
+async def router(up):
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{up.ports[0]}") as session:
+        while (
+            len(
+                re.findall(
+                    r"tailcut_replicas\S+ 1",
+                    await (await session.get(f"http://127.0.0.1:{up.ports[2]}/metrics")).text(),
+                )
+            )
+            < 2
+        ):
+            await asyncio.sleep(1)
+        yield session
+
+
+async def busy(up):
+    found = {}
+    for url, process in engines(up).items():
+        async with aiohttp.ClientSession(url) as http:
+            if await running(http):
+                found[url] = process
+    return found
+
+
+def test_chat_and_completions_agree_on_both_apis_with_counts_and_engine_times(api, rpc):
+    asked = {"max_tokens": 8, "temperature": 0}
+    whole = api.chat.completions.create(model=MODEL, **chat(STORY), **asked)
+    pieces = list(rpc.stream(STORY, **asked))
+    assert (
+        "".join(piece.text for piece in pieces)
+        == whole.choices[0].message.content
+        == rpc.complete(STORY, **asked).text
+    )
+    assert (pieces[-1].prompt_tokens, pieces[-1].completion_tokens) == (whole.usage.prompt_tokens, 8)
+    assert {"engine_queue", "prefill", "network", "decode"} <= pieces[-1].timings_ms.keys()
+    text = api.completions.create(model=MODEL, prompt="Once upon a", **asked).choices[0].text
+    assert text == "".join(piece.text for piece in rpc.stream([], extra={"prompt": "Once upon a"}, **asked))
+
+
+def test_an_over_long_prompt_is_the_clients_error(api, rpc):
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        api.chat.completions.create(model=MODEL, **chat("word " * 3000), stream=True)
+    with pytest.raises(Error, match="INVALID_ARGUMENT"):
+        rpc.complete("word " * 3000)
+
+
+def test_tool_calls_structured_output_logprobs_and_choices_work_on_both_apis(api, rpc):
+    tool = {"tools": [{"type": "function", "function": {"name": "paint", "parameters": COLOUR}}]}
+    tool["tool_choice"] = {"type": "function", "function": {"name": "paint"}}
+    schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": COLOUR}}}
+    asked = {"max_tokens": 60, "temperature": 0}
+
+    def over_http(**fields):
+        return api.chat.completions.create(model=MODEL, **chat("Pick a colour."), **(asked | fields)).choices
+
+    calls = [call for piece in rpc.stream("Pick a colour.", extra=tool, **asked) for call in piece.tool_calls]
+    texts = [
+        over_http(**tool)[0].message.tool_calls[0].function.arguments,
+        "".join(call["function"].get("arguments") or "" for call in calls),
+        over_http(**schema)[0].message.content,
+        rpc.complete("Pick a colour.", extra=schema, **asked).text,
+    ]
+    assert [list(json.loads(text)) for text in texts] == [["colour"]] * 4
+    assert len(over_http(logprobs=True, max_tokens=3)[0].logprobs.content) == 3
+    assert len(rpc.complete(STORY, max_tokens=3, extra={"logprobs": True}).logprobs["content"]) == 3
+    assert len(over_http(n=2, temperature=1, max_tokens=3)) == 2
+    assert {piece.index for piece in rpc.stream(STORY, max_tokens=5, extra={"n": 2}) if piece.text} == {0, 1}
+
+
+async def test_responses_messages_and_tokenize_go_through(up, router):
+    asked = {
+        "/v1/responses": {"input": STORY, "max_output_tokens": 5},
+        "/v1/messages": chat(STORY, max_tokens=5),
+    }
+    for path, body in asked.items():
+        for stream in (False, True):
+            async with router.post(path, json=body | {"model": MODEL, "stream": stream}) as reply:
+                assert (reply.status, b"event: error" in await reply.read()) == (200, False)
+            last = json.loads(
+                (await (await router.get(f"http://127.0.0.1:{up.ports[2]}/requests")).text()).splitlines()[-1]
+            )
+            assert (last["ending"], last["output_tokens"], last["finish_reason"]) == (
+                "completed",
+                5,
+                "length",
+            )
+    assert (await (await router.post("/tokenize", json={"prompt": "Hello there"})).json())["count"] == 2
+
+
+async def test_priority_passes_the_queue_and_cancelling_stops_the_engine(up, router):
+    held = [
+        await router.post(CHAT, json=chat(STORY, stream=True, min_tokens=1500, max_tokens=1500))
+        for _ in range(8)
+    ]
+    async with AsyncClient(f"127.0.0.1:{up.ports[1]}") as client:
+        later, urgent = (
+            asyncio.create_task(client.complete(STORY, max_tokens=3, priority=p)) for p in (0, -1)
+        )
+        await asyncio.sleep(1)
+        held.pop().close()
+        assert (await asyncio.wait([later, urgent], return_when=asyncio.FIRST_COMPLETED))[0] == {urgent}
+        await later
+    for reply in held:
+        reply.close()
+    async with asyncio.timeout(15):
+        while await busy(up):
+            await asyncio.sleep(0.1)
+
+
+@pytest.mark.skipif("GUIDELLM" not in os.environ, reason="set GUIDELLM to its command")
+def test_guidellm_runs_against_the_router(up, tmp_path):
+    flags = ["--target", f"http://127.0.0.1:{up.ports[0]}", "--data", "prompt_tokens=32,output_tokens=8"]
+    flags += ["--profile", "concurrent", "--rate", "2", "--max-requests", "10"]
+    subprocess.run([os.environ["GUIDELLM"], "benchmark", *flags], cwd=tmp_path, check=True, stdout=sys.stderr)
+    totals = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"][0]["metrics"][
+        "request_totals"
+    ]
+    assert (totals["successful"] >= 9, totals["errored"]) == (True, 0)
+
+
+@pytest.mark.parametrize(("end", "attempts"), [("SIGTERM", 1), ("SIGKILL", 2), ("its core is killed", 2)])
+async def test_an_answer_outlives_its_engine(up, router, end, attempts):
+    asked = chat(STORY, stream=True, temperature=0, min_tokens=120, max_tokens=120)
+    async with router.post(CHAT, json=asked | {"stream_options": {"include_usage": True}}) as reply:
+        body = b"".join([await reply.content.readline() for _ in range(80)])
+        [engine] = (await busy(up)).values()
+        if end == "SIGTERM":
+            engine.terminate()
+        else:
+            for process in [engine] * (end == "SIGKILL") + engine.children(recursive=True):
+                process.kill()
+        chunks = chunks_of(body + await reply.content.read())
+    print(text_of(chunks))
+    assert (len({chunk["id"] for chunk in chunks}), chunks[-1]["usage"]["completion_tokens"]) == (1, 120)
+    assert (chunks[-2]["choices"][0]["finish_reason"], text_of(chunks).count(text_of(chunks)[:60])) == (
+        "length",
+        1,
+    )
+    last = (await (await router.get(f"http://127.0.0.1:{up.ports[2]}/requests")).text()).splitlines()[-1]
+    assert json.loads(last)["attempts"] == attempts
+    await asyncio.sleep(4)  # for the router to see it gone, so that the next test waits for its successor

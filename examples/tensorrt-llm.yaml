@@ -1,0 +1,12 @@
+# TensorRT-LLM as a custom engine. Not run; the API server accepts it. Pin the image to a version that you have tried.
+apiVersion: serving.tailcut.dev/v1alpha1
+kind: InferenceService
+metadata: {name: tensorrt}
+spec:
+  model: Qwen/Qwen3-8B
+  engine:
+    type: custom
+    image: nvcr.io/nvidia/tensorrt-llm/release:1.0.0
+    slots: 64
+    command: [trtllm-serve, "{model}", --host, "{host}", --port, "{port}",
+              --max_batch_size, "{slots}", --tp_size, "{gpus}"]

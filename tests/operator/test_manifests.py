@@ -1,0 +1,129 @@
+import pytest
+from commands import FIXTURES, ROOT
+
+from tailcut.core.errors import InputError
+from tailcut.core.launch import worker_command
+from tailcut.core.specfile import load_spec, parse_spec
+from tailcut.operator import manifests, rollout, status
+from tailcut.operator.policy import Policy
+
+OWNER, POLICY = manifests.Owner("ns", "chat", "uid"), Policy("tailcut:1", "tailcut:1-torch", "vllm:1")
+
+
+def children(policy=POLICY, **spec):
+    made = manifests.children(OWNER, parse_spec({"model": "m"} | spec), policy)
+    return {(child.resource.kind, child.name): child for child in made}
+
+
+def pod(made, part):
+    return made["Deployment", f"chat-{part}"].body["spec"]["template"]["spec"]
+
+
+def flag(container, name):
+    return container["command"][container["command"].index(name) + 1]
+
+
+@pytest.mark.parametrize(
+    "path", [*(ROOT / "examples").glob("*.yaml"), FIXTURES / "service-v1alpha1.yaml"], ids=lambda p: p.name
+)
+def test_a_worker_outlives_its_drain_and_needs_no_spare_gpu_to_roll(path):
+    spec = load_spec(path)
+    made = {child.pool: child.body["spec"] for child in manifests.children(OWNER, spec, POLICY) if child.pool}
+    for pool in spec.pools:
+        assert (
+            made[pool.name]["template"]["spec"]["terminationGracePeriodSeconds"] > spec.drain_s_of(pool) + 5
+        )
+        assert made[pool.name]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+
+
+def test_a_pool_overrides_the_service_and_the_default_pools_differ():
+    long = {
+        "name": "long",
+        "engine": {"tensorParallel": 2, "pipelineParallel": 2, "gpuResource": "amd.com/gpu"},
+    }
+    made = children(
+        engine={"quantization": "fp8"}, pools=[{"name": "short", "upToTokens": 9, "model": "small"}, long]
+    )
+    [short], [long] = pod(made, "short")["containers"], pod(made, "long")["containers"]
+    assert [flag(c, "--max-num-seqs") for c in (short, long)] == ["128", "48"]
+    assert [flag(c, "--served-model-name") for c in (short, long)] == ["small", "m"]
+    assert (flag(long, "--quantization"), flag(long, "--tensor-parallel-size")) == ("fp8", "2")
+    assert long["resources"]["limits"] == {"amd.com/gpu": "4"}
+
+
+def test_spec_values_stay_single_arguments():
+    spec = parse_spec(
+        {"model": "a;$(id){port}", "engine": {"type": "custom", "command": ["serve", "--m={model}", "{x}"]}}
+    )
+    assert worker_command(spec, spec.pools[0], "h", 1) == ["serve", "--m=a;$(id){port}", "{x}"]
+    assert pod(children(model="$(HF_TOKEN)"), "short")["containers"][0]["command"][2] == "$$(HF_TOKEN)"
+
+
+def test_clients_reach_two_ports_and_only_routers_reach_workers():
+    made = children(networkPolicy=True)
+    assert [port["port"] for port in made["Service", "chat"].body["spec"]["ports"]] == [50051, 8000]
+    [rule] = made["NetworkPolicy", "chat-workers"].body["spec"]["ingress"]
+    assert rule["from"] == [{"podSelector": made["Deployment", "chat-router"].body["spec"]["selector"]}]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"pools": [{"name": "a", "engine": {"image": "mine"}}]},
+        {"engine": {"type": "custom", "command": ["sh"]}},
+        {"pools": [{"name": "a", "pod": {"template": {"spec": {"hostPID": True}}}}]},
+        {"router": {"pod": {"template": {"spec": {"hostPID": True}}}}},
+    ],
+)
+def test_an_installation_can_forbid_images_and_templates(spec):
+    with pytest.raises(InputError, match="forbids"):
+        children(Policy("a", "b", "c", custom_images=False, pod_templates=False), **spec)
+
+
+def staged(existing, **options):
+    pools = {child.pool: child for child in children(**options).values() if child.pool}
+    made = rollout.staged(pools, existing, dict.fromkeys(pools, 1))
+    settled = {
+        "observedGeneration": 1,
+        **dict.fromkeys(("replicas", "readyReplicas", "updatedReplicas", "availableReplicas"), 1),
+    }
+    return {
+        p: c.body | {"metadata": c.body["metadata"] | {"generation": 1}, "status": settled}
+        for p, c in made.items()
+    }
+
+
+def changed(before, after):
+    return [pool for pool in before if before[pool]["spec"] != after[pool]["spec"]]
+
+
+def test_pools_roll_one_at_a_time():
+    old, edit = staged({}), {"engine": {"slots": 3}}
+    first = staged(old, **edit)
+    assert changed(old, first) == ["long"]
+    loading = first | {"long": first["long"] | {"status": {"observedGeneration": 1}}}
+    assert changed(first, staged(loading, **edit)) == []
+    assert changed(first, staged(first, **edit)) == ["medium"]
+
+
+def test_a_new_operator_with_new_defaults_restarts_no_engine():
+    old = staged({})
+    assert changed(old, staged(old, policy=Policy("tailcut:2", "torch:2", "vllm:2"))) == []
+
+
+@pytest.mark.parametrize(
+    ("seen", "reason"),
+    [
+        (
+            {"conditions": [{"reason": "Unschedulable", "message": "1 Insufficient amd.com/gpu."}]},
+            "GPUShortage",
+        ),
+        ({"conditions": [{"reason": "Unschedulable", "message": "1 Insufficient cpu."}]}, "Unschedulable"),
+        (
+            {"containerStatuses": [{"image": "x", "state": {"waiting": {"reason": "ErrImagePull"}}}]},
+            "ImagePullFailed",
+        ),
+    ],
+)
+def test_status_names_why_a_pod_is_stuck(seen, reason):
+    assert status.stuck([], [{"metadata": {"name": "p"}, "status": seen}])[0] == reason
