@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= ../shared/data
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c constraints.txt
 
 .PHONY: demo test lint bench chaos e2e generate predictor install
 
@@ -51,5 +51,6 @@ $(BIN)/python:
 # One stamp for each extra.
 .PRECIOUS: .venv/.%
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo 'Installing tailcut[$*] in .venv'
 	$(INSTALL) -e '.[$*]'
 	touch $@

@@ -86,7 +86,7 @@ class Cluster:
         return self.kubectl("get", "--raw", proxied, check=False)
 
     def children(self, name):
-        kinds = "deployments,replicasets,pods,services,endpointslices,serviceaccounts,roles,rolebindings,pdb,netpol"
+        kinds = "deploy,replicasets,pods,svc,endpointslices,serviceaccounts,roles,rolebindings,pdb,netpol"
         return self.kubectl("get", kinds, "-l", f"{SERVICE}={name}", "-o", "name").split()
 
     def stop_operator(self):

@@ -10,6 +10,10 @@ BAD_SPECS = [
     ),
     ({"pools": [{"name": "a", "upToTokens": 9}]}, "must not have upToTokens"),
     ({"pools": [{"name": "router"}]}, "cannot be named router"),
+    ({"pools": [{"name": "a", "upToTokens": 0}, {"name": "b"}]}, "auto or at least 1"),
+    ({"pools": [{"name": "a", "model": "small"}]}, "the service's own model"),
+    ({"engine": {"type": "custom"}}, "needs a command"),
+    ({"predictor": {"configMap": "a", "claim": "b"}}, "not both"),
     ({"objective": {"preset": "chat", "queueWaitP95": "1s"}}, "not both"),
     ({"objective": {"queueWaitP95": "0ms"}}, "longer than zero"),
 ]

@@ -232,7 +232,7 @@ spec:
                     description: Secret whose `key` entry workers demand and routers present. It reaches a worker
                       as VLLM_API_KEY.
                 x-kubernetes-validations:
-                - rule: (self.type == 'custom') == has(self.command)
+                - rule: (has(self.type) && self.type == 'custom') == has(self.command)
                   message: a custom engine needs a command, and no other type takes one
                 description: What runs the model.
                 default: {}

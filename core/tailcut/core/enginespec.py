@@ -90,7 +90,7 @@ class Engine(EngineSettings):
     rules = (
         Rule(
             "a custom engine needs a command, and no other type takes one",
-            "(self.type == 'custom') == has(self.command)",
+            "(has(self.type) && self.type == 'custom') == has(self.command)",
             lambda engine: (engine.type == "custom") == bool(engine.command),
         ),
     )

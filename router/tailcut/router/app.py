@@ -39,7 +39,7 @@ async def _report_health(service: Service, grpc: GrpcServer) -> None:
 async def _drain(service: Service, http: Server, grpc: GrpcServer) -> None:
     service.leaving = http.closing = True
     await grpc.set_serving(False)
-    await asyncio.sleep(LAME_DUCK_S if service.endings or service.in_progress else 0)
+    await asyncio.sleep(LAME_DUCK_S)
     stopping = asyncio.create_task(grpc.close(ROUTER_DRAIN_S))
     await asyncio.sleep(0.2 if service.in_progress else 0)  # for calls sent before their client saw GOAWAY
     service.closed_to_requests, deadline = True, time.monotonic() + ROUTER_DRAIN_S

@@ -99,19 +99,21 @@ def _blame_workers(table: Table, blame: _Blame, everyone: Mask) -> None:
             f"{slow[~here].mean():.0%} elsewhere"
         )
         blame.put("contention", _WORKER, here, shares)
+    # With no pattern to go on, a delay must be larger to count: any machine has hiccups.
+    plain = np.sum([blame.left[part] for part in _WORKER], axis=0) > 2.5 * blame.noticeable_s
     blame.put(
         "prefill-stall",
         ("stalls",),
-        everyone,
+        plain,
         "their tokens stop and start, though with no large prompt in sight",
     )
     load = at_once(table.sent, table.ended, table.flowing)
     if (slow := blame.slow("start", "pace")).any() and (
         slow.all() or np.median(load[slow]) > 1.2 * np.median(load[~slow])
     ):
-        blame.put("headroom", ("start", "pace"), everyone, "engines queue or slow down when they are fullest")
+        blame.put("headroom", ("start", "pace"), plain, "engines queue or slow down when they are fullest")
     blame.put(
-        "contention", ("start", "pace"), everyone, "workers are slow at times, with no more load than usual"
+        "contention", ("start", "pace"), plain, "workers are slow at times, with no more load than usual"
     )
 
 
