@@ -215,9 +215,16 @@ async def test_priority_passes_the_queue_and_cancelling_stops_the_engine(up, rou
 
 @pytest.mark.skipif("GUIDELLM" not in os.environ, reason="set GUIDELLM to its command")
 def test_guidellm_runs_against_the_router(up, tmp_path):
-    flags = ["--target", f"http://127.0.0.1:{up.ports[0]}", "--data", "prompt_tokens=32,output_tokens=8"]
-    flags += ["--profile", "concurrent", "--rate", "2", "--max-requests", "10"]
-    subprocess.run([os.environ["GUIDELLM"], "benchmark", *flags], cwd=tmp_path, check=True, stdout=sys.stderr)
+    flags = [
+        f"--backend=kind=openai_http,target=http://127.0.0.1:{up.ports[0]}",
+        "--output=kind=json,path=benchmarks.json",
+    ]
+    flags += [
+        "--data=kind=synthetic_text,prompt_tokens=32,output_tokens=8",
+        "--profile=kind=concurrent,streams=2",
+    ]
+    flags += ["--constraint=kind=max_requests,count=10", "--disable-progress"]
+    subprocess.run([os.environ["GUIDELLM"], "run", *flags], cwd=tmp_path, check=True, stdout=sys.stderr)
     totals = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"][0]["metrics"][
         "request_totals"
     ]

@@ -1,10 +1,11 @@
 """The chart's values, and what a service mounts."""
 
 import json
+import shutil
 
 import yaml
 from cluster import manifest, until
-from commands import FIXTURES
+from commands import FIXTURES, ROOT
 from stack import SHORT
 
 
@@ -59,7 +60,7 @@ def test_keys_a_workers_key_and_a_predictor_come_from_secrets_and_a_config_map(c
     assert list(cluster.pods("locked", "router")) == [router]
 
 
-def test_one_namespace_beside_kserve_with_monitoring_and_restrictions_then_uninstall(cluster):
+def test_one_namespace_beside_kserve_with_monitoring_and_restrictions_then_uninstall(cluster, tmp_path):
     others = [
         foreign_crd("serving.kserve.io", "InferenceService", "inferenceservices", "v1beta1"),
         foreign_crd("monitoring.coreos.com", "ServiceMonitor", "servicemonitors", "v1"),
@@ -68,13 +69,9 @@ def test_one_namespace_beside_kserve_with_monitoring_and_restrictions_then_unins
     cluster.apply(*others)
     cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
     crd = "inferenceservices.serving.tailcut.dev"
-    cluster.kubectl(
-        "patch",
-        "crd",
-        crd,
-        "--type=json",
-        "-p",
-        '[{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns"}]',
+    later = shutil.copytree(ROOT / "charts/tailcut", tmp_path / "chart")
+    (later / "files/crd.yaml").write_text(
+        (later / "files/crd.yaml").read_text().replace("Name of the pool", "Renamed")
     )
     monitoring = [f"monitoring.{part}=true" for part in ("serviceMonitor", "alerts", "dashboard")]
     try:
@@ -83,8 +80,9 @@ def test_one_namespace_beside_kserve_with_monitoring_and_restrictions_then_unins
             "allow.customImages=false",
             "monitoring.labels.a=b",
             *monitoring,
+            chart=later,
         )
-        assert cluster.get("crd", crd)["spec"]["versions"][0]["additionalPrinterColumns"]
+        assert "Renamed" in str(cluster.get("crd", crd))
         assert cluster.namespace not in cluster.kubectl("get", "clusterroles")
         cluster.apply(manifest("scoped"), manifest("mine", engine={"image": "example.test/mine:1"}))
         cluster.ready("scoped")

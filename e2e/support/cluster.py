@@ -44,10 +44,10 @@ class Cluster:
     def helm(self, *arguments, **options):
         return self._run("helm", arguments, **options)
 
-    def upgrade(self, *values):
+    def upgrade(self, *values, chart="charts/tailcut"):
         repository, _, tag = self.image.rpartition(":")
         sets = [f"--set={value}" for value in (f"image.repository={repository}", f"image.tag={tag}", *values)]
-        self.helm("upgrade", "--install", "tailcut", "charts/tailcut", "--wait", "--take-ownership", *sets)
+        self.helm("upgrade", "--install", "tailcut", chart, "--wait", "--take-ownership", *sets)
 
     def install(self):
         self.kubectl("create", "namespace", self.namespace)

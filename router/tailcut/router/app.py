@@ -17,6 +17,7 @@ from tailcut.router.service import Service
 
 LAME_DUCK_S = 1.0
 """How long a router that has said it is not ready still takes requests, for those already on their way."""
+_QUIET_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,14 @@ async def _drain(service: Service, http: Server, grpc: GrpcServer) -> None:
     await grpc.set_serving(False)
     await asyncio.sleep(LAME_DUCK_S)
     stopping = asyncio.create_task(grpc.close(ROUTER_DRAIN_S))
-    await asyncio.sleep(0.2 if service.in_progress else 0)  # for calls sent before their client saw GOAWAY
-    service.closed_to_requests, deadline = True, time.monotonic() + ROUTER_DRAIN_S
-    while service.in_progress and time.monotonic() < deadline:
+    service.closed_at = busy_at = time.monotonic()
+    # A client whose answer began earlier was not told to close, and may well send one more request.
+    while (now := time.monotonic()) < min(busy_at + _QUIET_S, service.closed_at + ROUTER_DRAIN_S):
+        busy_at = now if service.in_progress else busy_at
         await asyncio.sleep(0.02)
-    await asyncio.gather(stopping, http.close(min(service.client_timeout_s, deadline - time.monotonic())))
+    await asyncio.gather(
+        stopping, http.close(min(service.client_timeout_s, service.closed_at + ROUTER_DRAIN_S - now))
+    )
 
 
 @contextlib.asynccontextmanager

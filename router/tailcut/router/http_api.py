@@ -65,6 +65,8 @@ class HttpApi:
         if route := ROUTES.get(path):
             if request.method != b"POST":
                 raise RequestError(Ending.INVALID, f"{path.decode()} takes POST", status=405)
+            if client.opened_at > service.closed_at:
+                raise RequestError(Ending.UNAVAILABLE, "this router is shutting down", retry_after_s=1)
             await self._relay(request, client, route)
         elif path == b"/v1/models":
             service.access.authenticate(_text(request))

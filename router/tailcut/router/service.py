@@ -1,6 +1,7 @@
 """The state that a router's requests share."""
 
 import asyncio
+import math
 import os
 import time
 from collections import Counter
@@ -59,7 +60,9 @@ class Service:
         self.config = config
         self.client_timeout_s = seconds(config.routing.client_timeout)
         self.zone = ""
-        self.starting = self.leaving = self.closed_to_requests = False
+        self.starting = self.leaving = False
+        self.closed_at = math.inf
+        """Connections that are opened after it get no answers."""
         self.access = Access(files.keys)
         self.tls = Tls(files.tls) if files.tls else None
         self.log = RequestLog(files.request_log, files.log_features)
@@ -93,8 +96,6 @@ class Service:
         return self._traces.began(record)
 
     async def admit(self, body: list[bytes], route: Route) -> tuple[Admitted, list[bytes]]:
-        if self.closed_to_requests:
-            raise RequestError(Ending.UNAVAILABLE, "this router is shutting down", retry_after_s=1)
         request, body = await self._admitter.admit(body, route)
         if request.model and self.workers.models and request.model not in self.workers.models:
             served = ", ".join(self.workers.models)

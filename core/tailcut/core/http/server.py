@@ -70,7 +70,7 @@ class Connection(asyncio.Protocol):
         self._refused = False
         self._streaming = False
         self._chunked = True
-        self.active_at = time.monotonic()
+        self.opened_at = self.active_at = time.monotonic()
         self.task: asyncio.Task[None] | None = None
         self.on_backpressure: Callable[[bool], None] | None = None
 
