@@ -32,7 +32,7 @@ e2e: .venv/.dev
 e2e-%: .venv/.dev .venv/.torch .venv/.ray
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
-		sh -c 'ip link set lo up && $(BIN)/pytest e2e/test_$*.py $(PYTEST)'
+		sh -c 'ip link set lo up && "$$@"' sh $(BIN)/pytest e2e/test_$*.py $(PYTEST)
 
 generate: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -Icore --python_out=core --pyi_out=core --grpc_python_out=core \

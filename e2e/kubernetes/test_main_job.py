@@ -4,7 +4,7 @@ from commands import FIXTURES, ROOT
 from refusals import BAD_SPECS
 from stack import SHORT
 
-ESSAY = "Write a detailed essay of 600 words on the history of lighthouses."
+ESSAY = "Write a detailed essay of 900 words on the history of lighthouses."
 
 
 def test_install_apply_call_scale_and_delete(cluster):
@@ -13,7 +13,7 @@ def test_install_apply_call_scale_and_delete(cluster):
     assert "short=1/1 medium=1/1 long=1/1" in cluster.kubectl("get", "tcsvc")
     assert cluster.get("tcsvc", "sim")["status"]["observedGeneration"] == 1
     short, long = cluster.call("sim", SHORT), cluster.call("sim", ESSAY)
-    assert (short["pool"], long["pool"], long["tokens"]) == ("short", "long", 800)
+    assert (short["pool"], long["pool"], long["tokens"]) == ("short", "long", 1200)
 
     with cluster.calling("sim", ESSAY, streams=40) as burst:
         until(lambda: "long=3/3" in cluster.kubectl("get", "tcsvc"))

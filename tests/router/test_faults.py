@@ -22,7 +22,13 @@ async def two(stack, first, second, **spec):
 
 
 @pytest.mark.parametrize(
-    "failure", [streams(then_die=True), answers({"error": "boom"}, 500), answers({"error": "leaving"}, 503)]
+    "failure",
+    [
+        streams(then_die=True),
+        answers({"error": "boom"}, 500),
+        answers({"error": "leaving"}, 503),
+        streams(DONE),
+    ],
 )
 async def test_a_failure_before_the_first_token_is_retried_elsewhere(stack, failure):
     router, first, second = await two(stack, failure, WHOLE)
@@ -206,3 +212,29 @@ async def test_a_client_that_stops_reading_loses_its_slot(stack, api):
             lambda: router.service.endings["short", "client_stalled"] and router.idle and not worker.open
         )
     assert sent < 50e6
+
+
+async def test_a_refused_continuation_ends_with_an_error_that_clients_raise_on(stack):
+    router, *_ = await two(stack, HALF, answers({"object": "error", "message": "no such field"}, 400))
+    _, body = await router.post(chat(SHORT, stream=True))
+    assert chunks_of(body)[-1]["error"]["message"] == "no such field"
+
+
+async def test_one_lost_stream_on_a_live_worker_is_continued(stack):
+    async def falls_silent(request):
+        await streams(event("one", tokens=1))(request)
+        await asyncio.Future()
+
+    router, first, _ = await two(
+        stack, falls_silent, streams(event(" two", "stop", 1), DONE), router={"stallTimeout": "0.3s"}
+    )
+    assert text_of(chunks_of((await router.post(chat(SHORT, stream=True)))[1])) == "one two"
+    assert first.warm_ups > 1
+
+
+async def test_busy_workers_are_not_ejected_and_odd_usage_is_only_unknown(stack):
+    router, first, _ = await two(
+        stack, answers({"error": "busy"}, 429), answers({"usage": {"completion_tokens": -1}})
+    )
+    assert {(await router.post(chat(SHORT)))[0].status for _ in range(8)} == {200}
+    assert len(first.bodies) == 8

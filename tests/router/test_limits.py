@@ -18,7 +18,7 @@ from tailcut.core.http.listener import Server
 from tailcut.router.admit import admit
 from tailcut.router.predict.features import extract
 from tailcut.router.relay import Relay
-from tailcut.router.routes import ROUTES
+from tailcut.router.routes import COMPLETIONS, MESSAGES, ROUTES
 from tailcut.router.transcript import Transcript
 
 NAMES = """messages prompt input system instructions role content text type tools function name tool_calls n
@@ -45,10 +45,11 @@ def nested(depth):
         (nested(200), "limit of 128"),
         (nested(100_000), "limit of 128"),
         ({"messages": [{"role": "user", "content": ""}] * 20_001}, "limit of 20000"),
+        ({"messages": [{"role": "user", "content": [{"content": [{}] * 3000}]}] * 2}, "limit of 4096"),
         (chat(SHORT, max_tokens=1 << 30), "to 16777216"),
         (b'{"messages":[{"role":"user","content":"\xff"}]}', "not valid JSON"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_a_body_past_a_limit_is_refused_by_name(stack, body, named):
     reply, said = await (await stack.three_pools()).post(body)
@@ -144,3 +145,29 @@ def test_requests_split_anywhere_get_the_same_answers(cuts):
 def test_damaged_http_gets_an_answer_below_500_or_none(request_bytes, at, dropped, junk):
     answer = asyncio.run(fed([request_bytes[:at], junk, request_bytes[at + dropped :]]))
     assert answer[:10] in (b"", b"HTTP/1.1 2", b"HTTP/1.1 4")
+
+
+async def test_a_client_that_sends_requests_and_reads_nothing_gets_no_more_answers():
+    owner, sent = Server(mock.AsyncMock()), []
+    connection = server.Connection(owner)
+    connection.connection_made(
+        mock.Mock(write=sent.append, is_closing=lambda: False, get_extra_info=lambda _: None)
+    )
+    connection.pause_writing()
+    connection.data_received(POST * 3)
+    await asyncio.sleep(0)
+    assert owner.handler.await_count == 0
+    connection.resume_writing()
+    await connection.task
+    assert owner.handler.await_count == 3
+
+
+def test_a_tools_result_counts_as_its_text_and_only_chat_obeys_max_completion_tokens():
+    asked = chat(
+        [{"type": "tool_result", "content": "word " * 8000}],
+        prompt="Hi",
+        max_tokens=99,
+        max_completion_tokens=5,
+    )
+    prompts = [admit(json.dumps(asked).encode(), route)[0].prompt for route in (MESSAGES, COMPLETIONS)]
+    assert (prompts[0].tokens > 9000, [prompt.max_tokens for prompt in prompts]) == (True, [99, 99])

@@ -96,3 +96,11 @@ def test_eval_shows_the_baselines_and_plots(tmp_path):
     rows = corpus.write(tmp_path / "rows.jsonl", corpus.rows(50))
     assert "prompt length" in tailcut("predictor", "eval", rows, "--plot", tmp_path / "p.png").stdout
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_demanded_length_is_a_floor_and_a_mere_limit_is_not():
+    texts = ["Describe Paris in 500 words.", "Name a city, in under 500 words."]
+    demanded, limited = (
+        Predictor.load().predict(read_prompt(chat(text), chat=True)).tokens for text in texts
+    )
+    assert demanded > 400 > limited

@@ -101,3 +101,14 @@ async def test_while_the_smaller_model_has_no_replica_the_service_s_own_answers(
     router = await stack.router({"long": await stack.sim()}, pools=POOLS)
     assert json.loads((await router.post(chat(SHORT)))[1])["model"] == "m"
     assert router.service.stats().pools["short"].slot_seconds > 0
+
+
+async def test_only_an_events_own_type_ends_or_fails_a_stream(stack):
+    echo = {"metadata": {"type": "response.completed", "finish_reason": "error"}}
+    failing = await stack.scripted(streams(named("error", error={"message": "boom"})))
+    cut = await stack.scripted(streams(named("response.created", response=echo)))
+    router = await stack.router({"short": failing, "long": cut})
+    reply, body = await router.post(ASKED | {"stream": True}, "/v1/responses")
+    assert (reply.headers["x-tailcut-pool"], b"ended before" in body) == ("long", True)
+    failing.script = answers(echo)
+    assert (await router.post(ASKED, "/v1/responses"))[0].status == 200

@@ -32,7 +32,7 @@ def test_usual_spellings_give_the_same_trace(tmp_path, text):
 def test_a_version_1_request_log_is_a_trace_with_its_own_predictions():
     entries, bad = read_trace(FIXTURES / "request-log-v1.jsonl")
     assert ([(e.output_tokens, e.prediction) for e in entries], bool(bad)) == (
-        [(4, (6, 19)), (3, (103, 627))],
+        [(5, (74, 746)), (3, (3, 3))],
         False,
     )
 

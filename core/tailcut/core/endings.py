@@ -45,7 +45,11 @@ class RequestError(Exception):
 
     @property
     def body(self) -> bytes:
-        """The error in OpenAI's shape."""
+        return self._body or self.own_body
+
+    @property
+    def own_body(self) -> bytes:
+        """In OpenAI's shape and on one line, which a worker's may not be."""
         kind = "invalid_request_error" if self.status < 429 else "server_error"
         error = {"message": str(self), "type": kind, "param": None, "code": self.ending.label}
-        return self._body or msgspec.json.encode({"error": error})
+        return msgspec.json.encode({"error": error})

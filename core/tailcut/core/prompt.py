@@ -14,6 +14,7 @@ EDGE_CHARS = 256
 MAX_MESSAGES = 20_000
 MAX_OUTPUT_TOKENS = 1 << 24
 MAX_CHOICES = 1024
+MAX_MEDIA = 4096
 _MEDIA_TOKENS = 768
 _SIGNALS = (
     "response_format",
@@ -92,11 +93,29 @@ def text_of(content: Any) -> str:
     return "\n".join(map(_part_text, content))
 
 
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and not isinstance(part.get("text"), str) and "content" not in part
+
+
+def _check_media(content: list[Any]) -> None:
+    """Each stands as filler, so a small body could otherwise grow without bound."""
+    media, level = 0, content
+    while level:
+        media += sum(map(_is_media, level))
+        inner = (part.get("content") if isinstance(part, dict) else part for part in level)
+        level = [part for parts in inner if isinstance(parts, list) for part in parts]
+    if media > MAX_MEDIA:
+        raise _invalid(f"{media} images and other parts without text are over the limit of {MAX_MEDIA}")
+
+
 def _part_text(part: Any) -> str:
     if not isinstance(part, dict):
         return text_of(part)
     if isinstance(text := part.get("text"), str):
         return text
+    if "content" in part:  # the result of a tool, on /v1/messages
+        inner = part["content"]
+        return text_of(inner) if isinstance(inner, str | list) else ""
     return f"{zlib.crc32(msgspec.json.encode(part)):08x}".ljust(_MEDIA_TOKENS * BYTES_PER_TOKEN)
 
 
@@ -121,6 +140,7 @@ def turns_of(request: dict[str, Any], chat: bool) -> list[tuple[str, str]]:
     if not chat:
         if request.get("prompt") in (None, []):
             raise _invalid("prompt is required")
+        _check_media([request["prompt"]])
         return [("user", text_of(request["prompt"]))]
     messages = request.get("messages")
     if not isinstance(messages, list) or not messages:
@@ -129,6 +149,7 @@ def turns_of(request: dict[str, Any], chat: bool) -> list[tuple[str, str]]:
         raise _invalid(f"{len(messages)} messages are over the limit of {MAX_MESSAGES}")
     if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages):
         raise _invalid("each message must be an object with a role")
+    _check_media([parts for message in messages if isinstance(parts := message.get("content"), list)])
     return [(message["role"], _message_text(message)) for message in messages]
 
 
@@ -178,9 +199,9 @@ def summarise(request: dict[str, Any], turns: list[tuple[str, str]], *, chat: bo
         system_chars=len(system),
         answer_chars=answers[-16:],
         previous_chars=next((len(text) for role, text in reversed(turns[:-1]) if role == "user"), 0),
-        max_tokens=caps[1] if caps[0] is None else caps[0],
+        max_tokens=caps[1] if caps[0] is None or not chat else caps[0],
         choices=choices,
-        media=sum(isinstance(p, dict) and "text" not in p for p in parts) if isinstance(parts, list) else 0,
+        media=sum(map(_is_media, parts)) if isinstance(parts, list) else 0,
         tools=len(tools) if isinstance(tools, list) else 0,
         tags=_tags(request, system, turns[-1][0]),
     )

@@ -141,7 +141,8 @@ class Exchange:
         else:
             final = RequestError(Ending.WORKER_FAILED, f"a worker in pool {record.pool} failed: {error}")
             declined, budget, elsewhere = unsent, service.crash_budget, True
-        if unsent or service.workers.keeps_failing(record.worker, failed=True):
+        is_busy = final.ending is Ending.QUEUE_FULL
+        if unsent or (not is_busy and service.workers.keeps_failing(record.worker, failed=True)):
             service.eject(record.worker, str(error) if unsent else "it fails one request after another")
         if record.first_token_at and not (self._transcript and self._transcript.can_continue()):
             raise RequestError(final.ending, f"{final}; an answer of this kind cannot be continued elsewhere")

@@ -19,10 +19,24 @@ MAX_WHOLE_BYTES = 256 << 20
 _GOES_ON = b'"finish_reason":null'
 _has_choice = re.compile(rb'"choices"\s*:\s*\[\s*\{').search
 _finish_reasons = re.compile(rb'"finish_reason"\s*:\s*"(\w*)').findall
-_closes_events = re.compile(
-    rb'"type"\s*:\s*"(response\.(completed|incomplete|failed)|message_stop|error)"'
-).search
+_CLOSING = ("response.completed", "response.incomplete", "message_stop")
+_FAILING = ("response.failed", "error")
 _CUT_SHORT = {b"abort", b"error"}
+
+
+class _Head(msgspec.Struct):
+    type: Any = None
+    error: Any = None
+
+
+def _head_of(data: bytes) -> _Head:
+    """Only the top level: deeper down, a reply may echo whatever a client sent."""
+    try:
+        return msgspec.json.decode(data, type=_Head)
+    except (ValueError, RecursionError):
+        if data == DONE:
+            return _Head()
+        raise TransportError("the reply is not a JSON object") from None
 
 
 class Relay:
@@ -112,11 +126,15 @@ class Relay:
         if not data:
             return b"" if first else event
         if not self._choices:
-            self.done = self.done or bool(_closes_events(data))
+            if (kind := _head_of(data).type) in _FAILING:
+                raise worker_error(502, data)
+            self.done = self.done or kind in _CLOSING
             if b'"usage"' in data:
                 self._last, self._usage_event = self._usage_event, event
             return event
         if data == DONE:
+            if self._unfinished > 0:
+                raise TransportError("the stream ended before the answer did")
             self.done = True
             return event
         ordinary = _has_choice(data)
@@ -157,7 +175,11 @@ class Relay:
         if self._status != 200:
             raise worker_error(self._status, bytes(self._whole))
         if not self.stream:
-            self._note_finish(whole := bytes(self._whole))
+            whole = bytes(self._whole)
+            if self._choices and _head_of(whole).error:
+                raise worker_error(502, whole)
+            if self._choices:
+                self._note_finish(whole)
             self.done = True
             return whole
         self._sift(b"\n\n" if self._framer.partial.rstrip().endswith((b"}", DONE)) else b"")

@@ -45,6 +45,7 @@ def as_openai(route: Route, request: dict[str, Any]) -> tuple[dict[str, Any], bo
     """The request in the words of chat or completions, for reading only, and whether it is a chat."""
     if route.has_choices:
         return request, route is CHAT
+    request = request | {"max_completion_tokens": None}  # only chat obeys it
     if route is MESSAGES:
         messages = _led_by(request.get("system"), request.get("messages"))
         return request | {"messages": messages, "stop": request.get("stop_sequences")}, True

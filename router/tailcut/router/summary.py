@@ -1,6 +1,7 @@
 """What is read from the end of an answer, or from a worker's error."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 
@@ -20,11 +21,14 @@ class Summary(msgspec.Struct):
     engine: EngineTimes | None = None
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
+
+
 class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    input_tokens: _Count | None = None
+    output_tokens: _Count | None = None
 
 
 class _Stop(msgspec.Struct):

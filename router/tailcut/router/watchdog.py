@@ -15,6 +15,9 @@ from tailcut.router.workers import Workers
 
 _SLOWEST_PREFILL_S = 0.002
 _SLOWEST_TOKEN_S = 0.25
+_LOST_AFTER_STALLS = 6
+"""Generous: an engine may set a request aside for lack of KV, or gather a whole tool call before it
+speaks."""
 
 
 @dataclass(slots=True, eq=False)
@@ -81,7 +84,11 @@ class Watchdog:
                 watched.progress_at = now
                 for call in calls:
                     call.give_up()
-            elif silent_s > self._stall_s / 2 and not watched.canary:
+                continue
+            for call in calls:  # one lost stream, on a worker that is otherwise alive
+                if call.relay.reads and now - call.relay.reads[-1] > _LOST_AFTER_STALLS * self._stall_s:
+                    call.give_up()
+            if silent_s > self._stall_s / 2 and not watched.canary:
                 watched.canary = asyncio.create_task(self._workers.generates(url, self._stall_s))
 
     def close(self) -> None:

@@ -23,6 +23,8 @@ def configure(
     workers: Sequence[str], up_to: Sequence[str], slots: int, routing: dict[str, object]
 ) -> tuple[RouterConfig, list[Address]]:
     pairs = [_pair("--worker", text, "POOL=URL") for text in workers]
+    if any("@" in url for _, url in pairs):
+        raise InputError("--worker takes no credentials: put the workers' key in TAILCUT_WORKER_KEY")
     addresses = [Address(Origin(url).url, pool) for pool, url in pairs]
     if len({address.url for address in addresses}) < len(addresses):
         raise InputError("the same URL is given to --worker twice")

@@ -21,6 +21,7 @@ MAX_BODIES_BYTES = 1 << 30
 """Of all requests in progress together."""
 MAX_CONNECTIONS = 20_000
 MAX_HEAD_BYTES = 64 << 10
+_UNREAD_FOR_S = 60
 JSON = b"content-type: application/json\r\n"
 EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
 TEXT = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -68,6 +69,7 @@ class Connection(asyncio.Protocol):
         self._pending: deque[Request] = deque()
         self._current = Request()
         self._refused = False
+        self._drained: asyncio.Event | None = None
         self._streaming = False
         self._chunked = True
         self.opened_at = self.active_at = time.monotonic()
@@ -96,10 +98,14 @@ class Connection(asyncio.Protocol):
             self.task.cancel()
 
     def pause_writing(self) -> None:
+        self._drained = asyncio.Event()
         if self.on_backpressure:
             self.on_backpressure(True)
 
     def resume_writing(self) -> None:
+        if self._drained:
+            self._drained.set()
+        self._drained = None
         if self.on_backpressure:
             self.on_backpressure(False)
 
@@ -176,8 +182,7 @@ class Connection(asyncio.Protocol):
         request.keep_alive = request.chunked_reply and self._parser.should_keep_alive()
         self._check_size(int(request.headers.get(b"content-length", 0)))
         self.active_at = request.started_at
-        if not self.task:
-            self._server.vet(request)
+        self._server.vet(request)
         if request.headers.get(b"expect", b"").lower() == b"100-continue" and not self.task:
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -204,6 +209,9 @@ class Connection(asyncio.Protocol):
     async def _serve(self) -> None:
         try:
             while self._pending:
+                if self._drained:  # a client that does not read its answers gets no more of them
+                    async with asyncio.timeout(_UNREAD_FOR_S):
+                        await self._drained.wait()
                 self._current = self._pending.popleft()
                 self._streaming = False
                 try:
@@ -219,6 +227,8 @@ class Connection(asyncio.Protocol):
                     self.transport.close()
                     return
             self.transport.resume_reading()
+        except TimeoutError:
+            self.transport.abort()
         finally:
             self.task, self._current, self.active_at = None, Request(), time.monotonic()
 
@@ -253,7 +263,7 @@ class Connection(asyncio.Protocol):
     def fail(self, error: RequestError, headers: bytes = b"", event: bytes = b"") -> None:
         """Ends the reply with `error`: as the status if none has been sent, otherwise as a last event."""
         if self._streaming:
-            self.write(event or b"data: %b\n\n" % error.body)
+            self.write(event or b"data: %b\n\n" % error.own_body)
             self.end()
             return
         if error.retry_after_s:

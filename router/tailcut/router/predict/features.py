@@ -67,6 +67,11 @@ _NUMBER_WORDS = {
     for number, word in enumerate(b"single one two three four five six seven eight nine ten".split())
 } | {b"single": 1, b"few": 3}
 _IN_IDEOGRAPHS = re.compile(r"(\d{1,6}) ?[个個]?(?:字|文字|자)")
+_DEMANDS = re.compile(
+    rb"\b(in|(?<!maximum )(?<!limit )of|about|around|approximately|roughly|exactly|least|an?|write) \Z"
+)
+_MOST_OBEYED = 1500
+"""Tokens. Asked for more, models stop short."""
 _AMOUNT = re.compile(rb"(\d[\d,]{0,6}|[a-z]+)[ +-]{1,2}\Z")
 
 MEASURES = (
@@ -86,6 +91,7 @@ MEASURES = (
     "tools",
     "variety",
     "asked_tokens",
+    "demanded_tokens",
     "words",
     "first_line_chars",
     "last_line_chars",
@@ -95,22 +101,28 @@ MEASURES = (
 )
 
 
+DEMANDED = MEASURES.index("demanded_tokens")
+
+
 class Extracted(NamedTuple):
     terms: NDArray[np.uint32]
     """Sorted, each once, so that the order of words is lost."""
     measures: NDArray[np.float32]
 
 
-def _asked_tokens(text: bytes, words: list[bytes]) -> float:
-    """A length that the prompt asks for, as in "500 words" or "one sentence"."""
-    asked = 0.0
+def _asked_tokens(text: bytes, words: list[bytes]) -> tuple[float, float]:
+    """A length that the prompt names, as in "500 words"; and one that it demands, unlike "under 500
+    words"."""
+    asked = demanded = 0.0
     for unit in _UNITS.intersection(words):
         at = text.rfind(unit)
         if match := _AMOUNT.search(text, max(0, at - 12), at):
             digits = match[1].replace(b",", b"")
-            number = int(digits) if digits.isdigit() else _NUMBER_WORDS.get(digits, 0)
-            asked = max(asked, number * _UNIT_TOKENS[unit])
-    return asked or math.nan
+            tokens = (int(digits) if digits.isdigit() else _NUMBER_WORDS.get(digits, 0)) * _UNIT_TOKENS[unit]
+            asked = max(asked, tokens)
+            if tokens >= 50 and _DEMANDS.search(text, max(0, match.start() - 16), match.start()):
+                demanded = max(demanded, min(tokens, _MOST_OBEYED))
+    return asked or math.nan, demanded or math.nan
 
 
 def _pairs(raw: str) -> list[bytes]:
@@ -125,7 +137,7 @@ def extract(prompt: Prompt) -> Extracted:
     raw = edges.encode(errors="replace")
     text = raw.lower()
     words = text.translate(_WORDS).split()
-    asked = _asked_tokens(text, words)
+    asked, demanded = _asked_tokens(text, words)
     marked = [b"^" + word for word in words[:6]] + [b"$" + word for word in words[-6:]]
     marked += (b"<" + text[:12], b">" + text[-12:], *(tag.encode(errors="replace") for tag in prompt.tags))
     if not edges.isascii():
@@ -157,6 +169,7 @@ def extract(prompt: Prompt) -> Extracted:
         prompt.tools,
         len(terms) / len(every),
         asked,
+        demanded,
         len(words),
         raw.find(b"\n"),
         len(raw) - raw.rfind(b"\n"),

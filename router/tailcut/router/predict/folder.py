@@ -35,6 +35,8 @@ class Model:
     p90: bytes
     p90_offset: float
     rows: int
+    obedience: float
+    """The share of a demanded length that three answers in four reach. No median is below it."""
 
     def __post_init__(self) -> None:
         if (
@@ -53,6 +55,7 @@ class _Manifest(_Versioned):
     measures: list[str]
     p90_offset: float
     rows: int
+    obedience: float
     sha256: dict[str, str]
 
 
@@ -62,7 +65,7 @@ def files_of(model: Model) -> dict[str, bytes]:
     contents = (terms.getvalue(), gzip.compress(model.median, mtime=0), gzip.compress(model.p90, mtime=0))
     files = dict(zip(_FILES, contents, strict=True))
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    manifest = _Manifest(FORMAT_VERSION, model.measures, model.p90_offset, model.rows, sums)
+    manifest = _Manifest(FORMAT_VERSION, model.measures, model.p90_offset, model.rows, model.obedience, sums)
     files["manifest.json"] = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
     return files
 
@@ -93,7 +96,9 @@ def model_of(files: Mapping[str, bytes]) -> Model:
             )
     weights = np.load(io.BytesIO(files["terms.npz"]), allow_pickle=False)["weights"]
     median, p90 = (gzip.decompress(files[name]) for name in _FILES[1:])
-    return Model(manifest.measures, weights, median, p90, manifest.p90_offset, manifest.rows)
+    return Model(
+        manifest.measures, weights, median, p90, manifest.p90_offset, manifest.rows, manifest.obedience
+    )
 
 
 def load(folder: Path) -> Model:

@@ -10,7 +10,7 @@ from tailcut.core.errors import InputError
 from tailcut.core.prompt import Prompt
 from tailcut.router.predict import folder
 from tailcut.router.predict.booster import Booster
-from tailcut.router.predict.features import MAX_TERMS, MEASURES, Extracted, extract
+from tailcut.router.predict.features import DEMANDED, MAX_TERMS, MEASURES, Extracted, extract
 
 
 class Prediction(NamedTuple):
@@ -48,8 +48,10 @@ class Predictor:
         self._measures[:] = features.measures[self._columns]
         sums = self._ones[: len(terms)].dot(self._weights.take(terms, axis=0, mode="clip"))
         np.multiply(sums, len(terms) ** -0.5, out=self._scores)
-        median = self._median()
-        return median, max(median, self._p90() + self._p90_offset)
+        median, p90 = self._median(), self._p90() + self._p90_offset
+        if (least := float(features.measures[DEMANDED]) * self.model.obedience) > 0:
+            median, p90 = max(median, math.log1p(least)), max(p90, math.log1p(1.4 * least))
+        return median, max(median, p90)
 
     def predict(self, prompt: Prompt) -> Prediction:
         median, p90 = self.score(extract(prompt))

@@ -12,11 +12,12 @@ from scipy.special import erfcx
 
 from tailcut.core.errors import InputError
 from tailcut.router.predict.example import Example
-from tailcut.router.predict.features import MEASURES, TERM_BITS
+from tailcut.router.predict.features import DEMANDED, MEASURES, TERM_BITS
 from tailcut.router.predict.folder import Model
 
 MIN_ROWS = 20
 _FOLDS = 5
+_USUAL_OBEDIENCE = 0.75
 _SPLITS = (0.15, 0.35, 0.55, 0.75, 0.9)
 """Beside the length itself, a score is fitted to whether it is above each of these quantiles."""
 _LARGEST_FAMILY = 40
@@ -150,5 +151,10 @@ def train(examples: Sequence[Example], base: Model | None = None) -> Model:
         features, lengths, trees, objective="huber", alpha=0.5, learning_rate=max(0.07, 16 / trees)
     )
     p90, offset = _upper(features, lengths, folds)
+    # Too few prompts demand a length for trees to learn that it counts, so one figure stands for them all.
+    shares = (np.expm1(lengths) / features[:, DEMANDED])[~np.isnan(features[:, DEMANDED])]
+    obedience = round(float(np.quantile(shares, 0.25)), 3) if len(shares) >= MIN_ROWS else _USUAL_OBEDIENCE
     texts = [booster.model_to_string().encode() for booster in (median, p90)]
-    return Model(list(MEASURES), weights.astype(np.float16), texts[0], texts[1], offset, len(lengths))
+    return Model(
+        list(MEASURES), weights.astype(np.float16), texts[0], texts[1], offset, len(lengths), obedience
+    )
