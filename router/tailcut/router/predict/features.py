@@ -147,7 +147,8 @@ def extract(prompt: Prompt) -> Extracted:
     hashes = np.fromiter(map(zlib.crc32, words + system + marked), np.uint32)
     every = np.concatenate((hashes, hashes[:-1] * _PAIR + hashes[1:])) * _MIX >> _SHIFT
     every.sort()
-    is_new = np.ones(len(every), bool)
+    is_new = np.empty(len(every), bool)
+    is_new[0] = True
     np.not_equal(every[1:], every[:-1], out=is_new[1:])
     terms = every[is_new]
     classes = np.bincount(np.frombuffer(raw.translate(_CLASS_OF), np.uint8), minlength=len(_CLASSES) + 1)

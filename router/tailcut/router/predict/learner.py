@@ -23,7 +23,7 @@ _LONGEST_WAIT = 32_000
 """In answers, between trainings."""
 _GOOD_ENOUGH = 0.1
 """Mean error in log length. Below it, ordering has nothing to gain from training."""
-_TRIAL = {100: 2.0, 200: 1.0, 300: 0.5}
+_TRIAL = {100: 1.5, 200: 0.5, 300: 0.0}
 """After this many answers, the lead in standard errors that wins."""
 _HINT_SPREAD = 0.4
 
@@ -81,7 +81,7 @@ class Learner:
         self.answers = self.replacements = 0
         self._trial: _Trial | None = None
         self._due, self._wait = FIRST_TRAINING, FIRST_TRAINING
-        self._error = 1.0
+        self._error, self._trained_at = 1.0, 0
 
     def predict(self, prompt: Prompt, caller: str = "", hint: int | None = None) -> Guess:
         features, group = (
@@ -130,7 +130,8 @@ class Learner:
         if statistics.fmean(trial.leads) > needed * statistics.pstdev(trial.leads) / math.sqrt(count):
             self.predictor, self.calibration, self._trial = trial.predictor, trial.calibration, None
             self.replacements += 1
-            self._wait = min(self._wait, SAMPLE_SIZE // 2)
+            self._due = min(self._due, self._trained_at + (wait := min(SAMPLE_SIZE, self._trained_at // 2)))
+            self._wait = max(wait, FIRST_TRAINING)
         elif count == max(_TRIAL):
             self._trial = None
 
@@ -138,6 +139,7 @@ class Learner:
         """The sample, when a training is due. The wait doubles each time, until a new model wins."""
         if self.answers < self._due or self._trial or self._error < _GOOD_ENOUGH:
             return None
+        self._trained_at = self.answers
         self._due, self._wait = self.answers + self._wait, min(2 * self._wait, _LONGEST_WAIT)
         return self.sample.examples()
 

@@ -105,6 +105,7 @@ def _boost(features: Floats, lengths: Floats, trees: int, **objective: object) -
     settings = {
         "num_leaves": int(np.clip(len(lengths) // 200, 4, 63)),
         "min_data_in_leaf": int(np.clip(len(lengths) // 20, 3, 20)),
+        "max_depth": 6,  # deeper trees cost half as much again to walk, and rank no better
         "feature_fraction": 0.4,
         "verbosity": -1,
         "deterministic": True,
@@ -146,9 +147,9 @@ def train(examples: Sequence[Example], base: Model | None = None) -> Model:
         known = base.weights.astype(np.float32)
         weights, scores = np.column_stack([weights, known]), np.column_stack([scores, matrix @ known])
     features = np.column_stack([np.array([example.features.measures for example in examples]), scores])
-    trees = int(np.clip(len(lengths) // 30, 100, 500))
+    trees = int(np.clip(len(lengths) // 30, 100, 400))
     median = _boost(
-        features, lengths, trees, objective="huber", alpha=0.5, learning_rate=max(0.07, 16 / trees)
+        features, lengths, trees, objective="huber", alpha=0.5, learning_rate=max(0.1, 16 / trees)
     )
     p90, offset = _upper(features, lengths, folds)
     # Too few prompts demand a length for trees to learn that it counts, so one figure stands for them all.
