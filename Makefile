@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= ../shared/data
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c constraints.txt
+# Runs a command where it can reach nothing but itself, and leaves no process behind.
+ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' sh
 
-.PHONY: demo test lint bench chaos e2e generate predictor install
+.PHONY: demo test lint bench bench-ray chaos e2e generate predictor install
 
 demo: .venv/.torch
 	$(BIN)/tailcut demo
@@ -21,6 +23,9 @@ lint: .venv/.dev .venv/.torch
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(PROMPTS),--prompts "$(PROMPTS)") $(if $(TRACES),--traces "$(TRACES)")
 
+bench-ray: .venv/.bench .venv/.ray
+	$(ISOLATED) $(BIN)/python -m benchmarks.onray
+
 chaos: .venv/.dev
 	$(BIN)/python -m benchmarks.chaos $(if $(REQUESTS),--requests $(REQUESTS))
 
@@ -28,11 +33,10 @@ chaos: .venv/.dev
 e2e: .venv/.dev
 	$(BIN)/pytest e2e/kubernetes --kubeconfig "$(E2E_KUBECONFIG)" --image "$(E2E_IMAGE)"
 
-# e2e-monitoring, e2e-ray and e2e-vllm. Each runs where it can reach nothing but itself.
+# e2e-monitoring, e2e-ray and e2e-vllm.
 e2e-%: .venv/.dev .venv/.torch .venv/.ray
 	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
-	HF_HUB_OFFLINE=1 unshare --map-root-user --net --pid --fork --kill-child --mount-proc \
-		sh -c 'ip link set lo up && "$$@"' sh $(BIN)/pytest e2e/test_$*.py $(PYTEST)
+	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/pytest e2e/test_$*.py $(PYTEST)
 
 generate: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -Icore --python_out=core --pyi_out=core --grpc_python_out=core \

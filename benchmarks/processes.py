@@ -35,9 +35,10 @@ class Server:
     url: str
     grpc: str = ""
     admin: str = ""
+    with_children: bool = True
 
     def _family(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
+        return [self.process, *(self.process.children(recursive=True) if self.with_children else ())]
 
     def cpu_s(self) -> float:
         """With helper processes, running or ended."""

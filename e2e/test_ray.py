@@ -177,3 +177,28 @@ def test_ray_local_starts_a_cluster_and_stops_it(tmp_path):
         family = psutil.Process(up.pid).children(recursive=True)
         assert "[simulated]" in tailcut("ask", SHORT, "--address", f"127.0.0.1:{up.ports[1]}").stdout
     assert psutil.wait_procs(family, 30)[1] == []
+
+
+STAND_IN = """#!/bin/sh
+echo "$@" >> {calls}
+case "$*" in *--headless*) exec sleep infinity;; esac
+exec {python} -m tailcut.cli worker sim simulated $(echo "$*" | grep -o -- '--port [0-9]*')
+"""
+
+
+def test_pipeline_stages_are_started_in_a_placement_group(tmp_path):
+    """With a stand-in for vLLM, whose CPU build cannot generate across stages."""
+    (tmp_path / "vllm").write_text(STAND_IN.format(calls=tmp_path / "calls", python=sys.executable))
+    (tmp_path / "vllm").chmod(0o755)
+    path = service_file(tmp_path, {"type": "vllm", "pipelineParallel": 2, "gpus": 0})
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with serving("up", "-f", path, "--ray", "local", *ANY_PORTS, env=env):
+        [later] = until(
+            lambda: [
+                c for c in (tmp_path / "calls").read_text().splitlines() if "rank=1" in c and "-seqs 128" in c
+            ]
+        )
+    master = next(word for word in later.split() if word.startswith("--master-port"))
+    assert [
+        call.count("--nnodes=2") for call in (tmp_path / "calls").read_text().splitlines() if master in call
+    ] == [1, 1]

@@ -152,7 +152,9 @@ def test_an_over_long_prompt_is_the_clients_error(api, rpc):
 
 
 def test_tool_calls_structured_output_logprobs_and_choices_work_on_both_apis(api, rpc):
-    tool = {"tools": [{"type": "function", "function": {"name": "paint", "strict": True, "parameters": COLOUR}}]}
+    tool = {
+        "tools": [{"type": "function", "function": {"name": "paint", "strict": True, "parameters": COLOUR}}]
+    }
     tool["tool_choice"] = {"type": "function", "function": {"name": "paint"}}
     schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": COLOUR}}}
     asked = {"max_tokens": 60, "temperature": 0}
@@ -221,16 +223,16 @@ def started(tmp_path, *flags, **engine):
 
 
 def test_a_custom_command_serves_embeddings(tmp_path):
-    command = "vllm serve {model} --served-model-name {model} --host {host} --port {port} --runner pooling --convert embed"
+    command = (
+        "vllm serve {model} --served-model-name {model} --host {host} --port "
+        "{port} --runner pooling --convert embed"
+    )
     with started(tmp_path, type="custom", command=f"{command} --max-model-len 512 {ON_A_CPU}".split()) as up:
         api = openai.OpenAI(base_url=f"http://127.0.0.1:{up.ports[0]}/v1", api_key="none")
-        assert [len(row.embedding) for row in api.embeddings.create(model=MODEL, input=["a", "b"]).data] == [576, 576]
-
-
-def test_two_pipeline_stages_run_in_a_ray_placement_group(tmp_path):
-    engine = {"type": "vllm", "pipelineParallel": 2, "gpus": 0, "contextLength": 512, "args": ON_A_CPU.split()}
-    with started(tmp_path, "--ray", "local", **engine) as up, Client(f"127.0.0.1:{up.ports[1]}") as client:
-        assert client.complete(STORY, max_tokens=4).completion_tokens == 4
+        assert [len(row.embedding) for row in api.embeddings.create(model=MODEL, input=["a", "b"]).data] == [
+            576,
+            576,
+        ]
 
 
 @pytest.mark.skipif("GUIDELLM" not in os.environ, reason="set GUIDELLM to its command")

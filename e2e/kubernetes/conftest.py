@@ -8,10 +8,12 @@ def installed(request):
     if not (kubeconfig and image):
         pytest.exit("name a disposable cluster and an image: make e2e E2E_KUBECONFIG=... E2E_IMAGE=...", 2)
     cluster = Cluster(kubeconfig, image)
-    cluster.install()
-    yield cluster
-    cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
-    cluster.helm("uninstall", "tailcut")
+    try:
+        cluster.install()
+        yield cluster
+    finally:
+        cluster.helm("uninstall", "tailcut", check=False)
+        cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
 
 
 @pytest.fixture

@@ -153,18 +153,21 @@ class Workers:
         self._scheduler.remove_replica(url)
 
     async def _follow(self, address: Address, worker: Worker, cold: bool) -> None:
-        url, failures = address.url, _FAILED_PROBES * address.may_be_loading
+        url, failures, told = address.url, _FAILED_PROBES * address.may_be_loading, ""
         while True:
+            is_up = False
             try:
                 if (status := (await worker.origin.fetch(b"/health")).status) != 200:
                     raise TransportError(f"/health answered {status}")
+                is_up = True
                 if url not in self._scheduler.replicas:
                     await self._bring_in(url, worker, cold)
                 await self._read_metrics(url, worker)
                 failures = 0
             except (TransportError, ValueError) as error:
                 failures += 1
-                if failures == _FAILED_PROBES:
+                if failures == _FAILED_PROBES or (is_up and str(error) != told):
+                    told = str(error)
                     log.warning("worker %s gets no requests: %s", url, error)
                     self._scheduler.remove_replica(url)
             cold = True

@@ -37,8 +37,8 @@ def _verdict(shared: "Fleet", ours: "Fleet", helps: bool) -> str:
             "Tailcut's ordered queue still does." if helps else "Any load balancer would do about as well."
         )
         return f"{missed}Pools will not help this traffic, so this has one. {queue}"
-    if not helps:
-        return f"{missed}Pools will not help this traffic: one shared pool does about as well."
+    if not helps:  # they did at the peak, but not over all of the traffic
+        return f"{missed}Pools will not help this traffic much: one shared pool does about as well."
     return (
         f"{missed}Pools help: {sum(ours.counts)} replicas against "
         f"{sum(shared.counts)}, and the latencies above."

@@ -185,7 +185,11 @@ class Planner:
         )
         # Pools must earn their place: on one replica there is nothing to split.
         best = min(
-            (fleet for fleet in pooled if sum(fleet.counts) > 1 and helps(fleet, single)),
+            (
+                fleet
+                for fleet in pooled
+                if sum(fleet.counts) > 1 and helps(fleet, single) and helps(fleet, shared)
+            ),
             key=_rank,
             default=single,
         )
