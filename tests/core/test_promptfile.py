@@ -58,3 +58,16 @@ def test_a_small_archive_of_too_much_text_is_refused(tmp_path):
     (tmp_path / "f").write_bytes(gzip.compress(b" " * (3 << 20)))
     with pytest.raises(InputError, match="over the limit of 1 MiB"):
         read_text(tmp_path / "f", max_bytes=1 << 20)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt,output_tokens\nHi,1.2E+03\n",
+        '```json\n// mine\n{"prompt": "Hi", "output_tokens": 1200},\n```\n',
+    ],
+)
+def test_exponents_comments_and_fences_read_as_a_clean_file(tmp_path, text):
+    (tmp_path / "rows").write_text(text)
+    rows, bad = read_rows(tmp_path / "rows", labelled=True)
+    assert ([row.output_tokens for row in rows], bool(bad)) == ([1200], False)

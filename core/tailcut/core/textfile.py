@@ -73,7 +73,7 @@ def read_records(path: Path, columns: Collection[str], bad: BadRows) -> Iterator
     A CSV file's header is the first row that has one of `columns`, compared by `plain_name`.
     """
     text = read_text(path)
-    first = re.search(r"^[ \t]*([^\s#])", text, re.MULTILINE)
+    first = re.search(r"^[ \t]*(?!//|```)([^\s#])", text, re.MULTILINE)
     if first is None:
         raise InputError(f"{path} is empty")
     records = _json_records(text, bad) if first[1] in "[{" else _csv_records(text, columns, bad)
@@ -93,8 +93,8 @@ def _json_records(text: str, bad: BadRows) -> Iterator[tuple[int, Any]]:
         yield from enumerate(whole if isinstance(whole, list) else [whole], 1)
         return
     for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip().lstrip("\ufeff")
-        if line and not line.startswith("#"):
+        line = line.strip().lstrip("\ufeff").removesuffix(",")
+        if line and not line.startswith(("#", "//", "```")):
             try:
                 yield number, msgspec.json.decode(line)
             except (msgspec.DecodeError, RecursionError) as error:
@@ -123,10 +123,12 @@ def _csv_records(text: str, columns: Collection[str], bad: BadRows) -> Iterator[
 
 
 def count(value: Any, name: str) -> int:
-    """A whole number from JSON or a spreadsheet, where `1,234`, `1 234` and `12.0` are all one."""
+    """A whole number from JSON or a spreadsheet, where `1,234`, `1 234`, `12.0` and `1E+3` are all one."""
     text = str(value).strip()
     if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+", text):
         text = re.sub(r"\D", "", text)
+    elif re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):
+        text = f"{float(text):.2f}"
     if isinstance(value, bool) or not re.fullmatch(r"\+?\d{1,12}([.,]00?)?", text):
         raise ValueError(f"{name} must be a whole number, not {text[:40]!r}")
     return int(re.split(r"[.,]", text)[0])

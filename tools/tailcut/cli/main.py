@@ -1,6 +1,7 @@
 """The `tailcut` command."""
 
 import asyncio
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -39,6 +40,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Our children exec at once, and gRPC's fork handlers would only log that they skip.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character of an answer
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="tailcut")
     except InputError as error:
