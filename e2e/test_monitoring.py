@@ -21,8 +21,10 @@ isolated.require()
 @pytest.fixture
 async def loaded(stack):
     """A router that is kept overloaded."""
-    config = config_of().model_copy(update={"model": HOSTILE})
-    router = await stack.router({pool: await stack.sim() for pool in ("short", "medium", "long")}, config)
+    config = config_of().model_copy(update={"model": None})
+    router = await stack.router(
+        {pool: await stack.sim(model=HOSTILE) for pool in ("short", "medium", "long")}, config
+    )
 
     async def client(number):
         for turn in range(1 << 30):

@@ -7,6 +7,7 @@ import subprocess
 import aiohttp
 import grpc
 import pytest
+from commands import tailcut
 from stack import CHAT, SHORT, chat, message, until
 
 from tailcut.core.errors import InputError
@@ -145,6 +146,8 @@ async def test_both_ports_take_only_tls_and_follow_the_certificate(stack, tmp_pa
         f"127.0.0.1:{router.ports.grpc}", trusting, [("grpc.enable_http_proxy", 0)]
     ) as channel:
         assert (await InferenceStub(channel).Complete(message(SHORT))).text
+    flags = "--address", f"127.0.0.1:{router.ports.grpc}", "--ca", tmp_path / "tls.crt"
+    assert "[simulated]" in (await asyncio.to_thread(tailcut, "ask", SHORT, *flags)).stdout
     with pytest.raises(aiohttp.ClientError):
         await router.post(chat(SHORT))
     assert await router.grpc.Complete(message(SHORT)).code() == grpc.StatusCode.UNAVAILABLE

@@ -238,3 +238,9 @@ async def test_busy_workers_are_not_ejected_and_odd_usage_is_only_unknown(stack)
     )
     assert {(await router.post(chat(SHORT)))[0].status for _ in range(8)} == {200}
     assert len(first.bodies) == 8
+
+
+async def test_a_worker_with_another_model_is_named_and_left_out(stack, caplog):
+    router = await stack.router({"short": await stack.sim(model="other"), "long": await stack.sim()})
+    assert (await router.post(chat(SHORT, model="m")))[0].headers["x-tailcut-pool"] == "long"
+    assert "serves the model 'other', and this pool needs 'm'" in caplog.text

@@ -30,6 +30,10 @@ HEADROOM_MIN = 0.1
 HEADROOM_MAX = 2.0
 HEADROOM_STEP = 0.04
 HEADROOM_DECAY_PER_START = 0.02
+CHANCE_DEVIATIONS = 2.5
+CHANCE_MAX = 0.4
+PATIENT_S = 5.0
+"""An objective this long outlasts chance."""
 EXTRA_SHARE = 0.12
 """The most that trend and backlog add to demand. More would be bought for minutes and be idle on arrival."""
 LASTING = 1.5
@@ -166,6 +170,7 @@ class Autoscaler:
             pool.short_at = now
         self._steer_headroom(pool, now, span_s, start_s, recent_s)
         self._steer_batch(pool, now, recent_s)
+        pool.headroom = max(pool.headroom, self._least_headroom())
         slots = min(self._slots[spec.name], pool.usable_slots)
         pool.demand = pool.history.replicas(slots, now, level_s) or 0.0
         pool.met_at = min(now, pool.met_at) if pool.miss else now
@@ -179,6 +184,12 @@ class Autoscaler:
             f"maxReplicas {spec.max_replicas}" if need > spec.max_replicas <= pool.wanted else None
         )
         pool.need = min(need, spec.max_replicas)
+
+    def _least_headroom(self) -> float:
+        """Chance alone moves the number of busy slots by its square root. No miss is needed to learn that."""
+        busy = sum((pool.demand or 0) * self._slots[name] for name, pool in self._pools.items())
+        is_tight = target_of(self._spec.objective)[1] < PATIENT_S
+        return min(CHANCE_MAX, CHANCE_DEVIATIONS / math.sqrt(busy)) if is_tight and busy > 1 else 0.0
 
     def _steer_headroom(
         self, pool: _Pool, now: float, span_s: float, start_s: float, recent_s: float

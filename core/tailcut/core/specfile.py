@@ -38,7 +38,7 @@ def parse_spec(data: Any) -> Spec:
             elif error.get("ctx", {}).get("pattern") == DURATION:
                 message = "must be a duration such as 250ms, 30s or 5m"
             problems.append(f"{path}: {message}")
-        raise InputError("; ".join(problems)) from None
+        raise InputError("\n  ".join(problems)) from None
 
 
 def _changed(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -181,7 +181,15 @@ class Workers:
         if not listing.get("data"):
             raise TransportError(f"/v1/models answered {reply.status} and named no model")
         cards = msgspec.convert(listing["data"], list[_Card])
-        worker.model, worker.failed_requests = cards[0].id, 0
+        # Pools lend, so every worker must be able to answer what any is asked.
+        expected = (
+            self._config.pools[worker.pool].model
+            or self._config.model
+            or next(iter(self.models), cards[0].id)
+        )
+        if expected not in {card.id for card in cards}:
+            raise TransportError(f"it serves the model {cards[0].id!r}, and this pool needs {expected!r}")
+        worker.model, worker.failed_requests = expected, 0
         for words in _WARM_UP_WORDS if cold else ():
             # A 4xx is a model with no chat template, which may serve completions.
             if (status := await self._try(worker, words, 4, _WARM_UP_TIMEOUT_S)) >= 500:

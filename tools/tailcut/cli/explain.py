@@ -29,6 +29,11 @@ def _show(diagnosis: "Diagnosis") -> None:
     for stage in diagnosis.stages:
         median, slowest = ("unknown" if s is None else in_words(s) for s in (stage.median_s, stage.slowest_s))
         print(f"{stage.name.replace('_', ' '):14}{median:>10}{slowest:>12}")
+    print(
+        "\nCauses, likeliest first, with what each adds to the requests that it hits hardest:"
+        * bool(diagnosis.causes),
+        end="",
+    )
     for number, cause in enumerate(diagnosis.causes, 1):
         evidence = "".join(filter(str.isprintable, cause.evidence))
         print(f"\n{number}. {cause.id}, {in_words(cause.seconds)}: {evidence}.\n   {cause.change}")

@@ -48,7 +48,10 @@ def evaluate(
     if as_json:
         print(json.dumps({"rows": result.rows, **scores.pop("predictor"), "baselines": scores}))
     else:
-        print(f"{result.rows} rows".ljust(20) + "".join(f"{name.replace('_', ' '):>15}" for name in scores))
+        print(
+            f"{result.rows} whole answers".ljust(20)
+            + "".join(f"{name.replace('_', ' '):>15}" for name in scores)
+        )
         for measure in scores["predictor"]:
             cells = ("-" if each[measure] is None else f"{each[measure]:.3f}" for each in scores.values())
             print(f"{measure.replace('_', ' '):20}" + "".join(f"{cell:>15}" for cell in cells))

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import AsJson, Host, PredictorFolder
+from tailcut.cli.options import ApiKey, AsJson, Host, PredictorFolder
 from tailcut.core import lifetime
 from tailcut.core.ports import GRPC_PORT, HTTP_PORT, url_of
+from tailcut.core.textfile import read_text
 
 if TYPE_CHECKING:
     from tailcut.router.app import Ports
@@ -135,6 +136,8 @@ def ask(
     prompt: Annotated[str, Argument(help="The question, or - to read it from standard input.")],
     address: Annotated[str, Option(help="The router's gRPC address.")] = f"127.0.0.1:{GRPC_PORT}",
     max_tokens: Annotated[int | None, Option(min=1, max=1 << 24, help="Longest answer.")] = None,
+    api_key: ApiKey = None,
+    ca: Annotated[Path | None, Option(metavar="FILE", help="Use TLS, and trust this certificate.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Stream one answer over gRPC, then show its pool, lengths and timings."""
@@ -146,7 +149,10 @@ def ask(
     text = sys.stdin.buffer.read() if prompt == "-" else prompt.encode(errors="surrogateescape")
     message = pb.Message(role="user", content=text.decode("utf-8-sig", errors="replace"))
     request = pb.GenerateRequest(messages=[message], max_tokens=max_tokens)
-    reply = asyncio.run(client.ask(address, request, lambda text: as_json or print(text, end="", flush=True)))
+    roots = read_text(ca).encode() if ca else None
+    reply = asyncio.run(
+        client.ask(address, request, lambda text: as_json or print(text, end="", flush=True), api_key, roots)
+    )
     if as_json:
         print(MessageToJson(reply, preserving_proto_field_name=True))
         return

@@ -15,7 +15,7 @@ app = Typer()
 @app.command()
 def simulate(
     workload: Annotated[
-        Path | None, Argument(help="A prompt file with output_tokens, or a trace. Default: made-up prompts.")
+        Path | None, Argument(help="A prompt file, request log or trace. Default: made-up prompts.")
     ] = None,
     file: Annotated[
         Path | None, Option("--file", "-f", help="An InferenceService, at its minReplicas.")

@@ -9,19 +9,34 @@ from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
 
 
-async def ask(address: str, request: pb.GenerateRequest, show: Callable[[str], object]) -> pb.GenerateReply:
-    """Passes each piece of text to `show`, and returns the last reply with the whole text in it."""
-    pieces, reply = [], pb.GenerateReply()
-    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+async def ask(
+    address: str,
+    request: pb.GenerateRequest,
+    show: Callable[[str], object],
+    key: str | None = None,
+    roots: bytes | None = None,
+) -> pb.GenerateReply:
+    """The last reply, with the whole text. With `roots`, the certificates to trust, it uses TLS."""
+    pieces, reply, options = [], pb.GenerateReply(), [("grpc.enable_http_proxy", 0)]
+    tls = grpc.ssl_channel_credentials(roots) if roots else None
+    metadata = [("authorization", f"Bearer {key.strip()}")] if key else []
+    async with (
+        grpc.aio.secure_channel(address, tls, options)
+        if tls
+        else grpc.aio.insecure_channel(address, options) as channel
+    ):
         try:
-            async for reply in pb_grpc.InferenceStub(channel).Generate(request):  # type: ignore[no-untyped-call]
+            async for reply in pb_grpc.InferenceStub(channel).Generate(request, metadata=metadata):  # type: ignore[no-untyped-call]
                 pieces.append(reply.text)
                 show(reply.text)
         except grpc.aio.AioRpcError as error:
             if "failed to connect" in (error.details() or ""):
-                raise InputError(
-                    f"no gRPC server answers at {address}: start one with `tailcut up`"
-                ) from None
+                advice = (
+                    "does it use TLS, with that certificate?"
+                    if tls
+                    else "start one with `tailcut up`, or give --ca if it uses TLS"
+                )
+                raise InputError(f"no gRPC server answers at {address}: {advice}") from None
             raise InputError(f"{error.code().name}: {error.details()}") from None
     reply.text = "".join(pieces)
     return reply

@@ -30,7 +30,7 @@ def read_timelines(source: str) -> tuple[list[Timeline], BadRows]:
         return asyncio.run(_fetched(source)), bad
     if bad.path.is_file() and not bad.path.stat().st_size:  # the log of a router that has had no request
         return [], bad
-    for line, record in read_records(bad.path, ("timingsms",), bad):
+    for line, record in read_records(bad.path, ("timestamp",), bad):
         try:
             if "logger" not in record:  # a pod's own log lines are in the same stream
                 timelines.append(timeline_of(record))

@@ -48,7 +48,9 @@ class _Routes:
                 text += f"vllm:kv_cache_usage_perc {load.kv_used}\n"
             client.send(200, TEXT, text.encode())
         else:
-            raise request.no_route()
+            raise RequestError(
+                Ending.NOT_FOUND, f"{request.no_route()} in the engine {self._engine.fingerprint}"
+            )
 
 
 @contextlib.asynccontextmanager
