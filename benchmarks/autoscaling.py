@@ -85,12 +85,10 @@ class Day:
 
 
 def _table(day: Day) -> Iterator[tuple[str, float, int, int, int]]:
-    cases: list[tuple[Any, ...]] = [("tailcut",), *(("fixed", n) for n in (17, 18, 19))]
+    cases: list[tuple[Any, ...]] = [("tailcut",), ("running", 5.5, 60, 300)]
     if not day.in_order:
-        cases += itertools.product(["running"], [5.5, 6, 6.5], [15, 60], [300, 600])
-        cases += itertools.product(["waiting"], [0.05, 0.5], [60], [600])
-    else:
-        cases += itertools.product(["running"], [6], [60], [300, 900])
+        cases += [("running", 6, 60, 300), ("running", 5.5, 60, 600), ("waiting", 0.05, 60, 600)]
+        cases += [*itertools.product(["running"], [5.5], [15], [300, 600]), *(("fixed", n) for n in (17, 18, 19))]
     with ProcessPoolExecutor(2) as pool:
         yield from (run.result() for run in [pool.submit(day.run, *case) for case in cases])
 

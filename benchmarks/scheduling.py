@@ -29,7 +29,7 @@ def _capacity(inputs: Inputs) -> Iterator[list[object]]:
         "32 slots": Scenario(inputs.requests),
         "KV of 40,000 tokens": Scenario(inputs.requests, slots=256, sim={"kvTokens": 40_000}),
     }.items():
-        for burst_s in (2, 5, 10):
+        for burst_s in (2, 5):
             bursty = replace(scenario, burst_s=burst_s, count=20_000)
             ours, theirs = (_most_on_time(bursty, policy) for policy in ("tailcut", "least-loaded"))
             yield [name, f"{burst_s} s in {6 * burst_s}", ours, theirs, f"{ours / theirs - 1:+.0%}"]

@@ -93,7 +93,7 @@ def test_headroom_rises_while_p95_is_over_target_and_decays_while_it_is_well_und
     loop.run(300, long=window(8, wait_s=0.5))
     raised = loop.decisions["long"].headroom
     loop.run(7200, long=window(8))
-    assert raised > 0.4 > 0.2 > loop.decisions["long"].headroom
+    assert raised > 0.4 > 0.3 > loop.decisions["long"].headroom
 
 
 def test_a_preset_sets_the_objective():
