@@ -88,7 +88,10 @@ def _table(day: Day) -> Iterator[tuple[str, float, int, int, int]]:
     cases: list[tuple[Any, ...]] = [("tailcut",), ("running", 5.5, 60, 300)]
     if not day.in_order:
         cases += [("running", 6, 60, 300), ("running", 5.5, 60, 600), ("waiting", 0.05, 60, 600)]
-        cases += [*itertools.product(["running"], [5.5], [15], [300, 600]), *(("fixed", n) for n in (17, 18, 19))]
+        cases += [
+            *itertools.product(["running"], [5.5], [15], [300, 600]),
+            *(("fixed", n) for n in (17, 18, 19)),
+        ]
     with ProcessPoolExecutor(2) as pool:
         yield from (run.result() for run in [pool.submit(day.run, *case) for case in cases])
 

@@ -89,7 +89,7 @@ async def test_every_count_is_zero_after_a_thousand_cancels_timeouts_and_errors(
     async def client():
         for _ in range(50):
             with contextlib.suppress(TimeoutError, grpc.aio.AioRpcError, aiohttp.ClientError):
-                async with asyncio.timeout(rng.uniform(0.01, 0.1)):
+                async with asyncio.timeout(2 if rng.random() < 0.1 else rng.uniform(0.01, 0.1)):
                     if rng.random() < 0.5:
                         await router.post(chat(SHORT, stream=rng.random() < 0.7))
                     else:

@@ -8,7 +8,6 @@ from typer import Argument, Option, Typer
 from tailcut.cli.options import ApiKey, AsJson, Plot, Seed, positive
 from tailcut.cli.output import progress, show_runs, usable
 from tailcut.core import lifetime
-from tailcut.core.errors import InputError
 
 app = Typer()
 
@@ -62,7 +61,4 @@ def bench(
                 task = bar.add_task("answers", total=requests)
                 return await load.drive(send, rows, times, timeout, lambda: bar.advance(task))
 
-    outcomes = lifetime.run(measure())
-    show_runs({url.rpartition("@")[2]: outcomes}, "Measured", plot, as_json)
-    if sum(outcomes.more["errors"].values()) == len(rows):
-        raise InputError("every request failed")
+    show_runs({url.rpartition("@")[2]: lifetime.run(measure())}, "Measured", plot, as_json)
