@@ -16,7 +16,7 @@ from tailcut.router.transcript import Transcript
 
 MAX_WHOLE_BYTES = 256 << 20
 # None of these can occur inside a JSON string, where quotes are escaped.
-_GOES_ON = b'"finish_reason":null'
+_goes_on = re.compile(rb'"finish_reason"\s*:\s*null').search
 _has_choice = re.compile(rb'"choices"\s*:\s*\[\s*\{').search
 _finish_reasons = re.compile(rb'"finish_reason"\s*:\s*"(\w*)').findall
 _CLOSING = ("response.completed", "response.incomplete", "message_stop")
@@ -65,6 +65,8 @@ class Relay:
         self._continues = keep if continues else None
         self._framer = Framer()
         self._direct = False
+        self._goes_on = b'"finish_reason":null'
+        """As this worker spells it."""
         self._last = b""
         """The latest events that had a choice."""
         self._usage_event = b""
@@ -92,7 +94,7 @@ class Relay:
             raise RequestError(Ending.TOO_LARGE, f"the answer is over the limit of {MAX_WHOLE_BYTES} bytes")
 
     def _forward(self, data: bytes) -> None:
-        if self._direct and data.count(_GOES_ON) == data.count(b"\n\n") and data[-2:] == b"\n\n":
+        if self._direct and data.count(self._goes_on) == data.count(b"\n\n") and data[-2:] == b"\n\n":
             self._write(data)
             self._last = data
             self._raw.append(data)
@@ -133,7 +135,7 @@ class Relay:
                 self._last, self._usage_event = self._usage_event, event
             return event
         if data == DONE:
-            if self._unfinished > 0:
+            if self._unfinished == self._choices:
                 raise TransportError("the stream ended before the answer did")
             self.done = True
             return event
@@ -151,6 +153,7 @@ class Relay:
         if ordinary:
             self._note_finish(data)
             self._last = event
+            self._goes_on = found[0] if (found := _goes_on(data)) else self._goes_on
         return event
 
     def _note_finish(self, data: bytes) -> None:
