@@ -6,6 +6,7 @@ import contextlib
 import json
 import random
 import signal
+import statistics
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -227,16 +228,19 @@ async def _run(requests: int, seed: int) -> bool:
                     member.exits.close()
     results, memory = chaos.results, chaos.memory_mb
     whole = results["whole"] / (results.total() - results["cancelled"])
-    half_way, at_end = memory[len(memory) // 2], memory[-1]
+    # Medians, since a newly trained model takes some 20 MB while it is on trial.
+    quarter = max(1, len(memory) // 4)
+    early, late = statistics.median(memory[: 2 * quarter][-quarter:]), statistics.median(memory[-quarter:])
     print(
         f"Faults: {dict(chaos.faults)}\nAnswers: {dict(results)}\nWhole, of those not cancelled: {whole:.3%}"
     )
-    print(f"Counts left: {left}\nRouter memory: {half_way:.0f} MB half way, {at_end:.0f} MB at the end")
+    print(f"Counts left: {left}")
+    print(
+        f"Router memory: {early:.0f} MB in the second quarter, {late:.0f} in the last, {max(memory):.0f} at most"
+    )
     wrong = any(result.startswith("WRONG") for result in results)
     # Bounded histories are still filling in a short run.
-    return (
-        not wrong and whole >= 0.999 and not left and (requests < 50_000 or at_end < MOST_GROWTH * half_way)
-    )
+    return not wrong and whole >= 0.999 and not left and (requests < 50_000 or late < MOST_GROWTH * early)
 
 
 def main(requests: int = 100_000, seed: int = 0) -> None:
