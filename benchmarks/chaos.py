@@ -235,9 +235,7 @@ async def _run(requests: int, seed: int) -> bool:
         f"Faults: {dict(chaos.faults)}\nAnswers: {dict(results)}\nWhole, of those not cancelled: {whole:.3%}"
     )
     print(f"Counts left: {left}")
-    print(
-        f"Router memory: {early:.0f} MB in the second quarter, {late:.0f} in the last, {max(memory):.0f} at most"
-    )
+    print(f"Router memory: second quarter {early:.0f} MB, last {late:.0f} MB, peak {max(memory):.0f} MB")
     wrong = any(result.startswith("WRONG") for result in results)
     # Bounded histories are still filling in a short run.
     return not wrong and whole >= 0.999 and not left and (requests < 50_000 or late < MOST_GROWTH * early)

@@ -1,16 +1,18 @@
 import asyncio
 import json
+import os
 import random
 import shutil
 
 import corpus
 import numpy as np
+import psutil
 import pytest
 from commands import FIXTURES
 from stack import SHORT, chat, config_of, is_whole, message, until
 
 from tailcut.core.prompt import read_prompt
-from tailcut.router.predict import folder, learner
+from tailcut.router.predict import folder, learner, trainer
 from tailcut.router.predict.evaluate import tau
 from tailcut.router.predict.example import Example
 from tailcut.router.predict.features import extract
@@ -138,6 +140,21 @@ async def test_a_router_learns_its_traffic_by_itself_and_keeps_that_across_a_res
         True,
         False,
     ]
+
+
+async def test_training_has_the_lowest_priority_in_the_routers_own_session():
+    """In a session of its own, Linux would give it as much CPU as the router, whatever its priority."""
+    rows = corpus.rows(50)
+    examples = [Example(extract(read_prompt(r, chat=True)), r["output_tokens"], True, "") for r in rows]
+    training = asyncio.create_task(trainer.trained(examples, folder.SHIPPED))
+
+    def started():
+        children = psutil.Process().children()
+        return [c for c in children if trainer.__name__ in c.cmdline() and os.getpgid(c.pid) == c.pid]
+
+    await until(started)
+    assert [(child.nice(), os.getsid(child.pid)) for child in started()] == [(19, os.getsid(0))]
+    assert folder.model_of(await training).rows == 50
 
 
 async def test_a_bad_model_gives_the_fallback_and_a_good_one_swaps_in_under_a_stream(stack, tmp_path):

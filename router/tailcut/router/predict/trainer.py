@@ -14,6 +14,7 @@ from tailcut.router.predict import folder
 from tailcut.router.predict.example import Example, Packed
 
 _SLICE = 50
+_LOWEST_PRIORITY = 19
 
 
 async def packed(examples: Sequence[Example]) -> list[msgspec.Raw]:
@@ -29,17 +30,11 @@ async def trained(examples: Sequence[Example], base: Path) -> dict[str, bytes]:
     """The files of a predictor folder."""
     given, pipe = msgspec.msgpack.encode(await packed(examples)), asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        base,
-        stdin=pipe,
-        stdout=pipe,
-        stderr=pipe,
-        start_new_session=True,
+        sys.executable, "-P", "-m", __name__, base, stdin=pipe, stdout=pipe, stderr=pipe
     )
     try:
+        with contextlib.suppress(OSError):  # from here, so that its imports give way too
+            os.setpriority(os.PRIO_PROCESS, process.pid, _LOWEST_PRIORITY)
         files, errors = await process.communicate(given)
     finally:
         with contextlib.suppress(ProcessLookupError):
@@ -52,7 +47,8 @@ async def trained(examples: Sequence[Example], base: Path) -> dict[str, bytes]:
 
 
 def _main() -> None:
-    os.nice(19)
+    # Out of Ctrl-C's reach. Not by a new session: Linux gives each session an equal share, whatever its nice.
+    os.setpgid(0, 0)
     from tailcut.router.predict.train import train
 
     examples = [each.example() for each in msgspec.msgpack.decode(sys.stdin.buffer.read(), type=list[Packed])]
