@@ -36,7 +36,7 @@ if sys.argv[1] == "start":
 print("applications", *serve.status().applications)
 """
 isolated.require()
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=os.urandom(32).hex())
 
 
 def sh(command):
@@ -170,6 +170,18 @@ def test_a_real_model_scales_and_outlives_a_node(second_node, tmp_path):
         before = len(answers)
         until(lambda: len(answers) > before + 4, 300)
     assert all(text and tokens <= 80 for text, tokens in answers)
+
+
+@pytest.mark.parametrize("token", [{}, {"RAY_AUTH_TOKEN": "another"}], ids=["missing", "wrong"])
+def test_a_cluster_that_refuses_our_token_gives_a_plain_error(second_node, tmp_path, token):
+    env = {k: v for k, v in os.environ.items() if k != "RAY_AUTH_TOKEN"} | {"HOME": str(tmp_path)} | token
+    refused = tailcut(
+        "up", "-f", service_file(tmp_path, {"type": "sim"}), "--ray", ADDRESS, *ANY_PORTS, env=env
+    )
+    assert refused.returncode
+    assert f"cannot join Ray at {ADDRESS}" in refused.stderr
+    assert "token" in refused.stderr.rpartition("cannot join")[2].lower()
+    assert "Traceback" not in refused.stderr
 
 
 def test_ray_local_starts_a_cluster_and_stops_it(tmp_path):
