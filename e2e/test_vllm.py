@@ -258,7 +258,7 @@ async def test_an_answer_outlives_its_engine(up, router, end, attempts):
     asked = chat(STORY, stream=True, temperature=0, min_tokens=120, max_tokens=120)
     async with router.post(CHAT, json=asked | {"stream_options": {"include_usage": True}}) as reply:
         body = b"".join([await reply.content.readline() for _ in range(80)])
-        [engine] = (await busy(up)).values()
+        [(ended, engine)] = (await busy(up)).items()
         if end == "SIGTERM":
             engine.terminate()
         else:
@@ -273,4 +273,6 @@ async def test_an_answer_outlives_its_engine(up, router, end, attempts):
     )
     last = (await (await router.get(f"http://127.0.0.1:{up.ports[2]}/requests")).text()).splitlines()[-1]
     assert json.loads(last)["attempts"] == attempts
-    await asyncio.sleep(4)  # for the router to see it gone, so that the next test waits for its successor
+    # Until the router has seen it gone, so that the next test waits for its successor.
+    while f'"{ended}"' in await (await router.get(f"http://127.0.0.1:{up.ports[2]}/stats")).text():
+        await asyncio.sleep(0.2)

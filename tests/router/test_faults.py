@@ -134,6 +134,14 @@ async def test_a_request_that_kills_workers_reaches_two(stack):
     assert sum(bool(worker.bodies) for worker in workers) == 2
 
 
+async def test_draining_vllm_workers_do_not_count_against_a_request(stack):
+    draining = answers({"error": {"message": "cannot schedule new futures after shutdown"}}, 500)
+    workers = [await stack.scripted(draining) for _ in range(3)]
+    reply, _ = await (await stack.router({"short": workers})).post(chat(SHORT))
+    assert (reply.status, reply.headers.get("x-should-retry")) == (503, None)
+    assert [len(worker.bodies) for worker in workers] == [1, 1, 1]
+
+
 async def test_retries_add_a_tenth_at_most_when_every_worker_fails(stack):
     router, *workers = await two(stack, *[answers({"error": "boom"}, 500)] * 2)
     router.service.workers.keeps_failing = lambda url, failed: (
