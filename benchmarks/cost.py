@@ -118,10 +118,9 @@ def _table(rows: list[Row]) -> Iterator[list[object]]:
         yield ["CPU for a 200-chunk answer: vllm-router", f"{theirs:.1f} ms"]
         yield ["the same: Tailcut, HTTP", f"{http:.1f} ms, {http / theirs:.2f}x the peer"]
         yield ["the same: Tailcut, gRPC", f"{grpc:.1f} ms, {grpc / http:.2f}x our HTTP"]
-        yield [
-            "added to time to first token, p50",
-            f"{lifetime.run(_added_ms(urls[0], ours.url, rows[:600])):.2f} ms",
-        ]
+        for name, server in (("Tailcut", ours), ("vllm-router", peer)):
+            added_ms = lifetime.run(_added_ms(urls[0], server.url, rows[:600]))
+            yield [f"added to time to first token, p50: {name}", f"{added_ms:.2f} ms"]
         gap_ms = lifetime.run(_longest_gap_ms(ours.url, rows[0]))
         yield ["longest gap in a 5 ms stream, beside 30 MB bodies", f"{gap_ms:.0f} ms"]
     with processes.workers(3, 1000, 1, "--kv-tokens", 10**8, "--max-num-batched-tokens", 10**6) as urls:
