@@ -228,7 +228,7 @@ async def _run(requests: int, seed: int) -> bool:
                     member.exits.close()
     results, memory = chaos.results, chaos.memory_mb
     whole = results["whole"] / (results.total() - results["cancelled"])
-    # Medians, since a newly trained model takes some 20 MB while it is on trial.
+    # Medians, since single samples can be 20 MB above a flat line.
     quarter = max(1, len(memory) // 4)
     early, late = statistics.median(memory[: 2 * quarter][-quarter:]), statistics.median(memory[-quarter:])
     print(
