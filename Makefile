@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c c
 # Runs a command where it can reach nothing but itself, and leaves no process behind.
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' sh
 
-.PHONY: demo test lint bench bench-ray chaos e2e generate predictor install
+.PHONY: demo test lint bench bench-ray chaos e2e releases generate predictor install
 
 demo: .venv/.torch
 	$(BIN)/tailcut demo
@@ -28,6 +28,10 @@ bench-ray: .venv/.bench .venv/.ray
 
 chaos: .venv/.dev
 	$(BIN)/python -m benchmarks.chaos $(if $(REQUESTS),--requests $(REQUESTS))
+
+# Today's code against each release, which is taken from git history.
+releases: .venv/.dev
+	$(BIN)/pytest -n 2 e2e/releases
 
 # The cluster is named explicitly: see docs/development.md.
 e2e: .venv/.dev

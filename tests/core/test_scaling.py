@@ -2,6 +2,7 @@
 
 import random
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -122,7 +123,8 @@ def test_noise_at_the_threshold_does_not_make_it_flap():
 
 def test_the_histograms_of_routers_are_merged_and_a_new_router_is_no_fall_in_demand():
     def report(router, clock_s, waits):
-        return RouterStats(router, clock_s, {"p": PoolStats(slot_seconds=clock_s, queue_wait=waits)}, [])
+        pool = msgspec.structs.replace(PoolStats.at_start(), slot_seconds=clock_s, queue_wait=waits)
+        return RouterStats(router, clock_s, {"p": pool}, [])
 
     windows = Windows()
     assert windows.advance([report("a", 1, {}), report("b", 1, {})]) is None

@@ -1,6 +1,7 @@
 import pytest
 from commands import FIXTURES, ROOT
 
+from tailcut.core.enginespec import Engine
 from tailcut.core.errors import InputError
 from tailcut.core.launch import worker_command
 from tailcut.core.specfile import load_spec, parse_spec
@@ -109,6 +110,29 @@ def test_pools_roll_one_at_a_time():
 def test_a_new_operator_with_new_defaults_restarts_no_engine():
     old = staged({})
     assert changed(old, staged(old, policy=Policy("tailcut:2", "torch:2", "vllm:2"))) == []
+
+
+@pytest.mark.parametrize(
+    ("written", "released"),
+    [
+        ({}, "e091ac01ca984f50"),
+        ({"engine": {"speculative": {}, "slots": 9}, "pod": {"cpu": "4"}}, "f32a3d8df629a474"),
+    ],
+)
+def test_engine_hashes_are_those_that_running_pools_carry(written, released):
+    spec = parse_spec({"model": "m"} | written)
+    assert manifests.engine_hash(spec, spec.pools[0]) == released
+
+
+def test_a_new_spec_field_with_a_default_restarts_no_engine_until_it_is_set():
+    class LaterEngine(Engine):
+        warm_ups: int = 2
+
+    spec, hashes = parse_spec({"model": "m"}), []
+    for written in ({}, {"warmUps": 2}, {"warmUps": 3}):
+        spec.engine = LaterEngine.model_validate(written)
+        hashes.append(manifests.engine_hash(spec, spec.pools[0]))
+    assert hashes[0] == hashes[1] == "e091ac01ca984f50" != hashes[2]
 
 
 @pytest.mark.parametrize(

@@ -51,25 +51,36 @@ def in_words(value_s: float) -> str:
 
 
 class PoolStats(msgspec.Struct):
-    requests: int = 0
-    slot_seconds: float = 0.0
+    """One pool's totals. No figure has a default: a report that lacks one is refused, and replicas hold.
+
+    During an upgrade a new operator reads old routers. A figure that is added must therefore default to
+    None, and its readers must take that as unknown, never as zero.
+    """
+
+    requests: int
+    slot_seconds: float
     """Work done so far."""
-    kv_token_seconds: float = 0.0
-    shed_slot_seconds: float = 0.0
+    kv_token_seconds: float
+    shed_slot_seconds: float
     """Estimated work of requests that were refused, or left the queue unserved."""
-    decode_seconds: float = 0.0
-    decode_tokens: int = 0
-    queue_wait_seconds: float = 0.0
-    queue_wait: Histogram = {}
-    first_token: Histogram = {}
-    total: Histogram = {}
+    decode_seconds: float
+    decode_tokens: int
+    queue_wait_seconds: float
+    queue_wait: Histogram
+    first_token: Histogram
+    total: Histogram
     # The rest describe the present moment.
-    running: int = 0
-    waiting_ages: Histogram = {}
-    backlog_tokens: int = 0
+    running: int
+    waiting_ages: Histogram
+    backlog_tokens: int
     """As predicted."""
-    slot_seconds_per_token: float = 0.0
+    slot_seconds_per_token: float
     """What a predicted token has lately turned out to cost."""
+
+    @classmethod
+    def at_start(cls) -> "PoolStats":
+        required = (each for each in msgspec.structs.fields(cls) if each.required)
+        return cls(**{each.name: each.type() for each in required})
 
 
 class ReplicaStats(msgspec.Struct):

@@ -44,6 +44,22 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def engine_hash(spec: Spec, pool: Pool) -> str:
+    """A pool's engines restart when this changes, so it must outlive an upgrade of the operator.
+
+    A field that has its default is left out, and adding one to the spec therefore changes no hash. The
+    exceptions below are in the hashes that running pools already carry.
+    """
+    engine, pod = (
+        part.model_dump(by_alias=True, exclude_none=True, exclude_defaults=True)
+        for part in (spec.engine_of(pool), spec.pod_of(pool))
+    )
+    engine.setdefault("type", "vllm")
+    if "speculative" in engine:
+        engine["speculative"] = {"method": "ngram", "tokens": 3} | engine["speculative"]
+    return digest([spec.model_of(pool), engine, pod])
+
+
 def _labels(owner: Owner, component: str, pool: str | None = None) -> dict[str, str]:
     labels = {SERVICE_LABEL: names.client_service(owner.name), COMPONENT_LABEL: component}
     return labels | ({POOL_LABEL: pool} if pool else {})
@@ -93,13 +109,8 @@ def _pool(owner: Owner, spec: Spec, pool: Pool, policy: Policy) -> list[Child]:
     # No surge: with no spare GPU, a pod that must start before another stops would wait for ever.
     rollout = _deployment(labels, template, surge=0, minReadySeconds=_WARM_UP_S, progressDeadlineSeconds=3600)
     deployment = _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout)
-    # The hash covers what the user wrote and none of our defaults, so that it outlives an operator upgrade.
-    written = [
-        part.model_dump(by_alias=True, exclude_none=True)
-        for part in (spec.engine_of(pool), spec.pod_of(pool))
-    ]
     deployment.body["metadata"]["annotations"] = {
-        ENGINE_HASH: digest([spec.model_of(pool), *written]),
+        ENGINE_HASH: engine_hash(spec, pool),
         TEMPLATE: json.dumps(template, separators=(",", ":")),
     }
     return [

@@ -13,7 +13,7 @@ _AT_ONCE_S = 0.02
 
 class _Account:
     def __init__(self) -> None:
-        self.stats = PoolStats()
+        self.stats = PoolStats.at_start()
         self.waiting: dict[Ticket, float] = {}
         self.started: dict[Ticket, float] = {}
         self.kv_tokens = 0
