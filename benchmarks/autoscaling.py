@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.baselines import Hpa
 from benchmarks.inputs import Inputs, print_table
-from tailcut.core.scaling import Autoscaler
-from tailcut.core.specfile import parse_spec
+from tailcut.core.files.spec import parse_spec
+from tailcut.core.scaling.autoscaler import Autoscaler
 from tailcut.tools.simulator import setup, sources
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
@@ -24,6 +24,8 @@ ENGINE = {"slots": 8, "sim": {"profile": "h200-70b-fp8"}}
 
 @dataclass
 class Day:
+    """Six hours of arrivals, to be run under each rule."""
+
     source: sources.Source
     arrivals: Floats
     in_order: bool = False
@@ -63,8 +65,8 @@ class Day:
         elif rule == "tailcut":
             scaling = Scaling(Autoscaler(spec).decide, STARTUP_S)
         else:
-            target, mean_s, hold_s = settings
-            hpa = Hpa(target, running=rule == "running", mean_s=mean_s, hold_s=hold_s, most=20)
+            setpoint, mean_s, hold_s = settings
+            hpa = Hpa(setpoint, running=rule == "running", mean_s=mean_s, hold_s=hold_s, most=20)
             scaling = Scaling(hpa.decide, STARTUP_S, every_s=5)
         arrivals, simulation = (
             self.arrivals[~np.isnan(self.arrivals)],
@@ -85,13 +87,9 @@ class Day:
 
 
 def _table(day: Day) -> Iterator[tuple[str, float, int, int, int]]:
-    cases: list[tuple[Any, ...]] = [("tailcut",), ("running", 5.5, 60, 300)]
-    if not day.in_order:
-        cases += [("running", 6, 60, 300), ("running", 5.5, 60, 600), ("waiting", 0.05, 60, 600)]
-        cases += [
-            *itertools.product(["running"], [5.5], [15], [300, 600]),
-            *(("fixed", n) for n in (17, 18, 19)),
-        ]
+    cases: list[tuple[Any, ...]] = [("tailcut",), ("waiting", 0.05, 60, 600)]
+    cases += itertools.product(["running"], [5, 5.5, 6], [15, 60], [300, 600])
+    cases += [("fixed", replicas) for replicas in (17, 18, 19)]
     with ProcessPoolExecutor(2) as pool:
         yield from (run.result() for run in [pool.submit(day.run, *case) for case in cases])
 
@@ -99,7 +97,7 @@ def _table(day: Day) -> Iterator[tuple[str, float, int, int, int]]:
 def run(inputs: Inputs) -> None:
     if source := inputs.trace("Azure*_conv.csv"):
         print(
-            "HPA rules are named: metric, target for each replica, seconds averaged, seconds before a fall."
+            "HPA rules are named: metric, setpoint for each replica, seconds averaged, seconds before a fall."
         )
         print("They are also told the best maxReplicas, 20, which Tailcut is not.")
         heads = ["GPU-hours", "missed minutes of 360", "most replicas", "reversals"]

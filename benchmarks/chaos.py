@@ -1,16 +1,21 @@
 """Requests over both APIs and two routers, while workers are killed, frozen and added, routers get SIGTERM,
-and clients cancel or stall. Every answer is checked token by token. The exit status says whether all held."""
+and clients cancel or stall. Every answer is checked token by token.
+
+The exit status says whether all held, and whether every kind of fault was both injected and felt.
+"""
 
 import asyncio
 import contextlib
 import json
 import random
 import signal
+import socket
 import statistics
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import aiohttp
 import grpc
@@ -25,6 +30,8 @@ from tailcut.v1 import inference_pb2_grpc as pb_grpc
 POOLS = ["short", "short", "medium", "medium", "long", "long"]
 SLOTS, CLIENTS = 8, 56
 MOST_GROWTH = 1.15
+FAULTS = ["router restarted", "worker killed", "worker frozen", "worker added", "clients stalled"]
+ENDLESS = {"messages": [{"role": "user", "content": "Say 90000 tokens."}], "stream": True}
 
 
 class CutError(Exception):
@@ -37,6 +44,7 @@ class Member:
 
     command: list[object]
     port: int
+    log: IO[bytes]
     grpc: int = 0
     admin: int = 0
     routed: bool = False
@@ -46,16 +54,16 @@ class Member:
     async def start(self) -> None:
         self.exits.close()
         self.server = self.exits.enter_context(
-            processes.started(*processes.TAILCUT, *self.command, port=self.port)
+            processes.started(*processes.TAILCUT, *self.command, port=self.port, log=self.log)
         )
         await asyncio.to_thread(self.server.wait)
         self.routed = True
 
 
-def _members() -> tuple[list[Member], list[Member]]:
+def _members(log: IO[bytes]) -> tuple[list[Member], list[Member]]:
     ports = iter(processes.free_port, 0)
     engine = ["worker", "sim", "simulated", "--max-num-seqs", SLOTS, "--tokens-per-second", 200]
-    workers = [Member([*engine, "--port", (port := next(ports))], port) for _ in POOLS]
+    workers = [Member([*engine, "--port", (port := next(ports))], port, log) for _ in POOLS]
     flags = [f"--worker={pool}=127.0.0.1:{worker.port}" for pool, worker in zip(POOLS, workers, strict=True)]
     flags += [f"--slots={SLOTS}", "--stall-timeout=3s", "--client-timeout=1s"]
     peers, routers = [next(ports), next(ports)], []
@@ -67,22 +75,27 @@ def _members() -> tuple[list[Member], list[Member]]:
             f"--admin-port={admin}",
             f"--peer-port={own}",
         ]
-        routers.append(Member(["route", *flags, *listening, f"--peer=127.0.0.1:{other}"], http, rpc, admin))
+        routers.append(
+            Member(["route", *flags, *listening, f"--peer=127.0.0.1:{other}"], http, log, rpc, admin)
+        )
     return workers, routers
 
 
 class Chaos:
-    def __init__(self, requests: int, seed: int, http: aiohttp.ClientSession) -> None:
+    """One run: its clients, its faults, and what they saw."""
+
+    def __init__(self, requests: int, seed: int, http: aiohttp.ClientSession, log: IO[bytes]) -> None:
         self._left, self._rng, self._http = requests, random.Random(seed), http
-        self.workers, self.routers = _members()
+        self.workers, self.routers = _members(log)
         self._channels: dict[int, grpc.aio.Channel] = {}
         self.results: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
+        self.felt: Counter[str] = Counter()
+        """What the routers counted during the faults."""
         self.memory_mb: list[float] = []
 
-    async def _over_http(self, router: Member, body: dict[str, Any], stall_s: float) -> tuple[str, int, str]:
+    async def _over_http(self, router: Member, body: dict[str, Any]) -> tuple[str, int, str]:
         async with self._http.post(f"{router.server.url}/v1/chat/completions", json=body) as reply:
-            await asyncio.sleep(stall_s)
             text = await reply.text()
         if reply.status != 200:
             raise CutError(reply.status)
@@ -100,11 +113,10 @@ class Chaos:
         )
         return said, chunks[-1]["usage"]["completion_tokens"], choices[-1]["finish_reason"] if as_one else ""
 
-    async def _over_grpc(self, router: Member, body: dict[str, Any], stall_s: float) -> tuple[str, int, str]:
+    async def _over_grpc(self, router: Member, body: dict[str, Any]) -> tuple[str, int, str]:
         stub = pb_grpc.InferenceStub(self._channels[router.grpc])  # type: ignore[no-untyped-call]
         call = (stub.Generate if body["stream"] else stub.Complete)(pb.GenerateRequest(extra=body))
         try:
-            await asyncio.sleep(stall_s)
             replies = [reply async for reply in call] if body["stream"] else [await call]
         except grpc.aio.AioRpcError as error:
             raise CutError(f"{error.code().name} {str(error.details())[:60]}") from None
@@ -128,7 +140,7 @@ class Chaos:
         cancels = rng.random() < 0.03
         try:
             async with asyncio.timeout(rng.uniform(0, 0.1) if cancels else 60):
-                text, counted, finish = await send(router, body, 2 * (rng.random() < 0.005))
+                text, counted, finish = await send(router, body)
         except TimeoutError:
             return "cancelled" if cancels else "WRONG: never ended"
         except (CutError, aiohttp.ClientError) as error:
@@ -147,7 +159,7 @@ class Chaos:
         )
 
     async def _client(self) -> None:
-        while self._left > 0:
+        while self._left > 0 or len(self.faults) < len(FAULTS):
             self._left -= 1
             result = await self._one()
             self.results[result] += 1
@@ -157,8 +169,46 @@ class Chaos:
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         self._channels[router.grpc] = grpc.aio.insecure_channel(f"127.0.0.1:{router.grpc}", options)
 
+    async def _metric(self, members: list[Member], *marks: str) -> float:
+        """The sum of the series whose lines have any of `marks`."""
+        total = 0.0
+        for member in members:
+            async with self._http.get(f"http://127.0.0.1:{member.admin or member.port}/metrics") as reply:
+                series = [line for line in (await reply.text()).splitlines() if not line.startswith("#")]
+            total += sum(float(line.split()[-1]) for line in series if any(mark in line for mark in marks))
+        return total
+
+    async def _stall_clients(self) -> None:
+        """One on each API. Their buffers are small, or an answer would fit in them and never be held up."""
+        router, stalled = self.routers[0], 'ending="client_stalled"'
+        before, body = await self._metric([router], stalled), json.dumps(ENDLESS).encode()
+        small = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", 1024),
+        ]
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{router.grpc}", small) as channel:
+            call = pb_grpc.InferenceStub(channel).Generate(pb.GenerateRequest(extra=ENDLESS))  # type: ignore[no-untyped-call]
+            with socket.socket() as client:
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+                client.connect(("127.0.0.1", router.port))
+                client.sendall(
+                    b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+                )
+                deadline = time.monotonic() + 90
+                while (
+                    ended := await self._metric([router], stalled) - before
+                ) < 2 and time.monotonic() < deadline:
+                    await asyncio.sleep(0.5)
+            call.cancel()
+        self.felt["stalled clients ended"] += round(ended)
+
     async def _fault(self, kind: str) -> None:
-        worker = self._rng.choice([worker for worker in self.workers if worker.routed])
+        retries = await self._metric(self.routers, "tailcut_retries_total")
+        running = [worker for worker in self.workers if worker.routed]
+        busy = [worker for worker in running if await self._metric([worker], "vllm:num_requests_running") > 2]
+        worker = self._rng.choice(busy or running)
         if kind == "worker frozen":
             worker.server.process.suspend()
             await asyncio.sleep(6)
@@ -170,6 +220,8 @@ class Chaos:
             await asyncio.to_thread(worker.server.process.wait)
             await next((spare for spare in self.workers if not spare.routed), worker).start()
             worker.routed = worker.server.process.is_running()
+        elif kind == "clients stalled":
+            await self._stall_clients()
         else:
             # The first router is restarted once, to move the queue. It then stays up, for its memory to be
             # watched.
@@ -180,20 +232,17 @@ class Chaos:
             await asyncio.to_thread(router.server.process.wait)
             await self._start_router(router)
         self.faults[kind] += 1
+        if kind in ("worker killed", "worker frozen"):
+            self.felt[f"retries, {kind}"] += round(
+                await self._metric(self.routers, "tailcut_retries_total") - retries
+            )
 
     async def _counts(self) -> int:
         """Everything that should be zero."""
-        total = 0.0
-        urls = [
-            f"http://127.0.0.1:{member.admin or member.port}/metrics"
-            for member in self.routers + self.workers
-            if member.routed
-        ]
-        for url in urls:
-            async with self._http.get(url) as reply:
-                lines = (await reply.text()).splitlines()
-            names = "tailcut_busy_slots", "tailcut_waiting_requests", "vllm:num_requests"
-            total += sum(float(line.split()[-1]) for line in lines if line.startswith(names))
+        members = [member for member in self.routers + self.workers if member.routed]
+        total = await self._metric(
+            members, "tailcut_busy_slots", "tailcut_waiting_requests", "vllm:num_requests"
+        )
         for router in self.routers:
             async with self._http.get(f"http://127.0.0.1:{router.admin}/stats") as reply:
                 stats = await reply.json()
@@ -205,9 +254,8 @@ class Chaos:
         for router in self.routers:
             await self._start_router(router)
         clients = asyncio.gather(*(self._client() for _ in range(CLIENTS)))
-        kinds = ["router restarted", "worker killed", "worker frozen", "worker added"]
         while not clients.done():
-            await self._fault(kinds[self.faults.total() % len(kinds)])
+            await self._fault(FAULTS[self.faults.total() % len(FAULTS)])
             self.memory_mb.append(self.routers[0].server.process.memory_info().rss / 1e6)
             await asyncio.wait([clients], timeout=self._rng.uniform(0.5, 2))
         await clients
@@ -217,9 +265,9 @@ class Chaos:
         return left
 
 
-async def _run(requests: int, seed: int) -> bool:
+async def _run(requests: int, seed: int, log: IO[bytes]) -> bool:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
-        chaos = Chaos(requests, seed, http)
+        chaos = Chaos(requests, seed, http, log)
         try:
             left = await chaos.run()
         finally:
@@ -236,13 +284,30 @@ async def _run(requests: int, seed: int) -> bool:
     )
     print(f"Counts left: {left}")
     print(f"Router memory: second quarter {early:.0f} MB, last {late:.0f} MB, peak {max(memory):.0f} MB")
-    wrong = any(result.startswith("WRONG") for result in results)
-    # Bounded histories are still filling in a short run.
-    return not wrong and whole >= 0.999 and not left and (requests < 50_000 or late < MOST_GROWTH * early)
+    print(f"Felt: {dict(chaos.felt)}")
+    log.seek(0)
+    _, traceback, rest = log.read().decode(errors="replace").partition("Traceback")
+    checks = {
+        "no answer is wrong": not any(result.startswith("WRONG") for result in results),
+        "99.9% are whole": whole >= 0.999,
+        "every count returns to zero": not left,
+        # Bounded histories are still filling in a short run.
+        "memory is flat": requests < 50_000 or late < MOST_GROWTH * early,
+        f"no process logs a traceback\n{rest[:3000]}": not traceback,
+        "a killed worker causes retries": chaos.felt["retries, worker killed"] > 0,
+        "a frozen worker causes retries": chaos.felt["retries, worker frozen"] > 0,
+        "every stalled client is ended": 0
+        < chaos.felt["stalled clients ended"]
+        == 2 * chaos.faults["clients stalled"],
+    }
+    for check in (check for check, holds in checks.items() if not holds):
+        print(f"FAILED: {check}")
+    return all(checks.values())
 
 
 def main(requests: int = 100_000, seed: int = 0) -> None:
-    raise typer.Exit(not lifetime.run(_run(requests, seed)))
+    with tempfile.TemporaryFile("ab+") as log:
+        raise typer.Exit(not lifetime.run(_run(requests, seed, log)))
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ import numpy as np
 from benchmarks import processes
 from benchmarks.inputs import Inputs, print_table
 from tailcut.core import lifetime
-from tailcut.core.promptfile import Row
-from tailcut.core.routing import RouterConfig
-from tailcut.router.scheduler import Scheduler
-from tailcut.router.ticket import Replica, Ticket
+from tailcut.core.files.prompts import Row
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.ticket import Ticket
 from tailcut.tools.traffic import load, senders
 from tailcut.tools.traffic.arrivals import poisson
 
@@ -87,11 +88,15 @@ def _decision_us(waiting: int) -> float:
     config, rng, times = RouterConfig.default(32), random.Random(0), []
     scheduler = Scheduler(config)
     for number in range(500):
-        scheduler.add_replica(Replica(str(number), number % 3, 32, kv_tokens=467_000), 0)
+        scheduler.add_replica(
+            Replica(str(number), POOLS[number % 3], 32, frozenset([config.target]), kv_tokens=467_000), 0
+        )
 
     def arrive(now: float) -> list[Ticket]:
         tokens, prompt = (int(rng.lognormvariate(mean, 1.3)) + 1 for mean in (4.5, 5.5))
-        scheduler.submit(Ticket(now, config.home(tokens), tokens, 2 * tokens, prompt), now)
+        scheduler.submit(
+            Ticket(now, config.target, config.home(tokens).name, tokens, 2 * tokens, prompt), now
+        )
         return scheduler.dispatch(now)
 
     running = [ticket for _ in range(500 * 32 + waiting if waiting else 500 * 16) for ticket in arrive(0)]

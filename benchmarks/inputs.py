@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tailcut.cli.output import usable
-from tailcut.core.promptfile import read_rows
+from tailcut.core.files.prompts import read_rows
 from tailcut.router.predict.model import Predictor
 from tailcut.tools.simulator import sources, workload
 from tailcut.tools.traffic.prompts import made_up
@@ -14,6 +14,8 @@ RESULTS = Path("bench-results")
 
 
 class Inputs:
+    """The prompts and traces that the user named."""
+
     def __init__(self, prompts: Path | None, traces: Path | None) -> None:
         self.prompts, self._traces = prompts, traces
         self.rows = usable(*read_rows(prompts, labelled=True)) if prompts else made_up(3000, 0)

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import processes
 from benchmarks.inputs import RESULTS, Inputs, print_table
 from tailcut.core import lifetime
-from tailcut.core.specfile import parse_spec, with_changes
+from tailcut.core.files.spec import parse_spec, with_changes
 from tailcut.router.predict.model import Predictor
 from tailcut.tools.simulator import setup, workload
 from tailcut.tools.simulator.run import Simulation
@@ -34,6 +34,8 @@ def figures(run: report.Outcomes) -> list[float]:
 
 
 class Setting:
+    """The fleet and the traffic."""
+
     def __init__(self, inputs: Inputs) -> None:
         self._rows = [
             dataclasses.replace(r, output_tokens=min(CAP, r.output_tokens or 1)) for r in inputs.rows

@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.inputs import Inputs, print_table
 from benchmarks.scenario import Scenario, totals
+from tailcut.core.files.prompts import Row, read_rows
 from tailcut.core.prompt import summarise, turns_of
-from tailcut.core.promptfile import Row, read_rows
 from tailcut.router.predict.evaluate import tau
 from tailcut.router.predict.example import Example
 from tailcut.router.predict.examplefile import example_of
@@ -31,10 +31,10 @@ LEARNED_BY, TRAINING_TAKES = 2000, 50
 def _replayed(base: Predictor, rows: list[Row]) -> list[tuple[int, int]]:
     learner, guesses, ready = Learner(base), [], dict[int, list[Example]]()
     for at, row in enumerate(rows):
-        guess = learner.predict(row.prompt)
-        guesses.append((guess.tokens, guess.p90))
+        prediction = learner.predict(row.prompt)
+        guesses.append((prediction.tokens, prediction.p90))
         if at < LEARNED_BY:
-            learner.observe(guess, row.output_tokens or 0, whole=True)
+            learner.observe(prediction, row.output_tokens or 0, uncut=True)
             if at in ready:
                 learner.challenge(Predictor(train(ready[at], base.model)))
             elif sample := learner.to_train_on():

@@ -11,7 +11,7 @@ from benchmarks import processes
 from benchmarks.cost import cpu_ms
 from benchmarks.inputs import print_table
 from tailcut.core import lifetime
-from tailcut.core.spec import API_VERSION, KIND
+from tailcut.core.spec.service import API_VERSION, KIND
 from tailcut.tools.traffic.prompts import made_up
 
 

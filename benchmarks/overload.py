@@ -7,23 +7,29 @@ import numpy as np
 
 from benchmarks.inputs import Inputs, print_table
 from benchmarks.scenario import Scenario
-from tailcut.core.specfile import with_changes
+from tailcut.core.files.spec import with_changes
 from tailcut.tools.simulator.run import Simulation
 from tailcut.tools.simulator.workload import Request
 from tailcut.tools.traffic.arrivals import poisson
 
 DEADLINE_S = 30
+RIVALS_QUEUES = (16, 64, 128, 256, 512, 1024)
+"""Each of the rival's figures is its best over these limits on waiting requests."""
+
+
+def _on_time(scenario: Scenario, policy: str, max_queue: int) -> tuple[float, float]:
+    """Answers and tokens a second. Clients hang up at their deadline, which aborts the engine."""
+    spec = with_changes(scenario.spec, {"router": {"policy": policy, "maxQueue": max_queue}})
+    run = Simulation(spec, scenario.counts).run(scenario.stream, scenario.arrivals)
+    on_time, span_s = run.total <= DEADLINE_S, scenario.arrivals[-1]
+    return float(on_time.sum() / span_s), float(run.output_tokens[on_time].sum() / span_s)
 
 
 def _goodput(requests: list[Request]) -> Iterator[list[object]]:
     for load in (0.8, 1.0, 1.2, 2.0):
-        scenario, cells = Scenario([replace(r, deadline_s=DEADLINE_S) for r in requests], load, 8), []
-        for policy in ("tailcut", "least-loaded"):
-            spec = with_changes(scenario.spec, {"router": {"policy": policy, "maxQueue": 1024}})
-            run = Simulation(spec, scenario.counts).run(scenario.stream, scenario.arrivals)
-            on_time, span_s = run.total <= DEADLINE_S, scenario.arrivals[-1]
-            cells += [float(on_time.sum() / span_s), float(run.output_tokens[on_time].sum() / span_s)]
-        yield [f"{load:.0%}", *cells]
+        scenario = Scenario([replace(r, deadline_s=DEADLINE_S) for r in requests], load, 8)
+        rivals = [_on_time(scenario, "least-loaded", max_queue) for max_queue in RIVALS_QUEUES]
+        yield [f"{load:.0%}", *_on_time(scenario, "tailcut", 1024), *map(max, zip(*rivals, strict=True))]
 
 
 def _neighbours(requests: list[Request]) -> Iterator[list[object]]:

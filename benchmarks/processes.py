@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -31,6 +32,8 @@ def free_port() -> int:
 
 @dataclass
 class Server:
+    """A process that listens."""
+
     process: psutil.Process
     url: str
     grpc: str = ""
@@ -59,9 +62,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(*command: object, port: int) -> Iterator[Server]:
+def started(*command: object, port: int, log: IO[bytes] | None = None) -> Iterator[Server]:
     with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=log or subprocess.DEVNULL
     ) as child:
         try:
             yield Server(psutil.Process(child.pid), f"http://127.0.0.1:{port}")

@@ -1,12 +1,11 @@
 """A simulated fleet and its traffic, to be run under different policies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailcut.core.routing import RouterConfig
-from tailcut.core.specfile import parse_spec, with_changes
-from tailcut.router.scheduler import Scheduler
+from tailcut.core.files.spec import parse_spec, with_changes
+from tailcut.router.schedule.policy import Policy
 from tailcut.tools.simulator import setup, workload
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.run import Simulation
@@ -17,6 +16,8 @@ from tailcut.tools.traffic.prompts import drawn
 
 @dataclass
 class Scenario:
+    """A load of 1 is the rate that full engines serve with no cache hit."""
+
     requests: Sequence[workload.Request]
     load: float = 0.9
     slots: int = 32
@@ -44,12 +45,12 @@ class Scenario:
         self,
         policy: str = "tailcut",
         batching: Batching | None = None,
-        scheduler: Callable[[RouterConfig], Scheduler] = Scheduler,
+        rule: type[Policy] | None = None,
         counts: Sequence[int] = (),
         **changes: Any,
     ) -> report.Summary:
         spec = with_changes(with_changes(self.spec, changes), {"router": {"policy": policy}})
-        simulation = Simulation(spec, counts or self.counts, batching, scheduler=scheduler)
+        simulation = Simulation(spec, counts or self.counts, batching, policy=rule)
         return report.summarise(simulation.run(self.stream, self.arrivals))
 
 

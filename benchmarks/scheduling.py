@@ -73,7 +73,7 @@ def _affinity(inputs: Inputs) -> Iterator[list[object]]:
             scenario = Scenario(trace.requests, load, times=trace.times)
             runs = (
                 scenario.run(),
-                scenario.run("least-loaded", scheduler=PureAffinity),
+                scenario.run(rule=PureAffinity),
                 scenario.run("least-loaded"),
             )
             yield [f"{load:.0%}", *(f"{run['prefix_hit_rate']:.1%} / {totals(run)[2]:.1f} s" for run in runs)]

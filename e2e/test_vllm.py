@@ -19,8 +19,8 @@ from wire import *  # noqa: F403 - the tests that the sim and torch engines pass
 from wire import STORY, running
 
 from tailcut.client import AsyncClient, Client, Error
-from tailcut.core.launch import worker_command
-from tailcut.core.specfile import load_spec, with_changes
+from tailcut.core.files.spec import load_spec, with_changes
+from tailcut.core.spec.launch import worker_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_A_CPU = "--dtype bfloat16 --enforce-eager --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1"

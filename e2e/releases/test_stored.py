@@ -9,7 +9,7 @@ import yaml
 from commands import ANY_PORTS
 from stack import config_of
 
-from tailcut.core.specfile import load_spec
+from tailcut.core.files.spec import load_spec
 from tailcut.router.predict.live import STATE_FILE, LivePredictor
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -11,7 +11,7 @@ from benchmarks.processes import free_port
 from commands import ANY_PORTS
 from stack import CHAT, ENDLESS, SHORT, chat
 
-from tailcut.core.specfile import load_spec
+from tailcut.core.files.spec import load_spec
 from tailcut.core.stats import RouterStats
 from tailcut.operator.manifests import engine_hash
 

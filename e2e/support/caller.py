@@ -38,7 +38,8 @@ async def keep_calling(call, client, stop):
         try:
             text, tokens, pool = await call(client)
             numbers = [word.rpartition(".")[2] for word in text.split(" ")[1:]]
-            result = {"whole": numbers == [str(n) for n in range(1, tokens)], "tokens": tokens, "pool": pool}
+            whole = numbers == [str(n) for n in range(1, asked["tokens"])] and tokens == asked["tokens"]
+            result = {"whole": whole, "tokens": tokens, "pool": pool}
             result["start"] = text[:80]
         except Exception as error:
             result = {"whole": False, "error": repr(error)}

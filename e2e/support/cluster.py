@@ -8,6 +8,10 @@ import time
 from pathlib import Path
 
 from commands import ROOT
+from stack import chat
+
+from tailcut.core.prompt import read_prompt
+from tailcut.workers.sim.lengths import Lengths
 
 CALLER = Path(__file__).with_name("caller.py").read_text()
 SERVICE, POOL = "serving.tailcut.dev/service", "serving.tailcut.dev/pool"
@@ -100,7 +104,10 @@ class Cluster:
     @contextlib.contextmanager
     def calling(self, service, prompt, streams=1, **options):
         """Keeps `streams` calls going from a pod, inside the block. The list then gets their results."""
-        asked = json.dumps({"service": service, "prompt": prompt, "streams": streams} | options)
+        tokens = Lengths().of(read_prompt(chat(prompt), chat=True))  # what a sim engine owes this prompt
+        asked = json.dumps(
+            {"service": service, "prompt": prompt, "streams": streams, "tokens": tokens} | options
+        )
         words = ["kubectl", *self._target, "exec", "-i", "caller", "--", "python", "-c", CALLER, asked]
         results = []
         with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as caller:

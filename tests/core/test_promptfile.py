@@ -3,8 +3,8 @@ import gzip
 import pytest
 
 from tailcut.core.errors import InputError
-from tailcut.core.promptfile import read_rows
-from tailcut.core.textfile import read_text
+from tailcut.core.files.prompts import read_rows
+from tailcut.core.files.text import read_text
 
 CLEAN = '{"prompt": "Café, please", "output_tokens": 1200}\n{"prompt": "b", "output_tokens": 2}\n'
 

@@ -6,9 +6,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from tailcut.core.scaling import Autoscaler, Count
-from tailcut.core.specfile import parse_spec
-from tailcut.core.stats import PoolStats, RouterStats, Window, Windows, observe, quantile_s
+from tailcut.core.files.spec import parse_spec
+from tailcut.core.scaling.autoscaler import Autoscaler, Count
+from tailcut.core.scaling.windows import Window, Windows
+from tailcut.core.stats import PoolStats, RouterStats, observe, quantile_s
 from tailcut.tools.simulator import workload
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation

@@ -6,9 +6,9 @@ import yaml
 from commands import FIXTURES, ROOT
 from refusals import BAD_SPECS
 
-from tailcut.core.crd import crd_yaml, reference_markdown
 from tailcut.core.errors import InputError
-from tailcut.core.specfile import load_spec, parse_spec
+from tailcut.core.files.spec import load_spec, parse_spec
+from tailcut.core.spec.crd import crd_yaml, reference_markdown
 
 
 def test_a_model_alone_is_a_spec_with_three_pools_on_vllm():

@@ -1,18 +1,21 @@
 import pytest
 from commands import FIXTURES, ROOT
 
-from tailcut.core.enginespec import Engine
 from tailcut.core.errors import InputError
-from tailcut.core.launch import worker_command
-from tailcut.core.specfile import load_spec, parse_spec
+from tailcut.core.files.spec import load_spec, parse_spec
+from tailcut.core.spec.engine import Engine
+from tailcut.core.spec.launch import worker_command
 from tailcut.operator import manifests, rollout, status
-from tailcut.operator.policy import Policy
+from tailcut.operator.installation import Installation
 
-OWNER, POLICY = manifests.Owner("ns", "chat", "uid"), Policy("tailcut:1", "tailcut:1-torch", "vllm:1")
+OWNER, INSTALLATION = (
+    manifests.Owner("ns", "chat", "uid"),
+    Installation("tailcut:1", "tailcut:1-torch", "vllm:1"),
+)
 
 
-def children(policy=POLICY, **spec):
-    made = manifests.children(OWNER, parse_spec({"model": "m"} | spec), policy)
+def children(installation=INSTALLATION, **spec):
+    made = manifests.children(OWNER, parse_spec({"model": "m"} | spec), installation)
     return {(child.resource.kind, child.name): child for child in made}
 
 
@@ -29,7 +32,11 @@ def flag(container, name):
 )
 def test_a_worker_outlives_its_drain_and_needs_no_spare_gpu_to_roll(path):
     spec = load_spec(path)
-    made = {child.pool: child.body["spec"] for child in manifests.children(OWNER, spec, POLICY) if child.pool}
+    made = {
+        child.pool: child.body["spec"]
+        for child in manifests.children(OWNER, spec, INSTALLATION)
+        if child.pool
+    }
     for pool in spec.pools:
         assert (
             made[pool.name]["template"]["spec"]["terminationGracePeriodSeconds"] > spec.drain_s_of(pool) + 5
@@ -78,7 +85,7 @@ def test_clients_reach_two_ports_and_only_routers_reach_workers():
 )
 def test_an_installation_can_forbid_images_and_templates(spec):
     with pytest.raises(InputError, match="forbids"):
-        children(Policy("a", "b", "c", custom_images=False, pod_templates=False), **spec)
+        children(Installation("a", "b", "c", custom_images=False, pod_templates=False), **spec)
 
 
 def staged(existing, **options):
@@ -109,7 +116,7 @@ def test_pools_roll_one_at_a_time():
 
 def test_a_new_operator_with_new_defaults_restarts_no_engine():
     old = staged({})
-    assert changed(old, staged(old, policy=Policy("tailcut:2", "torch:2", "vllm:2"))) == []
+    assert changed(old, staged(old, installation=Installation("tailcut:2", "torch:2", "vllm:2"))) == []
 
 
 @pytest.mark.parametrize(

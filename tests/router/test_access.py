@@ -11,7 +11,7 @@ from commands import tailcut
 from stack import CHAT, SHORT, chat, message, until
 
 from tailcut.core.errors import InputError
-from tailcut.router.access import Access
+from tailcut.router.admit.access import Access
 from tailcut.v1.inference_pb2_grpc import InferenceStub
 
 KEYS = """
@@ -135,7 +135,7 @@ async def test_both_ports_take_only_tls_and_follow_the_certificate(stack, tmp_pa
     certify(tmp_path)
     router = await stack.router({"short": await stack.sim()}, files={"tls": tmp_path})
     renewed = certify(tmp_path)
-    router.service.tls.reload()
+    router.parts.tls.reload()
     async with aiohttp.ClientSession(f"https://127.0.0.1:{router.ports.http}") as http:
         reply = await http.post(
             CHAT, json=chat(SHORT, stream=True), ssl=ssl.create_default_context(cadata=renewed)

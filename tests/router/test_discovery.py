@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 from stack import until
 
-from tailcut.core import kube
-from tailcut.core.resources import POOL_LABEL
-from tailcut.router import discovery
+from tailcut.core.kube import client as kube
+from tailcut.core.kube.resources import POOL_LABEL
+from tailcut.router.fleet import discovery
 
 
 def piece(*endpoints, name="a"):

@@ -9,8 +9,6 @@ import pytest
 from scripted import DONE, answers, event, hangs, streams
 from stack import CHAT, SHORT, chat, chunks_of, is_whole, message, text_of, until
 
-from tailcut.router.retry import Budget
-
 WHOLE = streams(event("fine", tokens=1), event(finish="stop", tokens=1), DONE)
 HALF = streams(event("one", tokens=1), event(" two\n", tokens=2), then_die=True)
 
@@ -73,7 +71,7 @@ async def test_an_answer_goes_on_when_its_worker_dies(stack, way, cap):
     await next(worker for worker in workers.values() if worker.running).kill()
     said, counted, finish = await asking
     assert (is_whole(said, tokens), counted, finish) == (True, tokens, "length" if cap else "stop")
-    assert json.loads(router.service.log.recent[-1])["attempts"] == 2
+    assert json.loads(router.parts.recorder.log.recent[-1])["attempts"] == 2
 
 
 async def test_space_that_a_chat_template_would_trim_is_said_once(stack):
@@ -144,20 +142,10 @@ async def test_draining_vllm_workers_do_not_count_against_a_request(stack):
 
 async def test_retries_add_a_tenth_at_most_when_every_worker_fails(stack):
     router, *workers = await two(stack, *[answers({"error": "boom"}, 500)] * 2)
-    router.service.workers.keeps_failing = lambda url, failed: (
-        False
-    )  # so that there is always somewhere to retry
+    router.parts.workers.request_failed = lambda url: None  # so that there is always somewhere to retry
     for _ in range(100):
         assert (await router.post(chat(SHORT)))[0].status == 500
     assert 110 <= sum(len(worker.bodies) for worker in workers) <= 120
-
-
-def test_a_budget_refills_from_requests_only():
-    budget = Budget(1)
-    assert [budget.spend(), budget.spend()] == [True, False]
-    for _ in range(11):
-        budget.earn()
-    assert budget.spend()
 
 
 async def test_a_worker_that_fails_everything_stops_drawing_traffic(stack):
@@ -171,10 +159,10 @@ async def test_a_hung_engine_is_ejected_its_work_retried_and_it_is_probed_back_i
     router, first, _ = await two(stack, hangs, WHOLE, router={"stallTimeout": "0.4s"})
     first.generating.clear()
     _, body = await router.post(chat(SHORT, stream=True))
-    assert (text_of(chunks_of(body)), first.url in router.service.scheduler.replicas) == ("fine", False)
+    assert (text_of(chunks_of(body)), first.url in router.parts.scheduler.replicas) == ("fine", False)
     first.script = WHOLE
     first.generating.set()
-    await until(lambda: first.url in router.service.scheduler.replicas)
+    await until(lambda: first.url in router.parts.scheduler.replicas)
     assert (await router.post(chat(SHORT, stream=True)))[0].headers["x-tailcut-pool"] == "short"
 
 
@@ -183,7 +171,7 @@ async def test_a_slow_engine_that_progresses_stays(stack, stream):
     workers = {"short": await stack.sim(1, speed=2), "long": await stack.sim(1, speed=2)}
     router = await stack.router(workers, slots=1, router={"stallTimeout": "2.5s"})
     reply, _ = await router.post(chat("Say 8 tokens.", stream=stream))
-    assert (reply.status, json.loads(router.service.log.recent[-1])["attempts"]) == (200, 1)
+    assert (reply.status, json.loads(router.parts.recorder.log.recent[-1])["attempts"]) == (200, 1)
 
 
 async def test_with_no_worker_a_request_waits_for_one_and_then_gets_an_error(stack):
@@ -217,7 +205,11 @@ async def test_a_client_that_stops_reading_loses_its_slot(stack, api):
             call = router.grpc.Generate(message(SHORT))
             await call.read()
         await until(
-            lambda: router.service.endings["short", "client_stalled"] and router.idle and not worker.open
+            lambda: (
+                router.parts.recorder.metrics.endings["short", "client_stalled"]
+                and router.idle
+                and not worker.open
+            )
         )
     assert sent < 50e6
 

@@ -33,12 +33,12 @@ def replay(student, rows, cap=None, caller=""):
     """Each row's predicted median, p90 and true length."""
     seen = []
     for row in rows:
-        guess, true = (
+        prediction, true = (
             student.predict(read_prompt(row | {"max_tokens": cap}, chat=True), caller),
             row["output_tokens"],
         )
-        student.observe(guess, min(true, cap or true), whole=true <= (cap or true))
-        seen.append((guess.tokens, guess.p90, true))
+        student.observe(prediction, min(true, cap or true), uncut=true <= (cap or true))
+        seen.append((prediction.tokens, prediction.p90, true))
     return np.array(seen).T
 
 
@@ -161,7 +161,7 @@ async def test_a_bad_model_gives_the_fallback_and_a_good_one_swaps_in_under_a_st
     router = await stack.router({"short": await stack.sim(speed=100)}, files={"predictor": tmp_path / "p"})
 
     def stats():
-        return router.service.stats().predictor
+        return router.parts.overview.stats().predictor
 
     assert (stats().model, "not a usable predictor folder" in stats().problem) == ("shipped", True)
     call = router.grpc.Complete(message("Say 200 tokens."))
@@ -169,7 +169,7 @@ async def test_a_bad_model_gives_the_fallback_and_a_good_one_swaps_in_under_a_st
     await until(lambda: (stats().model, stats().problem) == ("given", ""))
     (tmp_path / "p/manifest.json").write_text("{")
     await until(lambda: "last good" in stats().problem)
-    assert (is_whole((await call).text, 200), router.service.predictor.learner.predictor.model.rows) == (
+    assert (is_whole((await call).text, 200), router.parts.predictor.learner.predictor.model.rows) == (
         True,
         200,
     )

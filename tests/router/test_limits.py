@@ -15,11 +15,11 @@ from tailcut.core.endings import RequestError
 from tailcut.core.http import server
 from tailcut.core.http.client import TransportError
 from tailcut.core.http.listener import Server
-from tailcut.router.admit import admit
+from tailcut.router.admit.body import admit
+from tailcut.router.admit.routes import COMPLETIONS, MESSAGES, ROUTES
 from tailcut.router.predict.features import extract
-from tailcut.router.relay import Relay
-from tailcut.router.routes import COMPLETIONS, MESSAGES, ROUTES
-from tailcut.router.transcript import Transcript
+from tailcut.router.relay.reply import Relay
+from tailcut.router.relay.transcript import Transcript
 
 NAMES = """messages prompt input system instructions role content text type tools function name tool_calls n
 stream stream_options max_tokens max_output_tokens priority model stop response_format choices delta usage
@@ -98,7 +98,12 @@ def test_any_stream_is_relayed_in_whole_events_or_fails_as_the_workers_fault(pie
     keep.raw.append(event("first", tokens=1))
     keep.fold()
     relay = Relay(
-        stream=True, wants_usage=True, opened=lambda: None, write=sent.append, keep=keep, continues=continues
+        stream=True,
+        wants_usage=True,
+        opened=lambda: None,
+        write=sent.append,
+        transcript=keep,
+        continues=continues,
     )
     feed = relay.begin(200, {}, None)
     with contextlib.suppress(TransportError, RequestError):

@@ -2,17 +2,21 @@ import asyncio
 
 from stack import SHORT, chat, config_of, until
 
-from tailcut.router import shedding
-from tailcut.router.scheduler import Scheduler
-from tailcut.router.ticket import Replica, Ticket
+from tailcut.core.target import Target
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.ticket import Ticket
+
+TARGET = Target("m")
 
 
 def busy_scheduler(**routing):
     """One slot, which is taken, and answers of 100 tokens that have been seen to take a second."""
     scheduler = Scheduler(config_of(router=routing))
-    scheduler.add_replica(Replica("a", 0, 1), 0)
+    scheduler.add_replica(Replica("a", "short", 1, frozenset([TARGET])), 0)
     for second in range(-30, 1):
-        scheduler.submit(ticket := Ticket(second, 0, 100, 100, 10), second)
+        scheduler.submit(ticket := Ticket(second, TARGET, "short", 100, 100, 10), second)
         scheduler.dispatch(second)
         if second:
             scheduler.finish(ticket, second + 1, 100)
@@ -20,7 +24,7 @@ def busy_scheduler(**routing):
 
 
 def arrive(scheduler, at=0.0, **fields):
-    scheduler.submit(ticket := Ticket(at, 0, 100, 100, 10, **fields), at)
+    scheduler.submit(ticket := Ticket(at, TARGET, "short", 100, 100, 10, **fields), at)
     return ticket, scheduler.refusal_on_arrival(ticket, at)
 
 
@@ -28,7 +32,7 @@ def test_what_cannot_start_in_time_is_refused_on_arrival_unless_its_priority_put
     scheduler = busy_scheduler()
     for _ in range(10):
         arrive(scheduler)
-    assert arrive(scheduler, 0.1, deadline_s=5)[1][1] == shedding.LATE
+    assert arrive(scheduler, 0.1, deadline_s=5)[1][1] == Refusal.LATE
     assert arrive(scheduler, 0.1, deadline_s=5, priority=-1)[1] is None
     assert arrive(scheduler, 0.1, deadline_s=30)[1] is None
 
@@ -36,15 +40,15 @@ def test_what_cannot_start_in_time_is_refused_on_arrival_unless_its_priority_put
 def test_a_request_leaves_the_queue_when_it_could_no_longer_finish():
     scheduler = busy_scheduler()
     ticket, _ = arrive(scheduler, deadline_s=3)
-    assert (scheduler.expired(1.9), scheduler.expired(2.1)) == ([], [(ticket, shedding.LATE)])
+    assert (scheduler.expired(1.9), scheduler.expired(2.1)) == ([], [(ticket, Refusal.LATE)])
 
 
 def test_a_full_queue_drops_the_lowest_priority_and_then_the_tenant_that_floods():
     scheduler = busy_scheduler(maxQueue=4)
     low, *flood = [arrive(scheduler, priority=priority, tenant="flood")[0] for priority in (9, 0, 0, 0)]
-    assert arrive(scheduler, tenant="quiet")[1] == (low, shedding.FULL)
+    assert arrive(scheduler, tenant="quiet")[1] == (low, Refusal.FULL)
     scheduler.finish(low, 0)
-    assert arrive(scheduler, tenant="quiet")[1] == (flood[-1], shedding.FULL)
+    assert arrive(scheduler, tenant="quiet")[1] == (flood[-1], Refusal.FULL)
 
 
 async def test_a_tenants_request_passes_anothers_flood(stack):

@@ -1,9 +1,19 @@
 """Several routers share the workers' slots exactly."""
 
 import asyncio
+import contextlib
+import dataclasses
 
+import msgspec
 import pytest
 from stack import SHORT, chat, until
+
+from tailcut.router.peers.messages import Refused, Submit
+from tailcut.router.schedule.ticket import Ticket
+
+HELLO = ["Hello", [9e9, "z"], "1 ['short', 'medium', 'long'] m", [1, 2]]
+SUBMIT = {"kind": "submit", "number": 7, "age_s": 0, "weights": "m", "home": "short"}
+SUBMIT |= {"predicted": 5, "p90": 9, "prompt_tokens": 10}
 
 
 @pytest.fixture
@@ -11,8 +21,10 @@ async def trio(stack):
     worker = await stack.sim(4, speed=100)
     routers = [await stack.router({"short": worker}, slots=4, peer=0) for _ in range(3)]
     for router in routers:
-        router.service.mesh.update(("127.0.0.1", each.ports.peer) for each in routers)
-    await until(lambda: [bool(router.service.queue.leader) for router in routers] == [False, True, True])
+        router.parts.mesh.update(("127.0.0.1", each.ports.peer) for each in routers)
+    await until(
+        lambda: [bool(router.parts.mesh.follower.leader) for router in routers] == [False, True, True]
+    )
     return worker, routers
 
 
@@ -21,9 +33,9 @@ async def test_one_router_can_use_every_slot_and_the_others_then_wait_in_order(t
     held = [await third.hold() for _ in range(4)]
     long = asyncio.create_task(first.hold())
     short = asyncio.create_task(second.post(chat(SHORT)))
-    await until(lambda: first.waiting and second.waiting and len(first.service.scheduler.queue) == 2)
+    await until(lambda: first.waiting and second.waiting and len(first.parts.scheduler.queue) == 2)
     assert (worker.running, worker.engine.load().waiting) == (4, 0)
-    assert [router.service.stats().replicas[0].in_flight for router in (first, third)] == [0, 4]
+    assert [router.parts.overview.stats().replicas[0].in_flight for router in (first, third)] == [0, 4]
     held.pop().close()
     assert (await short)[0].status == 200
     for reply in [await long, *held]:
@@ -40,7 +52,7 @@ async def test_when_a_router_dies_the_others_take_its_slots_and_no_more(trio, dy
     await until(lambda: survivor.waiting + other.waiting == 3)
     victim.task.cancel()
     await until(lambda: sum(task.done() for task in waiting) == 2)
-    scheduler = survivor.service.scheduler
+    scheduler = survivor.parts.scheduler
     assert (len(scheduler.running), len(scheduler.queue), worker.engine.load().waiting) == (4, 1, 0)
     held[-1].close()
     for reply in held + await asyncio.gather(*waiting):
@@ -48,10 +60,70 @@ async def test_when_a_router_dies_the_others_take_its_slots_and_no_more(trio, dy
     await until(lambda: survivor.idle and other.idle)
 
 
-async def test_a_router_that_is_not_listed_claims_no_slot(stack):
+async def dial(port, hello):
+    """A connection to a router's peer port, and a function that sends frames on it."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+
+    def send(*frames):
+        for data in map(msgspec.msgpack.encode, frames):
+            writer.write(len(data).to_bytes(4) + data)
+
+    send(hello)
+    return reader, writer, send
+
+
+async def test_a_router_that_is_not_listed_is_cut_off_and_claims_no_slot(stack):
+    host = await stack.router({"short": await stack.sim()}, peer=0)
+    reader, writer, send = await dial(host.ports.peer, HELLO)
+    send(SUBMIT)
+    with contextlib.suppress(ConnectionError), contextlib.closing(writer):
+        assert await reader.read() == b""
+    assert not host.parts.scheduler.running
+
+
+async def test_a_leader_ignores_a_later_versions_fields_and_messages(stack):
     worker = await stack.sim()
-    host, stranger = [await stack.router({"short": worker}, peer=0) for _ in range(2)]
-    stranger.service.mesh.update([("127.0.0.1", host.ports.peer)])
-    reply = await stranger.hold()
-    assert not host.service.scheduler.running
-    reply.close()
+    leader = await stack.router({"short": worker}, peer=0)
+    leader.parts.mesh.update([("127.0.0.1", leader.ports.peer)])
+    await until(lambda: leader.parts.mesh._is_listed("127.0.0.1"))
+    reader, writer, send = await dial(leader.ports.peer, [*HELLO[:3], [2, 3], "more"])
+    send({"kind": "gossip", "about": 1}, SUBMIT | {"revision": "b"})
+    heard = None
+    with contextlib.closing(writer):
+        while heard is None or isinstance(heard, list) or heard["kind"] == "beat":
+            heard = msgspec.msgpack.decode(
+                await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+            )
+    assert heard == {"kind": "granted", "number": 7, "url": worker.url, "pool": "short"}
+
+
+async def test_a_refusal_that_a_follower_does_not_know_is_a_plain_503(trio):
+    _, (leader, follower, _) = trio
+    held = [await leader.hold() for _ in range(4)]
+    asking = asyncio.create_task(follower.post(chat(SHORT)))
+    await until(lambda: follower.waiting)
+    follower.parts.mesh.follower.heard(Refused(0, "a reason of the future"))
+    assert (await asking)[0].status == 503
+    for reply in held:
+        reply.close()
+
+
+@pytest.mark.parametrize("difference", ["protocols", "pools and model"])
+async def test_routers_that_cannot_share_a_queue_say_so(stack, caplog, difference):
+    worker = await stack.sim()
+    first = await stack.router({"short": worker}, peer=0)
+    pools = {"pools": [{"name": "short"}]} if difference == "pools and model" else {}
+    second = await stack.router({"short": worker}, peer=0, **pools)
+    if difference == "protocols":
+        second.parts.mesh._hello.protocols = (9,)
+    for router in (first, second):
+        router.parts.mesh.update(("127.0.0.1", each.ports.peer) for each in (first, second))
+    await until(lambda: first.parts.mesh.apart and second.parts.mesh.apart)
+    assert second.parts.mesh.follower.leader is None
+    assert difference in caplog.text
+    assert "tailcut_peers_apart 1" in await first.admin("/metrics")
+
+
+def test_a_leader_is_told_every_field_that_a_ticket_is_made_with():
+    told = {"arrival", "target", *Submit.__struct_fields__}
+    assert {field.name for field in dataclasses.fields(Ticket) if field.init} <= told

@@ -81,7 +81,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_training_input_is_read_as_users_have_it(tmp_path, shape):
     examples, bad = read_examples(corpus.write(tmp_path / "rows", [SHAPES[shape], {"conversations": [7]}]))
-    assert ([(e.tokens, e.whole) for e in examples], [line for line, _ in bad.problems]) == (
+    assert ([(e.tokens, e.uncut) for e in examples], [line for line, _ in bad.problems]) == (
         [(12, True)],
         [2],
     )
@@ -89,7 +89,7 @@ def test_training_input_is_read_as_users_have_it(tmp_path, shape):
 
 def test_a_version_1_request_log_trains_with_its_capped_answers_as_bounds():
     examples, bad = read_examples(FIXTURES / "request-log-v1.jsonl")
-    assert ([(e.tokens, e.whole) for e in examples], bool(bad)) == ([(5, True), (3, False)], False)
+    assert ([(e.tokens, e.uncut) for e in examples], bool(bad)) == ([(5, True), (3, False)], False)
 
 
 def test_eval_shows_the_baselines_and_plots(tmp_path):

@@ -5,7 +5,7 @@ from scripted import DONE, event
 
 from tailcut.core.endings import RequestError
 from tailcut.core.http.client import TransportError
-from tailcut.router.relay import Relay
+from tailcut.router.relay.reply import Relay
 
 ANSWER = event("é") + event('"choices":[{ 語\n\n') + b": ping\n\n" + event("🙂", "stop")
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":5,"completion_tokens":3}}\n\n'

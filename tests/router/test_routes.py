@@ -47,7 +47,7 @@ async def test_named_events_are_relayed_and_counted_and_a_cut_is_an_error(stack,
     worker = await stack.scripted(streams(*STREAMS[path]))
     router = await stack.router({"short": worker})
     assert (await router.post(ASKED | {"stream": True}, path))[1] == b"".join(STREAMS[path])
-    assert json.loads(router.service.log.recent[-1])["output_tokens"] == 7
+    assert json.loads(router.parts.recorder.log.recent[-1])["output_tokens"] == 7
     worker.script = streams(*STREAMS[path][:-1])
     assert b"\n\nevent: error\n" in (await router.post(ASKED | {"stream": True}, path))[1]
 
@@ -93,14 +93,14 @@ async def test_lending_never_changes_the_model(stack):
     )
     held = await router.hold()
     assert (await router.post(chat(LONG), headers={"x-tailcut-timeout": "0.3"}))[0].status in (429, 504)
-    assert len(router.service.scheduler.running) == 1
+    assert len(router.parts.scheduler.running) == 1
     held.close()
 
 
 async def test_while_the_smaller_model_has_no_replica_the_service_s_own_answers(stack):
     router = await stack.router({"long": await stack.sim()}, pools=POOLS)
     assert json.loads((await router.post(chat(SHORT)))[1])["model"] == "m"
-    assert router.service.stats().pools["short"].slot_seconds > 0
+    assert router.parts.overview.stats().pools["short"].slot_seconds > 0
 
 
 async def test_only_an_events_own_type_ends_or_fails_a_stream(stack):

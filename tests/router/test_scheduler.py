@@ -9,22 +9,33 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from stack import chat, config_of
 
 from tailcut.core.prompt import read_prompt
-from tailcut.router.scheduler import RAMP_S, Scheduler
-from tailcut.router.ticket import Replica, Ticket
+from tailcut.core.target import Target
+from tailcut.router.schedule.rebalance import Rebalancer
+from tailcut.router.schedule.replica import RAMP_S, Replica
+from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.ticket import Ticket
 
-SHORT, MEDIUM, LONG = range(3)
+SHORT, MEDIUM, LONG = "short", "medium", "long"
+TARGET = Target("m")
+SERVES = frozenset([TARGET])
+
+
+def waits(ticket):
+    return ticket.replica is None
 
 
 class Fleet:
     def __init__(self, *pools, slots=1, router=None, **replica):
         self.config, self.now = config_of(slots, router=router or {}), 0.0
         self.scheduler = Scheduler(self.config)
-        self.replicas = [Replica(str(n), pool, slots, **replica) for n, pool in enumerate(pools)]
+        self.replicas = [Replica(str(n), pool, slots, SERVES, **replica) for n, pool in enumerate(pools)]
         for each in self.replicas:
             self.scheduler.add_replica(each, 0)
 
     def ask(self, predicted, prompt_tokens=10, **fields):
-        ticket = Ticket(self.now, self.config.home(predicted), predicted, predicted, prompt_tokens, **fields)
+        ticket = Ticket(
+            self.now, TARGET, self.config.home(predicted).name, predicted, predicted, prompt_tokens, **fields
+        )
         self.scheduler.submit(ticket, self.now)
         self.scheduler.dispatch(self.now)
         return ticket
@@ -63,7 +74,7 @@ def test_no_request_is_passed_by_one_that_came_more_than_max_delay_later(steps):
         tickets.append(fleet.ask(predicted, prompt_tokens))
         if one_ends and fleet.scheduler.running:
             fleet.end(next(iter(fleet.scheduler.running)))
-        started = [ticket.arrival for ticket in tickets if not ticket.waiting]
+        started = [ticket.arrival for ticket in tickets if not waits(ticket)]
         assert all(max(started) - ticket.arrival <= 2 for ticket in fleet.scheduler.queue)
 
 
@@ -83,13 +94,13 @@ def test_the_reserve_is_kept_only_while_short_requests_arrive():
     fleet = Fleet(SHORT, LONG, slots=4)
     fleet.end(fleet.ask(20))
     longs = [fleet.ask(900) for _ in range(8)]
-    assert [ticket.waiting for ticket in longs].count(True) == 1
+    assert [waits(ticket) for ticket in longs].count(True) == 1
     short = fleet.ask(20)
     assert short.replica.pool == SHORT
     fleet.end(short)
     assert fleet.wait(3) == longs[-1:]
     quiet = Fleet(SHORT, LONG, slots=4)
-    assert not any(quiet.ask(900).waiting for _ in range(8))
+    assert not any(waits(quiet.ask(900)) for _ in range(8))
 
 
 def test_placement_counts_tokens_and_not_requests():
@@ -101,7 +112,7 @@ def test_placement_counts_tokens_and_not_requests():
 def test_a_request_waits_for_kv_room_and_a_smaller_one_need_not():
     fleet = Fleet(MEDIUM, slots=8, kv_tokens=10_000)
     first, second, small = fleet.ask(100, 6000), fleet.ask(100, 6000), fleet.ask(100)
-    assert (second.waiting, small.waiting) == (True, False)
+    assert (waits(second), waits(small)) == (True, False)
     assert fleet.end(first) == [second]
 
 
@@ -110,10 +121,10 @@ def test_an_engine_with_a_queue_of_its_own_gets_no_more_until_it_clears():
     for _ in range(4):
         fleet.ask(100)
     fleet.scheduler.report("0", 2, None, 0)
-    assert not fleet.ask(100).waiting  # one report may be a passing prefill
+    assert not waits(fleet.ask(100))  # one report may be a passing prefill
     fleet.scheduler.report("0", 3, None, 1)
     held = fleet.ask(100)
-    assert held.waiting
+    assert waits(held)
     for second in (2, 3):
         fleet.scheduler.report("0", 0, None, second)
     assert fleet.wait(3) == [held]
@@ -122,7 +133,7 @@ def test_an_engine_with_a_queue_of_its_own_gets_no_more_until_it_clears():
 def test_a_prefill_backlog_holds_requests_back_only_from_an_engine_that_would_queue_them():
     fleet = Fleet(MEDIUM, slots=8)
     large = fleet.ask(100, 9000)
-    assert not fleet.ask(100).waiting
+    assert not waits(fleet.ask(100))
     fleet.scheduler.report("0", 1, None, 0)
     held = fleet.ask(100)
     fleet.scheduler.prefilled(large)
@@ -155,29 +166,31 @@ def test_a_very_long_prompt_stays_off_the_short_pool_while_another_can_take_it()
 
 def test_a_pool_with_a_small_context_takes_only_what_fits():
     fleet = Fleet(SHORT, context_tokens=1000)
-    fleet.scheduler.add_replica(Replica("big", LONG, 1), 0)
+    fleet.scheduler.add_replica(Replica("big", LONG, 1, SERVES), 0)
     assert fleet.ask(5, 2000).replica.pool == LONG
-    assert fleet.ask(5, 2000).waiting
+    assert waits(fleet.ask(5, 2000))
 
 
 def test_a_new_replica_is_given_its_slots_gradually():
     fleet = Fleet(LONG, slots=8, ramp_from=0)
-    assert sum(not fleet.ask(900).waiting for _ in range(8)) == 1
+    assert sum(not waits(fleet.ask(900)) for _ in range(8)) == 1
     assert [len(fleet.wait(RAMP_S / 2)) for _ in range(2)] == [3, 4]
 
 
 def test_a_worker_in_the_routers_zone_is_preferred_but_not_waited_for():
     fleet = Fleet(LONG, zone="far")
-    fleet.scheduler.add_replica(Replica("near", LONG, 2, "here"), 0)
+    fleet.scheduler.add_replica(Replica("near", LONG, 2, SERVES, "here"), 0)
     assert [fleet.ask(900, zone="here").replica.zone for _ in range(3)] == ["here", "here", "far"]
 
 
 def test_only_an_answer_that_has_outrun_its_prediction_is_moved_and_only_for_a_short_request():
     fleet = Fleet(SHORT, LONG, router={"rebalance": True})
-    outrunning, _ = fleet.ask(10, movable=True), fleet.ask(900)
-    assert fleet.scheduler.to_move(60) == []
+    outrunning, _ = fleet.ask(10, continuable=True), fleet.ask(900)
+    rebalancer = Rebalancer(fleet.config, fleet.scheduler)
+    assert rebalancer.to_move(60) == []
     fleet.ask(10)
-    assert (fleet.scheduler.to_move(0.1), fleet.scheduler.to_move(60)) == ([], [outrunning])
+    assert (rebalancer.to_move(0.1), rebalancer.to_move(60)) == ([], [outrunning])
+    assert rebalancer.to_move(61) == []
 
 
 @pytest.mark.parametrize(("policy", "counts"), [("round-robin", [1, 3]), ("least-loaded", [2, 2])])
@@ -219,7 +232,9 @@ class Anything(RuleBasedStateMachine):
     @rule(url=st.sampled_from("012"), joins=st.booleans())
     def change_fleet(self, url, joins):
         if joins:
-            self.scheduler.add_replica(Replica(url, (SHORT, LONG, MEDIUM)[int(url)], 3), self.fleet.now)
+            self.scheduler.add_replica(
+                Replica(url, (SHORT, LONG, MEDIUM)[int(url)], 3, SERVES), self.fleet.now
+            )
         else:
             self.scheduler.remove_replica(url)
         self.fleet.wait(0)

@@ -9,11 +9,11 @@ import aiohttp
 import grpc
 from scripted import Scripted
 
-from tailcut.core.routing import RouterConfig
-from tailcut.core.specfile import parse_spec
-from tailcut.router import app
-from tailcut.router.service import Files, Service
-from tailcut.router.workers import Address
+from tailcut.core.files.spec import parse_spec
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.router.fleet.workers import Address
+from tailcut.router.wiring import router as wiring
+from tailcut.router.wiring.serving import Ports, serving
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
 from tailcut.workers import server
@@ -74,8 +74,8 @@ class Sim:
 
     @property
     def generated(self):
-        batch = self.engine._batch
-        return sum(map(batch.generated, batch.decoding))
+        steps = self.engine._steps
+        return sum(map(steps.generated, steps.decoding))
 
     @property
     def running(self):
@@ -84,8 +84,8 @@ class Sim:
 
 @dataclass
 class Router:
-    service: Service
-    ports: app.Ports
+    parts: wiring.Router
+    ports: Ports
     http: aiohttp.ClientSession
     channel: grpc.aio.Channel
     task: asyncio.Task
@@ -100,12 +100,12 @@ class Router:
 
     @property
     def waiting(self):
-        return sum(sum(pool.waiting_ages.values()) for pool in self.service.stats().pools.values())
+        return sum(sum(pool.waiting_ages.values()) for pool in self.parts.overview.stats().pools.values())
 
     @property
     def idle(self):
         """Whether every count is back at zero."""
-        scheduler, pools = self.service.scheduler, self.service.stats().pools.values()
+        scheduler, pools = self.parts.scheduler, self.parts.overview.stats().pools.values()
         charges = [(r.in_flight, r.kv_charged, r.prefill_tokens) for r in scheduler.replicas.values()]
         busy = scheduler.running or scheduler.queue or self.waiting or any(pool.running for pool in pools)
         return not busy and set(charges) <= {(0, 0, 0)}
@@ -147,23 +147,23 @@ class Stack:
     async def scripted(self, script=None):
         return await self.exits.enter_async_context(Scripted(script).serving())
 
-    async def router(self, workers, config=None, *, service=None, files=None, peer=None, **spec):
+    async def router(self, workers, config=None, *, files=None, peer=None, **spec):
         """`workers` maps each pool to one worker, or to a list of them."""
-        service = service or Service(config or config_of(**spec), Files(**files or {}))
-        service.workers.update(
+        parts = wiring.Router(config or config_of(**spec), wiring.Files(**files or {}))
+        parts.workers.update(
             Address(worker.url, pool)
             for pool, members in workers.items()
             for worker in (members if isinstance(members, list) else [members])
         )
-        serving = app.serving(service, app.Ports("127.0.0.1", 0, 0, 0, peer))
-        ports, task = await self.exits.enter_async_context(_apart(serving))
+        running = serving(parts, Ports("127.0.0.1", 0, 0, 0, peer))
+        ports, task = await self.exits.enter_async_context(_apart(running))
         http = aiohttp.ClientSession(
             f"http://127.0.0.1:{ports.http}", connector=aiohttp.TCPConnector(limit=0)
         )
         channel = grpc.aio.insecure_channel(f"127.0.0.1:{ports.grpc}", [("grpc.enable_http_proxy", 0)])
         for client in (http, channel):
             await self.exits.enter_async_context(client)
-        return Router(service, ports, http, channel, task)
+        return Router(parts, ports, http, channel, task)
 
     async def three_pools(self, slots=2, speed=1000, **spec):
         workers = {pool: await self.sim(slots, speed) for pool in ("short", "medium", "long")}
@@ -171,12 +171,12 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def _apart(serving):
+async def _apart(running):
     """A server in a task of its own. Cancelling that task kills it, with no drain."""
     bound = asyncio.get_running_loop().create_future()
 
     async def serve():
-        async with serving as ports:
+        async with running as ports:
             bound.set_result(ports)
             await asyncio.Future()
 

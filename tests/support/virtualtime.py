@@ -12,7 +12,7 @@ from unittest import mock
 
 from stack import Stack
 
-from tailcut.router import relay
+from tailcut.router.relay import reply
 
 
 class _Selector(selectors.DefaultSelector):
@@ -43,7 +43,7 @@ def in_virtual_time(scenario, log):
 
     with (
         mock.patch.multiple(time, monotonic=clock, time=lambda: 1.8e9 + selector.now),
-        mock.patch.object(relay, "monotonic", clock),
+        mock.patch.object(reply, "monotonic", clock),
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner,
     ):
         runner.run(main())

@@ -131,7 +131,19 @@ SCENARIOS = {
     prefill_stalls: "prefill-stall",
     mispredictions: "misprediction",
 }
-SHAPES = {periodic_pauses: "periodic", long_answers: "tied to size", slow_clients: "two clusters"}
+SHAPES = {
+    healthy: "smooth tail",
+    headroom: "smooth tail",
+    batching_window: "periodic",  # its lone requests come one after another
+    cold_start: "smooth tail",
+    long_answers: "tied to size",
+    large_prompts: "tied to size",
+    periodic_pauses: "periodic",
+    one_slow_replica: "two clusters",
+    slow_clients: "two clusters",
+    prefill_stalls: "smooth tail",
+    mispredictions: "tied to size",
+}
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
@@ -141,7 +153,7 @@ def test_it_names_the_cause(scenario, tmp_path):
     diagnosis, _ = diagnose(timelines)
     assert diagnosis.shape, diagnosis.summary
     assert next((cause.id for cause in diagnosis.causes), None) == SCENARIOS[scenario], diagnosis.causes
-    assert diagnosis.shape == SHAPES.get(scenario, diagnosis.shape)
+    assert diagnosis.shape == SHAPES[scenario]
     for times in (timeline.timings_ms for timeline in timelines):
         assert sum(times[stage] or 0 for stage in STAGES) == pytest.approx(times["total"], abs=0.01)
 

@@ -4,7 +4,7 @@ import random
 import pytest
 from commands import tailcut
 
-from tailcut.core.specfile import load_spec
+from tailcut.core.files.spec import load_spec
 
 FLAGS = "--model", "org/Model-8B", "--gpu", "H100=2.50"
 

@@ -7,7 +7,7 @@ import pytest
 from commands import tailcut
 from scipy.stats import kendalltau
 
-from tailcut.core.specfile import parse_spec
+from tailcut.core.files.spec import parse_spec
 from tailcut.tools.simulator import sources, workload
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.run import Simulation

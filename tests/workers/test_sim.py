@@ -2,35 +2,35 @@ import corpus
 import pytest
 from stack import LONG, SHORT, chat
 
+from tailcut.core.files.prompts import read_rows
 from tailcut.core.prompt import read_prompt
-from tailcut.core.promptfile import read_rows
-from tailcut.workers.sim.batch import Batch, Sequence
 from tailcut.workers.sim.lengths import Lengths
 from tailcut.workers.sim.profile import Profile
+from tailcut.workers.sim.steps import Sequence, Steps
 
 GPU = Profile(step_ms=10, token_ms=0.1, prefill_ms=0.1, kv_ms=1, kv_tokens=100_000, gpus=1)
 
 
-def endings(batch, sequences, *, jump=True):
+def endings(engine, sequences, *, jump=True):
     now, ended_at = 0.0, {}
     for sequence in sequences:
-        batch.add(sequence)
-    while steps := batch.plan():
+        engine.add(sequence)
+    while steps := engine.plan():
         steps = steps if jump else 1
-        now += batch.duration_s(steps)
-        ended_at |= dict.fromkeys(batch.commit(steps)[1], now)
-    assert batch.kv_tokens == 0
+        now += engine.duration_s(steps)
+        ended_at |= dict.fromkeys(engine.commit(steps)[1], now)
+    assert engine.kv_tokens == 0
     return [ended_at[sequence] for sequence in sequences]
 
 
 def test_one_answer_takes_its_prefill_and_a_step_for_each_further_token():
     prefill = 10 + 0.1 * 1000 + 1.000
     decode = (10 + 0.1 + 1.001) + (10 + 0.1 + 1.002)
-    assert endings(Batch(GPU, 4), [Sequence(1000, 3, None)]) == [pytest.approx((prefill + decode) / 1000)]
+    assert endings(Steps(GPU, 4), [Sequence(1000, 3, None)]) == [pytest.approx((prefill + decode) / 1000)]
 
 
 def test_a_request_waits_for_a_slot_and_not_for_the_rest_of_the_batch():
-    long, short, queued = endings(Batch(GPU, 2), [Sequence(10, n, None) for n in (100, 10, 10)])
+    long, short, queued = endings(Steps(GPU, 2), [Sequence(10, n, None) for n in (100, 10, 10)])
     assert queued == pytest.approx(2 * short, rel=0.05)
     assert queued < long / 4
 
@@ -40,14 +40,14 @@ def test_jumping_over_like_steps_changes_no_time_even_when_kv_runs_out(kv_tokens
     def times(jump):
         gpu = Profile(10, 0.1, 0.1, 1, kv_tokens, 1)
         sizes = [(3000, 40), (50, 900), (700, 1500), (20, 1), (900, 1200)]
-        return endings(Batch(gpu, 3), [Sequence(*size, None) for size in sizes], jump=jump)
+        return endings(Steps(gpu, 3), [Sequence(*size, None) for size in sizes], jump=jump)
 
     assert times(True) == pytest.approx(times(False))
 
 
 def test_a_cached_prefix_is_not_computed_again():
-    batch, blocks = Batch(GPU, 1), [(1, 900)]
-    [cold], [warm] = (endings(batch, [Sequence(1000, 1, None, blocks)]) for _ in range(2))
+    engine, blocks = Steps(GPU, 1), [(1, 900)]
+    [cold], [warm] = (endings(engine, [Sequence(1000, 1, None, blocks)]) for _ in range(2))
     assert cold - warm == pytest.approx(0.090)
 
 

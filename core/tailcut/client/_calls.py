@@ -66,6 +66,8 @@ class _Base:
 
 
 class Client(_Base):
+    """Calls a router's gRPC port, and waits for the reply."""
+
     _grpc = grpc
 
     def complete(self, messages: Messages, **options: Unpack[Options]) -> Reply:

@@ -15,6 +15,8 @@ Messages = str | Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
+    """What a call may ask for, beside its messages."""
+
     model: str
     max_tokens: int
     temperature: float

@@ -6,6 +6,8 @@ import msgspec
 
 
 class Ending(Enum):
+    """A label, an HTTP status and a gRPC code."""
+
     COMPLETED = ("completed", 200, "OK")
     CANCELLED = ("cancelled", 499, "CANCELLED")
     DEADLINE = ("deadline_exceeded", 504, "DEADLINE_EXCEEDED")
@@ -40,7 +42,7 @@ class RequestError(Exception):
         self.retry_after_s = retry_after_s
         self.status = status or ending.status
         self._body = body
-        self.final = False
+        self.forbids_retry = False
         """The same request would do harm again, so clients are told not to retry it."""
 
     @property

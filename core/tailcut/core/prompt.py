@@ -34,6 +34,8 @@ Prefix = list[tuple[int, int]]
 
 
 class Prompt(msgspec.Struct):
+    """What routing and prediction know of a request's text."""
+
     chat: bool
     chars: int
     messages: int
@@ -158,17 +160,20 @@ def _message_text(message: dict[str, Any]) -> str:
     return text + msgspec.json.encode(calls).decode() if (calls := message.get("tool_calls")) else text
 
 
-def _short(value: Any) -> str:
+def _checksum(value: Any) -> str:
     return f"{zlib.crc32(msgspec.json.encode(value)):x}"
 
 
 def _tags(request: dict[str, Any], system: str, last_role: str) -> list[str]:
-    tags = [f"{name}={_short(request[name])}" for name in _SIGNALS if request.get(name) is not None]
+    tags = [f"{name}={_checksum(request[name])}" for name in _SIGNALS if request.get(name) is not None]
     if system:
-        tags.append(f"system={_short(system[:EDGE_CHARS])}")
+        tags.append(f"system={_checksum(system[:EDGE_CHARS])}")
     if isinstance(tools := request.get("tools"), list) and tools:
         named = (tool.get("function", tool) for tool in tools[:16] if isinstance(tool, dict))
-        tags += ["tools", f"tools={_short([tool.get('name') for tool in named if isinstance(tool, dict)])}"]
+        tags += [
+            "tools",
+            f"tools={_checksum([tool.get('name') for tool in named if isinstance(tool, dict)])}",
+        ]
     return tags if last_role == "user" else [*tags, f"last={last_role[:16]}"]
 
 

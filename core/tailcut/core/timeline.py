@@ -28,6 +28,8 @@ class Features(msgspec.Struct):
 
 
 class Timeline(msgspec.Struct, kw_only=True):
+    """One request's sizes and times."""
+
     version: int = FORMAT_VERSION
     timestamp: float
     """Of its arrival, in seconds since 1970."""

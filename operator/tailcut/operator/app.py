@@ -9,12 +9,12 @@ from typing import Any
 
 import kopf
 
-from tailcut.core.kube import Kube, KubeError
+from tailcut.core.kube.client import Kube, KubeError
+from tailcut.core.kube.resources import INFERENCE_SERVICES, Json
 from tailcut.core.lifetime import background
-from tailcut.core.resources import INFERENCE_SERVICES, Json
-from tailcut.core.spec import GROUP, PLURAL, VERSION
+from tailcut.core.spec.service import GROUP, PLURAL, VERSION
 from tailcut.operator.cache import Cache, Key
-from tailcut.operator.policy import Policy
+from tailcut.operator.installation import Installation
 from tailcut.operator.reconciler import Reconciler
 
 WATCH_FOR_S = 60
@@ -22,8 +22,8 @@ WATCH_FOR_S = 60
 
 
 class _Services:
-    def __init__(self, kube: Kube, policy: Policy) -> None:
-        self._kube, self._policy = kube, policy
+    def __init__(self, kube: Kube, installation: Installation) -> None:
+        self._kube, self._installation = kube, installation
         self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
         self._by_key: dict[Key, Reconciler] = {}
         self.cache = Cache(self._wake)
@@ -39,7 +39,7 @@ class _Services:
         elif uid in self._running:
             self._running[uid][0].update(body)
         else:
-            reconciler = Reconciler(self._kube, self.cache, self._policy, body)
+            reconciler = Reconciler(self._kube, self.cache, self._installation, body)
             task = asyncio.create_task(reconciler.run())
             task.add_done_callback(lambda _: self._forget(uid))
             self._running[uid], self._by_key[reconciler.key] = (reconciler, task), reconciler
@@ -51,7 +51,7 @@ class _Services:
                 del self._by_key[entry[0].key]
 
 
-async def run(policy: Policy, namespace: str, liveness: str | None) -> None:
+async def run(installation: Installation, namespace: str, liveness: str | None) -> None:
     """Watches `namespace`, or every namespace when it is empty."""
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
@@ -61,7 +61,7 @@ async def run(policy: Policy, namespace: str, liveness: str | None) -> None:
     settings.watching.connect_timeout = 10
 
     async with Kube.connect() as kube:
-        services = _Services(kube, policy)
+        services = _Services(kube, installation)
 
         @kopf.on.login(registry=registry)
         def login(**kwargs: Any) -> kopf.ConnectionInfo | None:

@@ -4,9 +4,9 @@ import asyncio
 import functools
 from collections.abc import Callable
 
-from tailcut.core import resources
-from tailcut.core.kube import Kube
-from tailcut.core.resources import SERVICE_LABEL, Json, Resource
+from tailcut.core.kube import resources
+from tailcut.core.kube.client import Kube
+from tailcut.core.kube.resources import SERVICE_LABEL, Json, Resource
 
 RESYNC_S = 120
 CHILDREN = (
@@ -32,6 +32,8 @@ def _version(body: Json) -> int:
 
 
 class Cache:
+    """Follows watches, and calls `changed` with the service that each change belongs to."""
+
     def __init__(self, changed: Callable[[Key], None]) -> None:
         self._changed = changed
         self._objects: dict[Resource, dict[Key, dict[str, Json]]] = {
@@ -48,8 +50,11 @@ class Cache:
         """Also takes the reply to our own write, which the watch has yet to deliver."""
         key, name = _key(body), body["metadata"]["name"]
         group = self._objects[resource].setdefault(key, {})
-        if name in group and _version(group[name]) > _version(body) - (not gone):
-            return
+        if name in group:
+            known, given = _version(group[name]), _version(body)
+            # A deletion may carry the version that is already known.
+            if given < known or (given == known and not gone):
+                return
         body["metadata"].pop("managedFields", None)
         if resource == resources.PODS:
             body.pop("spec", None)

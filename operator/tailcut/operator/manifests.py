@@ -4,13 +4,13 @@ import hashlib
 import json
 from dataclasses import dataclass
 
-from tailcut.core import resources
+from tailcut.core.kube import resources
+from tailcut.core.kube.resources import COMPONENT_LABEL, POOL_LABEL, SERVICE_LABEL, Json, Resource
 from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, WORKER_PORT
-from tailcut.core.resources import COMPONENT_LABEL, POOL_LABEL, SERVICE_LABEL, Json, Resource
-from tailcut.core.spec import API_VERSION, GROUP, KIND, Pool, Spec
+from tailcut.core.spec.service import API_VERSION, GROUP, KIND, Pool, Spec
 from tailcut.operator import names
+from tailcut.operator.installation import Installation
 from tailcut.operator.pods import router_template, worker_template
-from tailcut.operator.policy import Policy
 
 ENGINE_HASH = f"{GROUP}/engine-hash"
 TEMPLATE = f"{GROUP}/template"
@@ -19,6 +19,8 @@ _WARM_UP_S = 5
 
 @dataclass(frozen=True)
 class Owner:
+    """The InferenceService that children belong to."""
+
     namespace: str
     name: str
     uid: str
@@ -26,6 +28,8 @@ class Owner:
 
 @dataclass(frozen=True)
 class Child:
+    """One object that a service should have."""
+
     resource: Resource
     body: Json
 
@@ -103,9 +107,9 @@ def _deployment(labels: dict[str, str], template: Json, *, surge: int, **more: o
     return spec | {"revisionHistoryLimit": 2, **more}
 
 
-def _pool(owner: Owner, spec: Spec, pool: Pool, policy: Policy) -> list[Child]:
+def _pool(owner: Owner, spec: Spec, pool: Pool, installation: Installation) -> list[Child]:
     name, labels = names.child(owner.name, pool.name), _labels(owner, "worker", pool.name)
-    template = worker_template(spec, pool, labels, policy)
+    template = worker_template(spec, pool, labels, installation)
     # No surge: with no spare GPU, a pod that must start before another stops would wait for ever.
     rollout = _deployment(labels, template, surge=0, minReadySeconds=_WARM_UP_S, progressDeadlineSeconds=3600)
     deployment = _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout)
@@ -126,13 +130,13 @@ def _pool(owner: Owner, spec: Spec, pool: Pool, policy: Policy) -> list[Child]:
     ]
 
 
-def _router(owner: Owner, spec: Spec, policy: Policy) -> list[Child]:
+def _router(owner: Owner, spec: Spec, installation: Installation) -> list[Child]:
     name, labels = names.child(owner.name, "router"), _labels(owner, "router")
     rule = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]}
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
     account = {"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}
     rollout = _deployment(
-        labels, router_template(spec, name, labels, policy), surge=1, replicas=spec.router.replicas
+        labels, router_template(spec, name, labels, installation), surge=1, replicas=spec.router.replicas
     )
     clients = _service(labels, {"grpc": GRPC_PORT, "http": HTTP_PORT})
     clients["ports"][0]["appProtocol"] = "kubernetes.io/h2c"
@@ -169,7 +173,7 @@ def _fences(owner: Owner) -> list[Child]:
     ]
 
 
-def children(owner: Owner, spec: Spec, policy: Policy) -> list[Child]:
-    policy.check(spec)
-    pools = [child for pool in spec.pools for child in _pool(owner, spec, pool, policy)]
-    return (_fences(owner) if spec.network_policy else []) + _router(owner, spec, policy) + pools
+def children(owner: Owner, spec: Spec, installation: Installation) -> list[Child]:
+    installation.check(spec)
+    pools = [child for pool in spec.pools for child in _pool(owner, spec, pool, installation)]
+    return (_fences(owner) if spec.network_policy else []) + _router(owner, spec, installation) + pools

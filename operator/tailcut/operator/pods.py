@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tailcut.core.enginespec import PodSettings
-from tailcut.core.launch import worker_command
+from tailcut.core.kube.resources import COMPONENT_LABEL, SERVICE_LABEL, Json
 from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, ROUTER_DRAIN_S, WORKER_PORT
-from tailcut.core.resources import COMPONENT_LABEL, SERVICE_LABEL, Json
-from tailcut.core.routing import RouterConfig
-from tailcut.core.spec import Pool, Spec
-from tailcut.operator.policy import Policy
+from tailcut.core.spec.engine import PodSettings
+from tailcut.core.spec.launch import worker_command
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.service import Pool, Spec
+from tailcut.operator.installation import Installation
 
 PRE_STOP_S = 5
 """Time for every router, and every node's proxy, to learn that a pod is leaving."""
@@ -50,10 +50,10 @@ def _probe(port: str, period_s: int, failures: int, path: str = "/health") -> Js
 
 
 def _template(
-    labels: dict[str, str], container: Json, pod: Json, settings: PodSettings, policy: Policy
+    labels: dict[str, str], container: Json, pod: Json, settings: PodSettings, installation: Installation
 ) -> Json:
     common = {
-        "imagePullPolicy": policy.pull_policy,
+        "imagePullPolicy": installation.pull_policy,
         "lifecycle": {"preStop": {"sleep": {"seconds": PRE_STOP_S}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -67,7 +67,7 @@ def _template(
     container = merge(
         merge(common, container), {"resources": {"requests": {k: v for k, v in requests.items() if v}}}
     )
-    secrets = dict.fromkeys([*policy.pull_secrets, *(settings.image_pull_secrets or ())])
+    secrets = dict.fromkeys([*installation.pull_secrets, *(settings.image_pull_secrets or ())])
     base = {
         "containers": [container],
         # Or a Service named vllm would set VLLM_PORT, which stops vLLM.
@@ -86,7 +86,7 @@ def _template(
     return dict(merge(template, {"metadata": {"labels": labels}}))
 
 
-def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], policy: Policy) -> Json:
+def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], installation: Installation) -> Json:
     engine, settings, gpus = spec.engine_of(pool), spec.pod_of(pool), spec.gpus_of(pool)
     env = _env(
         {"HOME": "/tmp", "HF_HOME": "/cache/huggingface", "VLLM_NO_USAGE_STATS": "1"} | (engine.env or {})
@@ -106,7 +106,9 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], policy: Poli
     container: Json = {
         "name": "engine",
         "image": engine.image
-        or {"vllm": policy.vllm_image, "torch": policy.torch_image, "sim": policy.image}[engine.type],
+        or {"vllm": installation.vllm_image, "torch": installation.torch_image, "sim": installation.image}[
+            engine.type
+        ],
         "command": [_literal(word) for word in worker_command(spec, pool, "0.0.0.0", WORKER_PORT)],
         "env": env,
         "ports": [{"name": "http", "containerPort": WORKER_PORT}],
@@ -131,7 +133,7 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], policy: Poli
     ):  # stock images run as root, and compile kernels in their own folders
         container["securityContext"] = {"readOnlyRootFilesystem": None}
         pod["securityContext"] |= {"runAsNonRoot": None, "runAsUser": None}
-    return _template(labels, container, pod, settings, policy)
+    return _template(labels, container, pod, settings, installation)
 
 
 def _router_files(spec: Spec) -> tuple[list[str], list[Json]]:
@@ -161,7 +163,7 @@ def _router_files(spec: Spec) -> tuple[list[str], list[Json]]:
     return flags, volumes
 
 
-def router_template(spec: Spec, account: str, labels: dict[str, str], policy: Policy) -> Json:
+def router_template(spec: Spec, account: str, labels: dict[str, str], installation: Installation) -> Json:
     own = {"TAILCUT_NAMESPACE": "metadata.namespace", "TAILCUT_POD_IP": "status.podIP"}
     config = RouterConfig.of(spec).model_dump_json(by_alias=True)
     ports = {"http": HTTP_PORT, "grpc": GRPC_PORT, "admin": ADMIN_PORT, "peer": PEER_PORT}
@@ -169,7 +171,7 @@ def router_template(spec: Spec, account: str, labels: dict[str, str], policy: Po
     env = _env((spec.router.env or {}) | {"TAILCUT_CONFIG": config, "TAILCUT_SERVICE": labels[SERVICE_LABEL]})
     container = {
         "name": "router",
-        "image": policy.image,
+        "image": installation.image,
         "command": ["tailcut", "router-pod", *flags],
         "volumeMounts": [{"name": v["name"], "mountPath": f"/tailcut/{v['name']}"} for v in volumes] or None,
         "env": _with_secret(env, "TAILCUT_WORKER_KEY", spec.engine.api_key_secret, "key")
@@ -194,4 +196,4 @@ def router_template(spec: Spec, account: str, labels: dict[str, str], policy: Po
             spread | {"topologyKey": key} for key in ("topology.kubernetes.io/zone", "kubernetes.io/hostname")
         ],
     }
-    return _template(labels, container, pod, spec.router.pod or PodSettings(), policy)
+    return _template(labels, container, pod, spec.router.pod or PodSettings(), installation)

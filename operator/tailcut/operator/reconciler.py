@@ -6,18 +6,18 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from tailcut.core import resources
 from tailcut.core.errors import InputError
-from tailcut.core.kube import Kube, KubeError
+from tailcut.core.files.spec import parse_spec
+from tailcut.core.kube import resources
+from tailcut.core.kube.client import Kube, KubeError
+from tailcut.core.kube.resources import COMPONENT_LABEL, POOL_LABEL, Json
 from tailcut.core.ports import WORKER_PORT, url_of
-from tailcut.core.resources import COMPONENT_LABEL, POOL_LABEL, Json
-from tailcut.core.scaling import Autoscaler, Count
-from tailcut.core.spec import API_VERSION, KIND, Spec
-from tailcut.core.specfile import parse_spec
-from tailcut.core.status import Status
+from tailcut.core.scaling.autoscaler import Autoscaler, Count
+from tailcut.core.spec.service import API_VERSION, KIND, Spec
+from tailcut.core.spec.status import Status
 from tailcut.operator import manifests, names, rollout, status
 from tailcut.operator.cache import Cache
-from tailcut.operator.policy import Policy
+from tailcut.operator.installation import Installation
 from tailcut.operator.signals import Signals
 from tailcut.operator.writer import NameTakenError, OwnerGoneError, Writer
 
@@ -36,8 +36,10 @@ def _timestamp() -> str:
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, cache: Cache, policy: Policy, body: Json) -> None:
-        self._kube, self._cache, self._policy = kube, cache, policy
+    """Acts whenever its service or a child changes, and every two seconds."""
+
+    def __init__(self, kube: Kube, cache: Cache, installation: Installation, body: Json) -> None:
+        self._kube, self._cache, self._installation = kube, cache, installation
         self.owner = manifests.Owner(*(body["metadata"][key] for key in ("namespace", "name", "uid")))
         self.key = self.owner.namespace, names.client_service(self.owner.name)
         self._writer = Writer(kube, cache, self.owner)
@@ -85,7 +87,7 @@ class Reconciler:
     def _render(self) -> Autoscaler:
         if self._scaler is None or self._rendered != self._generation:
             spec = parse_spec(self._raw_spec)
-            self._children = manifests.children(self.owner, spec, self._policy)
+            self._children = manifests.children(self.owner, spec, self._installation)
             self._spec: Spec = spec
             self._scaler = self._scaler or Autoscaler(self._spec)
             self._scaler.configure(self._spec)

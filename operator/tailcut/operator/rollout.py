@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping
 
-from tailcut.core.resources import Json
-from tailcut.core.spec import GROUP
+from tailcut.core.kube.resources import Json
+from tailcut.core.spec.service import GROUP
 from tailcut.operator.manifests import ENGINE_HASH, TEMPLATE, Child
 
 READY_BEFORE = f"{GROUP}/ready-before-rollout"

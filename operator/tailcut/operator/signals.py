@@ -8,9 +8,10 @@ from collections.abc import Iterable
 import msgspec
 
 from tailcut.core.http.client import Origin, TransportError
+from tailcut.core.kube.resources import Json
 from tailcut.core.ports import ADMIN_PORT, url_of
-from tailcut.core.resources import Json
-from tailcut.core.stats import PredictorStats, RouterStats, Window, Windows
+from tailcut.core.scaling.windows import Window, Windows
+from tailcut.core.stats import PredictorStats, RouterStats
 from tailcut.operator.status import pod_is_ready
 
 _TIMEOUT_S = 3.0
@@ -32,6 +33,8 @@ async def _report(pod: Json) -> RouterStats | str | None:
 
 
 class Signals:
+    """What the routers last said of demand, workers and the predictor."""
+
     def __init__(self) -> None:
         self._windows = Windows()
         self.in_flight: Counter[str] = Counter()

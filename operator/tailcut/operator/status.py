@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tailcut.core.resources import Json
-from tailcut.core.scaling import Count, Decision
-from tailcut.core.spec import Spec
+from tailcut.core.kube.resources import Json
+from tailcut.core.scaling.autoscaler import Count, Decision
+from tailcut.core.spec.service import Spec
+from tailcut.core.spec.status import Status
 from tailcut.core.stats import PredictorStats, in_words
-from tailcut.core.status import Status
 
 Verdict = tuple[bool, str, str]
 """Whether a condition holds, its reason and its message."""
@@ -19,6 +19,8 @@ _MEASURED = ("demand", "headroom", "queueWaitP95", "predictor", "upToTokens")
 
 @dataclass
 class Observed:
+    """What a reconciler has seen and decided."""
+
     counts: Mapping[str, Count] = field(default_factory=dict)
     decisions: Mapping[str, Decision] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
@@ -73,18 +75,18 @@ def _ready(spec: Spec, seen: Observed, was_ready: bool) -> Verdict:
     if seen.failure:
         return False, *seen.failure
     ready = sum(count.ready for count in seen.counts.values())
-    short_of_minimum = [p.name for p in spec.pools if seen.counts[p.name].ready < p.min_replicas]
+    below_minimum = [p.name for p in spec.pools if seen.counts[p.name].ready < p.min_replicas]
     if not seen.routers_ready:
         return False, *(seen.stuck or ("Starting", "waiting for a router"))
     # At first every pool's minimum is awaited. After that, pools lend, and one replica is enough.
-    if (ready and was_ready) or not (short_of_minimum or (seen.stuck and not ready)):
+    if (ready and was_ready) or not (below_minimum or (seen.stuck and not ready)):
         rolling = "; a rollout is under way" * seen.rolling
         return (
             (True, "Serving", f"{ready} replicas serve{rolling}")
             if ready
             else (True, "Idle", "a request wakes a pool")
         )
-    return False, *(seen.stuck or ("Starting", f"waiting for replicas of {', '.join(short_of_minimum)}"))
+    return False, *(seen.stuck or ("Starting", f"waiting for replicas of {', '.join(below_minimum)}"))
 
 
 def _scaling(spec: Spec, seen: Observed) -> Verdict:

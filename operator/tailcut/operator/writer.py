@@ -6,10 +6,10 @@ stays: labels, annotations, finalizers, a `kubectl rollout restart`, and a servi
 
 from collections.abc import Sequence
 
-from tailcut.core import resources
-from tailcut.core.kube import Kube, KubeError
-from tailcut.core.resources import Json, Resource
-from tailcut.core.spec import GROUP, KIND
+from tailcut.core.kube import resources
+from tailcut.core.kube.client import Kube, KubeError
+from tailcut.core.kube.resources import Json, Resource
+from tailcut.core.spec.service import GROUP, KIND
 from tailcut.operator import names
 from tailcut.operator.cache import CHILDREN, Cache
 from tailcut.operator.manifests import Child, Owner, digest
@@ -19,11 +19,11 @@ _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 
 
 class OwnerGoneError(Exception):
-    pass
+    """The service has been deleted, so nothing more may be written for it."""
 
 
 class NameTakenError(Exception):
-    pass
+    """A child's name belongs to an object of someone else's."""
 
 
 def _content(body: Json) -> str:
@@ -46,6 +46,8 @@ def replacement(wanted: Json, have: Json) -> Json:
 
 
 class Writer:
+    """Writes one service's children."""
+
     def __init__(self, kube: Kube, cache: Cache, owner: Owner) -> None:
         self._kube, self._cache, self._owner = kube, cache, owner
         self._key = owner.namespace, names.client_service(owner.name)

@@ -1,4 +1,4 @@
-"""The router. A request meets admit, predict, queue, place and relay, in that order.
+"""The router. Start at `request/path.py`; docs/architecture.md has the map and the glossary.
 
 Private: nothing in this package is a stable interface.
 """

@@ -39,7 +39,7 @@ def bench(
 
     import numpy as np
 
-    from tailcut.core.promptfile import read_rows
+    from tailcut.core.files.prompts import read_rows
     from tailcut.tools.traffic import load, report, senders
     from tailcut.tools.traffic.arrivals import poisson, replayed
     from tailcut.tools.traffic.prompts import drawn, made_up

@@ -49,10 +49,10 @@ def explain(
 ) -> None:
     """Say where the slowest requests lose their time, why, and what to change."""
     from tailcut.router.explain.diagnosis import diagnose
-    from tailcut.router.explain.page import page
+    from tailcut.router.explain.page import render
     from tailcut.tools.timelines import read_timelines
 
     diagnosis, table = diagnose([each for source in sources for each in usable(*read_timelines(source))])
     print(json.dumps(dataclasses.asdict(diagnosis))) if as_json else _show(diagnosis)
     if html:
-        write_text(html, page("Where the tail comes from", diagnosis, table))
+        write_text(html, render("diagnosis.html", diagnosis, table, title="Where the tail comes from"))

@@ -33,7 +33,7 @@ def positive(value: float | None) -> float | None:
 
 
 def duration_s(text: str) -> float:
-    from tailcut.core.section import DURATION, seconds
+    from tailcut.core.spec.section import DURATION, seconds
 
     if not re.match(DURATION, text):
         raise InputError(f"{text!r} is not a duration such as 250ms, 30s or 5m")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from tailcut.core.errors import InputError
-from tailcut.core.textfile import BadRows
+from tailcut.core.files.text import BadRows
 
 if TYPE_CHECKING:
     from rich.progress import Progress

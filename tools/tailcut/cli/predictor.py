@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 
 from tailcut.cli.options import AsJson, PredictorFolder
 from tailcut.cli.output import usable
-from tailcut.core.promptfile import read_rows
+from tailcut.core.files.prompts import read_rows
 
 app = Typer(no_args_is_help=True, help="Train, evaluate and try the output-length predictor.")
 
@@ -63,7 +63,7 @@ def evaluate(
 def predict(file: Annotated[Path, Argument(help=f"{_ROWS}.")], predictor: PredictorFolder = None) -> None:
     """Print a JSON line a row: tokens, p90 and pool. A bad row gets a line with error, and exit status 1."""
     from tailcut.core.errors import InputError
-    from tailcut.core.routing import RouterConfig
+    from tailcut.core.spec.routing import RouterConfig
     from tailcut.router.predict.model import Predictor
 
     model, config = Predictor.load(predictor), RouterConfig.default()
@@ -71,7 +71,7 @@ def predict(file: Annotated[Path, Argument(help=f"{_ROWS}.")], predictor: Predic
     lines: dict[int, object] = {line: {"error": problem, "line": line} for line, problem in bad.problems}
     for row in rows:
         tokens, p90 = model.predict(row.prompt)
-        lines[row.line] = {"tokens": tokens, "p90": p90, "pool": config.pools[config.home(tokens)].name}
+        lines[row.line] = {"tokens": tokens, "p90": p90, "pool": config.home(tokens).name}
     for line in sorted(lines):
         print(json.dumps(lines[line]))
     if bad:

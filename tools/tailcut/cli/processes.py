@@ -9,8 +9,8 @@ from typer import Option, Typer
 from tailcut.cli.output import usable
 from tailcut.core import lifetime
 from tailcut.core.errors import require_extra
+from tailcut.core.files.prompts import read_rows
 from tailcut.core.ports import WORKER_PORT
-from tailcut.core.promptfile import read_rows
 
 if TYPE_CHECKING:
     from tailcut.workers.engine import Engine
@@ -41,7 +41,7 @@ def worker(
     pause_every_seconds: Annotated[float, Option(min=0.01)] = 10,
 ) -> None:
     """Serve one engine behind the OpenAI API."""
-    from tailcut.core.specfile import parse_spec
+    from tailcut.core.files.spec import parse_spec
     from tailcut.workers.server import serving
 
     def load() -> "Engine":
@@ -89,9 +89,9 @@ def router_pod(
     log_features: bool = True,
 ) -> None:
     """Route for one InferenceService."""
-    from tailcut.core.routing import RouterConfig
-    from tailcut.router import inpod
-    from tailcut.router.service import Files
+    from tailcut.core.spec.routing import RouterConfig
+    from tailcut.router.wiring import inpod
+    from tailcut.router.wiring.router import Files
 
     files = Files(predictor, state, api_keys, tls, request_log, log_features)
     lifetime.run(
@@ -112,15 +112,15 @@ def operator(
     pod_templates: bool = True,
 ) -> None:
     """Run the operator."""
-    from tailcut.core.launch import VLLM_IMAGE
+    from tailcut.core.spec.launch import VLLM_IMAGE
     from tailcut.operator.app import run
-    from tailcut.operator.policy import Policy
+    from tailcut.operator.installation import Installation
 
     secrets = tuple(pull_secret or ())
-    policy = Policy(
+    installation = Installation(
         image, torch_image, vllm_image or VLLM_IMAGE, pull_policy, secrets, custom_images, pod_templates
     )
-    lifetime.run(run(policy, namespace, liveness), json_logs=True)
+    lifetime.run(run(installation, namespace, liveness), json_logs=True)
 
 
 @app.command(hidden=True)
@@ -134,7 +134,7 @@ def demo() -> None:
 @app.command(hidden=True)
 def generate(root: Path) -> None:
     """Write the CRD and its reference under a checkout."""
-    from tailcut.core.crd import crd_yaml, reference_markdown
+    from tailcut.core.spec.crd import crd_yaml, reference_markdown
 
     for name, text in {
         "crds/inferenceservices.yaml": crd_yaml(),

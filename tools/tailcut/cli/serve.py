@@ -9,11 +9,11 @@ from typer import Argument, Option, Typer
 
 from tailcut.cli.options import ApiKey, AsJson, Host, PredictorFolder
 from tailcut.core import lifetime
+from tailcut.core.files.text import read_text
 from tailcut.core.ports import GRPC_PORT, HTTP_PORT, url_of
-from tailcut.core.textfile import read_text
 
 if TYPE_CHECKING:
-    from tailcut.router.app import Ports
+    from tailcut.router.wiring.serving import Ports
 
 app = Typer()
 
@@ -62,8 +62,8 @@ def up(
     """Run a whole service on this machine or on Ray, and autoscale its workers."""
     from rich.console import Console
 
-    from tailcut.router.app import Ports
-    from tailcut.router.service import Files
+    from tailcut.router.wiring.router import Files
+    from tailcut.router.wiring.serving import Ports
     from tailcut.tools.up import running
 
     ports = Ports(host, http_port, grpc_port, admin_port)
@@ -112,8 +112,8 @@ def route(
     log_features: LogFeatures = True,
 ) -> None:
     """Run the router in front of servers that already run."""
-    from tailcut.router.app import Ports, serving
-    from tailcut.router.service import Files, Service
+    from tailcut.router.wiring.router import Files, Router
+    from tailcut.router.wiring.serving import Ports, serving
     from tailcut.tools.route import configure, peers_of
 
     routing = {"policy": policy, "maxQueue": max_queue, "maxDelay": max_delay, "rebalance": rebalance}
@@ -122,10 +122,10 @@ def route(
     config.learn, peers = learn, peers_of(peer or [], peer_port)
 
     async def serve() -> None:
-        service = Service(config, Files(predictor, state, api_keys, tls, request_log, log_features))
-        service.mesh.update(peers)
-        service.workers.update(addresses)
-        async with serving(service, Ports(host, http_port, grpc_port, admin_port, peer_port)) as bound:
+        router = Router(config, Files(predictor, state, api_keys, tls, request_log, log_features))
+        router.mesh.update(peers)
+        router.workers.update(addresses)
+        async with serving(router, Ports(host, http_port, grpc_port, admin_port, peer_port)) as bound:
             await _until_stopped(bound, tls)
 
     lifetime.run(serve(), json_logs=not sys.stderr.isatty())

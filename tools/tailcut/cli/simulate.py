@@ -63,8 +63,8 @@ def simulate(
     """Run the real scheduler and autoscaler against modelled GPUs."""
     import numpy as np
 
-    from tailcut.core.scaling import Autoscaler
-    from tailcut.core.specfile import load_spec, parse_spec, with_changes
+    from tailcut.core.files.spec import load_spec, parse_spec, with_changes
+    from tailcut.core.scaling.autoscaler import Autoscaler
     from tailcut.tools.simulator import setup, sources
     from tailcut.tools.simulator.engines import Batching
     from tailcut.tools.simulator.fleet import Scaling

@@ -8,8 +8,8 @@ from rich.progress import Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from tailcut.router.app import Ports
-from tailcut.router.service import Files
+from tailcut.router.wiring.router import Files
+from tailcut.router.wiring.serving import Ports
 from tailcut.tools.ask import ask, stages
 from tailcut.tools.up import running
 from tailcut.v1 import inference_pb2 as pb

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from tailcut.core.errors import InputError
-from tailcut.core.scaling import Autoscaler, target_of
-from tailcut.core.section import seconds
-from tailcut.core.spec import API_VERSION, KIND, Spec
-from tailcut.core.specfile import parse_spec, with_changes
+from tailcut.core.files.spec import parse_spec, with_changes
+from tailcut.core.scaling.autoscaler import Autoscaler
+from tailcut.core.spec.section import seconds
+from tailcut.core.spec.service import API_VERSION, KIND, Spec
 from tailcut.tools.simulator import setup
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
@@ -34,6 +34,8 @@ _NAMES = {1: ["all"], 2: ["short", "long"], 3: ["short", "medium", "long"]}
 
 @dataclass(frozen=True)
 class Gpu:
+    """A timing profile and its price."""
+
     profile: str
     price: float
     """Of one GPU for an hour."""
@@ -62,6 +64,8 @@ def gpu_of(text: str, model: str) -> Gpu:
 
 @dataclass
 class Fleet:
+    """One candidate, and how it fared."""
+
     gpu: Gpu
     spec: Spec
     counts: list[int]
@@ -78,6 +82,8 @@ class Fleet:
 
 @dataclass
 class Traffic:
+    """Requests and their arrival times."""
+
     requests: Sequence[Request]
     arrivals: Floats
 
@@ -93,10 +99,10 @@ class Traffic:
     def run(self, gpu: Gpu, spec: Spec, counts: list[int], *, autoscale: bool = False) -> Fleet:
         scaling = Scaling(Autoscaler(spec).decide, STARTUP_S) if autoscale else None
         outcomes = Simulation(spec, counts, scaling=scaling).run(self.requests, self.arrivals)
-        (measure, target_s), summary = target_of(spec.objective), report.summarise(outcomes)
+        (measure, objective_s), summary = spec.objective.goal(), report.summarise(outcomes)
         p95_s, token_s = summary["all"][measure]["p95"], summary["all"]["between_tokens"]["p50"] or 0
         meets = (
-            p95_s <= target_s
+            p95_s <= objective_s
             and token_s <= seconds(spec.objective.time_per_output_token or "1h")
             and not summary["failed"]
         )
@@ -115,6 +121,8 @@ def _rank(fleet: Fleet) -> tuple[bool, float, float]:
 
 
 class Planner:
+    """One search."""
+
     def __init__(
         self, model: str, objective: dict[str, str], traffic: Traffic, advance: Callable[[], object]
     ) -> None:
@@ -221,8 +229,8 @@ class Planner:
 def helps(ours: Fleet, rival: Fleet) -> bool:
     if ours.meets != rival.meets or ours.cost_per_hour != rival.cost_per_hour:
         return _rank(ours) < _rank(rival)
-    (short, whole), (their_short, their_whole) = ours.tails, rival.tails
-    return whole < 0.9 * their_whole or (short < 0.8 * their_short and whole < 1.1 * their_whole)
+    (short, every), (their_short, their_every) = ours.tails, rival.tails
+    return every < 0.9 * their_every or (short < 0.8 * their_short and every < 1.1 * their_every)
 
 
 def manifest(name: str, fleet: Fleet) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from tailcut.core.errors import InputError
+from tailcut.core.files.spec import parse_spec
 from tailcut.core.http.client import Origin
-from tailcut.core.routing import RouterConfig
-from tailcut.core.specfile import parse_spec
-from tailcut.router.workers import Address
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.target import DISCOVERED
+from tailcut.router.fleet.workers import Address
 
 _OUTAGE_S = 10
 """Enough for a quick restart. Nothing here starts a worker, so a longer wait would be in vain."""
@@ -41,8 +42,12 @@ def configure(
         {"name": name, "upToTokens": bounds[name]}
         for name in sorted(bounds, key=lambda n: bounds[n] or 1 << 60)
     ]
-    spec = parse_spec({"model": "any", "engine": {"slots": slots}, "pools": pools, "router": routing})
-    return RouterConfig.of(spec).model_copy(update={"model": None, "outage_s": _OUTAGE_S}), addresses
+    spec = parse_spec(
+        {"model": DISCOVERED.weights, "engine": {"slots": slots}, "pools": pools, "router": routing}
+    )
+    config = RouterConfig.of(spec)
+    config.outage_s = _OUTAGE_S
+    return config, addresses
 
 
 def peers_of(peers: Sequence[str], port: int | None) -> list[tuple[str, int]]:

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from tailcut.core.errors import InputError
+from tailcut.core.files.text import BadRows, read_records
 from tailcut.core.http.client import Origin, TransportError
-from tailcut.core.textfile import BadRows, read_records
 from tailcut.core.timeline import Timeline, timeline_of
 
 

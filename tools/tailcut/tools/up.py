@@ -11,15 +11,15 @@ from pathlib import Path
 from rich.console import Console
 
 from tailcut.core.errors import InputError
+from tailcut.core.files.spec import load_service
 from tailcut.core.lifetime import background
-from tailcut.core.routing import RouterConfig
-from tailcut.core.scaling import Autoscaler, Count
-from tailcut.core.spec import DEFAULT_POOLS, Spec
-from tailcut.core.specfile import load_service
-from tailcut.core.stats import Windows
-from tailcut.router.app import Ports, serving
-from tailcut.router.service import Files, Service
-from tailcut.router.workers import Address
+from tailcut.core.scaling.autoscaler import Autoscaler, Count
+from tailcut.core.scaling.windows import Windows
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.service import DEFAULT_POOLS, Spec
+from tailcut.router.fleet.workers import Address
+from tailcut.router.wiring.router import Files, Router
+from tailcut.router.wiring.serving import Ports, serving
 from tailcut.workers.fleet import Fleet, Members
 from tailcut.workers.local import LocalFleet
 from tailcut.workers.onray.fleet import RayFleet
@@ -53,13 +53,15 @@ def _download(model: str) -> None:
 
 
 class _Pools:
-    def __init__(self, spec: Spec, fleet: Fleet, service: Service) -> None:
-        self._spec, self._fleet, self._service = spec, fleet, service
+    def __init__(self, spec: Spec, fleet: Fleet, router: Router) -> None:
+        self._spec = spec
+        self._fleet = fleet
+        self._router = router
         self._scaler, self._windows = Autoscaler(spec), Windows()
         self._counts = {pool.name: pool.min_replicas for pool in spec.pools}
 
     async def step(self) -> Members:
-        stats, acts = self._service.stats(), self._spec.scaling.mode == "auto"
+        stats, acts = self._router.overview.stats(), self._spec.scaling.mode == "auto"
         serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
         counts = {name: Count(count, min(count, serving[name])) for name, count in self._counts.items()}
         for name, decision in self._scaler.decide(
@@ -72,7 +74,7 @@ class _Pools:
         members = await self._fleet.scale(
             self._counts, {r.url: r.in_flight for r in stats.replicas if r.serving}
         )
-        self._service.workers.update(
+        self._router.workers.update(
             Address(url, pool, may_be_loading=True) for url, pool in members.pools.items()
         )
         return members
@@ -101,21 +103,22 @@ async def running(
         for model in {spec.model_of(pool) for pool in spec.pools if not Path(spec.model_of(pool)).exists()}:
             console.print(f"Fetching {model}", markup=False)
             _download(model)
-    service = Service(RouterConfig.of(spec), files)
-    pools, service.starting = _Pools(spec, fleet, service), True
+    router = Router(RouterConfig.of(spec), files)
+    router.readiness.starting = True
+    pools = _Pools(spec, fleet, router)
     try:
-        async with serving(service, ports) as bound:
+        async with serving(router, ports) as bound:
             with console.status("") as progress:
                 console.print(f"Starting {spec.engine.type} workers", markup=False)
                 while True:
                     members = await pools.step()
                     if members.crashes:
                         raise InputError(members.crashes[0])
-                    if (ready := len(service.scheduler.replicas)) >= members.expected:
+                    if (ready := len(router.scheduler.replicas)) >= members.expected:
                         break
                     progress.update(f"Loading: {ready} of {members.expected} workers ready")
                     await asyncio.sleep(0.25)
-            service.starting = False
+            router.readiness.starting = False
             async with background(pools.keep_scaling()):
                 yield bound
     finally:

@@ -31,6 +31,8 @@ class _Options(msgspec.Struct):
 
 @dataclass(slots=True)
 class Progress:
+    """The tokens that an engine has given, which the router watches for a hang."""
+
     tokens: int = 0
 
 
@@ -56,6 +58,8 @@ def _until_stop(text: str, stops: list[str]) -> tuple[str, str, bool]:
 
 
 class Answer:
+    """Starts a job for each choice, and writes what they emit."""
+
     def __init__(
         self,
         engine: Engine,
@@ -121,7 +125,7 @@ class Answer:
         tokens, queued_s = sum(choice.tokens for choice in self._choices), self._choices[0].job.queued_s
         prompt = self._prompt_tokens
         last = self._head | {
-            "choices": [] if self._stream else [self._whole(choice) for choice in self._choices],
+            "choices": [] if self._stream else [self._unstreamed(choice) for choice in self._choices],
             "usage": {"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens},
             "system_fingerprint": self._engine.fingerprint,
             "metrics": {
@@ -138,7 +142,7 @@ class Answer:
         else:
             self._client.send(200, JSON, _encode(last))
 
-    def _whole(self, choice: _Choice) -> dict[str, Any]:
+    def _unstreamed(self, choice: _Choice) -> dict[str, Any]:
         text = "".join(choice.parts)
         content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
         return {"index": choice.index, **content, "logprobs": None, "finish_reason": choice.finish}

@@ -21,6 +21,8 @@ class Job:
 
 @dataclass
 class Load:
+    """What an engine reports at /metrics."""
+
     running: int
     waiting: int
     kv_tokens: int
@@ -28,6 +30,8 @@ class Load:
 
 
 class Engine(Protocol):
+    """What generates tokens."""
+
     fingerprint: str
     context_tokens: int
 

@@ -11,6 +11,8 @@ arrives."""
 
 @dataclass
 class Members:
+    """A fleet's workers at one moment."""
+
     pools: dict[str, str]
     """Of each worker that may be sent work, by URL. It may still be loading."""
     crashes: list[str]
@@ -19,6 +21,8 @@ class Members:
 
 
 class Fleet(Protocol):
+    """What starts and stops workers outside Kubernetes."""
+
     async def scale(self, replicas: Mapping[str, int], in_flight: Mapping[str, int]) -> Members:
         """Call it about once a second. `replicas` is by pool, and `in_flight` by the URL of those that
         serve."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 
 from tailcut.core.errors import InputError
-from tailcut.core.spec import Pool, Spec
+from tailcut.core.spec.service import Pool, Spec
 from tailcut.workers.fleet import UNROUTE_S, Members
 from tailcut.workers.process import EngineProcess, program_of
 
@@ -25,6 +25,8 @@ def _visible_gpus() -> list[str]:
 
 
 class LocalFleet:
+    """Workers as child processes."""
+
     def __init__(self, spec: Spec) -> None:
         for pool in spec.pools:
             program_of(spec, pool)

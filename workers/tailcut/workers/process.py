@@ -12,9 +12,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from tailcut.core.errors import InputError, require_extra
-from tailcut.core.launch import worker_command
 from tailcut.core.ports import url_of
-from tailcut.core.spec import Pool, Spec
+from tailcut.core.spec.launch import worker_command
+from tailcut.core.spec.service import Pool, Spec
 
 _NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -45,6 +45,8 @@ def _end_with_parent() -> None:
 
 
 class EngineProcess:
+    """One engine's process."""
+
     def __init__(
         self, spec: Spec, pool: Pool, host: str, env: Mapping[str, str], more: Sequence[str] = ()
     ) -> None:

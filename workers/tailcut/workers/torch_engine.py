@@ -36,6 +36,8 @@ def _number(request: dict[str, Any], name: str, default: float, low: float, high
 
 
 class TorchEngine:
+    """A small real engine, on transformers' continuous batching."""
+
     fingerprint = "tailcut-torch"
 
     def __init__(self, model: str, slots: int, context_tokens: int | None) -> None:

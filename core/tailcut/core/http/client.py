@@ -25,6 +25,8 @@ class ConnectError(TransportError):
 
 
 class Receiver(Protocol):
+    """What takes a reply as it arrives."""
+
     def begin(
         self, status: int, headers: dict[bytes, bytes], transport: asyncio.Transport
     ) -> Callable[[bytes], None]:
@@ -85,8 +87,8 @@ class _Connection(asyncio.Protocol):
         del self._parser  # it refers back to this object
         if self._done is not None:
             framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
-            whole = self.answered and not framed and exc is None
-            self._finish(None if whole else TransportError("the connection closed before the reply ended"))
+            ended = self.answered and not framed and exc is None
+            self._finish(None if ended else TransportError("the connection closed before the reply ended"))
 
     def _finish(self, error: Exception | None) -> None:
         done, self._done = self._done, None
@@ -96,7 +98,7 @@ class _Connection(asyncio.Protocol):
         self.__dict__.pop("_feed", None)
 
 
-class Whole:
+class Fetched:
     """A receiver that keeps the reply."""
 
     def __init__(self) -> None:
@@ -193,8 +195,8 @@ class Origin:
 
     async def fetch(
         self, path: bytes, body: Sequence[bytes] = (), timeout_s: float = 5.0, headers: bytes = b""
-    ) -> Whole:
-        reply = Whole()
+    ) -> Fetched:
+        reply = Fetched()
         try:
             async with asyncio.timeout(timeout_s):
                 await self.request(path, reply, body, headers)

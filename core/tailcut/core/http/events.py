@@ -9,6 +9,8 @@ MAX_EVENT_BYTES = 16 << 20
 
 
 class Framer:
+    """Holds back the start of an event until its end has come."""
+
     __slots__ = ("after_cr", "partial")
 
     def __init__(self) -> None:
@@ -22,10 +24,10 @@ class Framer:
         self.after_cr = data.endswith(b"\r")
         if b"\r" in data:
             data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        whole, gap, self.partial = (self.partial + data).rpartition(b"\n\n")
+        events, gap, self.partial = (self.partial + data).rpartition(b"\n\n")
         if len(self.partial) > MAX_EVENT_BYTES:
             raise TransportError(f"an event is over the limit of {MAX_EVENT_BYTES} bytes")
-        return whole + gap
+        return events + gap
 
 
 def payload(event: bytes) -> bytes:

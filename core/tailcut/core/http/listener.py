@@ -12,6 +12,8 @@ IDLE_TIMEOUT_S = 120.0
 
 
 class Server:
+    """One port, and its connections."""
+
     def __init__(
         self,
         handler: Handler,

@@ -31,8 +31,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Request:
+    """One HTTP request, read to its end."""
+
     method: bytes = b""
-    target: bytes = b""
+    url: bytes = b""
     headers: dict[bytes, bytes] = field(default_factory=dict)
     """Names are in lower case."""
     body: list[bytes] = field(default_factory=list)
@@ -44,7 +46,7 @@ class Request:
 
     @property
     def path(self) -> bytes:
-        return self.target.partition(b"?")[0]
+        return self.url.partition(b"?")[0]
 
     def no_route(self) -> RequestError:
         route = (self.method + b" " + self.path[:100]).decode(errors="replace")
@@ -117,7 +119,7 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
             # The parser gathers an unfinished header silently, so count what it has been given.
-            self._head_bytes = self._head_bytes + len(data) if self._in_head and self._incoming.target else 0
+            self._head_bytes = self._head_bytes + len(data) if self._in_head and self._incoming.url else 0
             if self._head_bytes > MAX_HEAD_BYTES:
                 raise self._head_too_large()
         except httptools.HttpParserUpgrade as upgrade:
@@ -138,7 +140,7 @@ class Connection(asyncio.Protocol):
         request.headers.pop(b"expect", None)
         head = b"".join(b"%b: %b\r\n" % header for header in request.headers.items())
         self._parser = httptools.HttpRequestParser(self)
-        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.target, head, rest))
+        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.url, head, rest))
 
     def _refuse(self, error: RequestError) -> None:
         """Answers, then discards what still comes: closing now would reset and lose the answer."""
@@ -164,7 +166,7 @@ class Connection(asyncio.Protocol):
             raise RequestError(Ending.TOO_LARGE, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
 
     def on_url(self, url: bytes) -> None:
-        self._incoming.target += url
+        self._incoming.url += url
         self._incoming.started_at = self._incoming.started_at or time.monotonic()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -174,7 +176,7 @@ class Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         request, self._in_head = self._incoming, False
-        if request.size + len(request.target) > MAX_HEAD_BYTES:
+        if request.size + len(request.url) > MAX_HEAD_BYTES:
             raise self._head_too_large()
         request.size = 0
         request.method = self._parser.get_method()
@@ -268,6 +270,6 @@ class Connection(asyncio.Protocol):
             return
         if error.retry_after_s:
             headers += b"retry-after: %d\r\n" % error.retry_after_s
-        if error.final:
+        if error.forbids_retry:
             headers += b"x-should-retry: false\r\n"
         self.send(error.status, JSON + headers, error.body)

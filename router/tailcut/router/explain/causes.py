@@ -39,6 +39,8 @@ _SIZE_WEIGHT = 0.25
 
 @dataclass
 class Cause:
+    """One reason for the tail, its evidence, and what to change."""
+
     id: str
     evidence: str
     change: str

@@ -18,6 +18,8 @@ MIN_REQUESTS = 100
 
 @dataclass
 class Stage:
+    """One stage's time in usual requests and in the slowest."""
+
     name: str
     median_s: float | None
     """The mean over the middle tenth of requests. None when no engine reported it."""
@@ -26,6 +28,8 @@ class Stage:
 
 @dataclass
 class Diagnosis:
+    """What `tailcut explain` says."""
+
     requests: int
     summary: str
     other_endings: dict[str, int]

@@ -3,7 +3,7 @@
 Every router serves clients and relays tokens. The oldest one also runs the queue for all of them, so slots
 are shared exactly, however traffic is split. The others send it a few bytes for each request.
 
-The leader holds nothing that the others cannot tell its successor: each router knows its own requests, and
+The leader holds nothing that the others cannot tell its successor: each router knows its own leases, and
 sends them all again when the leader changes. Routers that cannot reach each other schedule apart, and engines
 queue the excess until they meet again.
 """

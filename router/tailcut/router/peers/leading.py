@@ -1,47 +1,59 @@
-"""Other routers' requests in this router's queue."""
+"""Other routers' leases, in this router's dispatcher."""
 
 import time
 from dataclasses import dataclass
 
-from tailcut.router.dispatcher import Dispatcher
-from tailcut.router.peers import wire
-from tailcut.router.ticket import Ticket
+from tailcut.router.peers import messages
+from tailcut.router.peers.link import Link
+from tailcut.router.schedule.dispatcher import Dispatcher
+from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.ticket import Ticket
 
 
 @dataclass(slots=True)
 class _Remote:
-    link: wire.Link
+    link: Link
     number: int
+    ticket: Ticket
 
-    def granted(self, url: str, pool: int) -> None:
-        self.link.send(wire.Granted(self.number, url, pool))
+    def granted(self, url: str, pool: str) -> None:
+        self.link.send(messages.Granted(self.number, url, pool))
 
-    def refused(self, reason: str) -> None:
-        self.link.send(wire.Refused(self.number, reason))
+    def refused(self, refusal: Refusal) -> None:
+        self.link.send(messages.Refused(self.number, refusal.value))
 
-    def asked_to_move(self) -> None:
-        self.link.send(wire.Move(self.number))
+    def recalled(self) -> None:
+        self.link.send(messages.Recalled(self.number))
 
 
-class Guests:
+class Leader:
+    """Stands in for the leases of every router that follows this one."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._tickets: dict[wire.Link, dict[int, Ticket]] = {}
+        self._leases: dict[Link, dict[int, _Remote]] = {}
 
-    def heard(self, link: wire.Link, message: wire.Message | None) -> None:
-        dispatcher, tickets = self._dispatcher, self._tickets.setdefault(link, {})
+    def joined(self, link: Link) -> None:
+        self._leases[link] = {}
+
+    def heard(self, link: Link, message: messages.Message) -> None:
+        leases = self._leases[link]
         match message:
-            case wire.Submit(number, age_s, fields, url):
-                ticket = tickets[number] = Ticket(time.monotonic() - age_s, **fields)
-                ticket.avoid = tuple(ticket.avoid)
-                dispatcher.adopt(ticket, _Remote(link, number), url)
-            case wire.Prefilled(number) if number in tickets:
-                dispatcher.prefilled(tickets[number])
-            case wire.Finish(number, tokens) if number in tickets:
-                dispatcher.finish(tickets.pop(number), tokens)
-            case None:  # its connections to workers have gone with it
-                dispatcher.withdraw(self._tickets.pop(link).values())
+            case messages.Submit(number):
+                lease = leases[number] = _Remote(link, number, message.ticket(time.monotonic()))
+                if message.running_on:
+                    self._dispatcher.resume(lease, message.running_on)
+                else:
+                    self._dispatcher.submit(lease)
+            case messages.Prefilled(number) if number in leases:
+                self._dispatcher.prefilled(leases[number])
+            case messages.Finish(number, tokens) if number in leases:
+                self._dispatcher.finish(leases.pop(number), tokens)
+
+    def lost(self, link: Link) -> None:
+        """Its connections to workers have gone with it."""
+        self._dispatcher.withdraw(self._leases.pop(link, {}).values())
 
     def close(self) -> None:
-        for link in list(self._tickets):
+        for link in list(self._leases):
             link.transport.abort()

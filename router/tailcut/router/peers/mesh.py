@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -9,11 +10,12 @@ import time
 from collections.abc import Callable, Iterable
 
 from tailcut.core.errors import InputError
-from tailcut.core.routing import RouterConfig
-from tailcut.router.dispatcher import Dispatcher
-from tailcut.router.peers import wire
-from tailcut.router.peers.following import SETTLE_S, SharedQueue
-from tailcut.router.peers.leading import Guests
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.router.peers import messages
+from tailcut.router.peers.following import SETTLE_S, Follower
+from tailcut.router.peers.leading import Leader
+from tailcut.router.peers.link import SILENCE_S, Hello, Link
+from tailcut.router.schedule.dispatcher import Dispatcher
 
 Peer = tuple[str, int]
 _REDIAL_S = 0.25
@@ -22,15 +24,21 @@ log = logging.getLogger(__name__)
 
 
 class Mesh:
+    """Each router dials every other. It follows over a link that it dialled, and leads over the others."""
+
     def __init__(self, config: RouterConfig, dispatcher: Dispatcher, suspect: Callable[[str], None]) -> None:
         """`suspect` takes a worker that another router has seen fail."""
-        group = f"{wire.PROTOCOL} {[pool.name for pool in config.pools]} {config.model}"
-        self._hello = wire.Hello((time.time(), os.urandom(8).hex()), group)
-        self._dispatcher, self._suspect = dispatcher, suspect
-        self.queue, self._guests = SharedQueue(dispatcher), Guests(dispatcher)
+        self._config = config
+        self._hello = Hello.of(config, (time.time(), os.urandom(8).hex()))
+        self._suspect = suspect
+        self.follower = Follower(dispatcher)
+        self._leader = Leader(dispatcher)
+        self.apart: dict[Peer, str] = {}
+        """The routers that answer but cannot share a queue with this one, and why."""
         self._dialers: dict[Peer, asyncio.Task[None]] = {}
         self._addresses: dict[Peer, set[str]] = {}
-        self._links: set[wire.Link] = set()
+        self._links: dict[Link, tuple[float, str]] = {}
+        """Those that it dialled, with the rank of the router at the other end."""
         self._listener: asyncio.Server | None = None
 
     def update(self, peers: Iterable[Peer]) -> None:
@@ -39,6 +47,7 @@ class Mesh:
         for peer in self._dialers.keys() - wanted:
             self._dialers.pop(peer).cancel()
             self._addresses.pop(peer, None)
+            self.apart.pop(peer, None)
         for peer in wanted - self._dialers.keys():
             self._dialers[peer] = asyncio.create_task(self._dial(peer))
 
@@ -47,7 +56,7 @@ class Mesh:
         loop = asyncio.get_running_loop()
         try:
             self._listener = await loop.create_server(
-                lambda: wire.Link(self._hello, self._as_host, self._is_listed), host, port
+                lambda: Link(self._config, self._hello, self._as_leader, self._is_listed), host, port
             )
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
@@ -55,18 +64,19 @@ class Mesh:
         return int(self._listener.sockets[0].getsockname()[1])
 
     def tell_leader_of(self, url: str) -> None:
-        if self.queue.leader:
-            self.queue.leader.send(wire.Suspect(url))
+        if self.follower.leader:
+            self.follower.leader.send(messages.Suspect(url))
 
     async def _dial(self, peer: Peer) -> None:
         loop = asyncio.get_running_loop()
         while True:
             with contextlib.suppress(OSError):
-                async with asyncio.timeout(wire.SILENCE_S):
+                async with asyncio.timeout(SILENCE_S):
                     found = await loop.getaddrinfo(*peer, type=socket.SOCK_STREAM)
                     self._addresses[peer] = {str(entry[4][0]) for entry in found}
                     _, link = await loop.create_connection(
-                        lambda: wire.Link(self._hello, self._as_guest), *peer
+                        lambda: Link(self._config, self._hello, functools.partial(self._as_follower, peer)),
+                        *peer,
                     )
                 try:
                     await link.closed
@@ -77,28 +87,49 @@ class Mesh:
     def _is_listed(self, address: str) -> bool:
         return any(address.removeprefix("::ffff:") in known for known in self._addresses.values())
 
-    def _as_host(self, link: wire.Link, message: wire.Message | None) -> None:
-        if isinstance(message, wire.Suspect):
-            self._suspect(message.url)
-        else:
-            self._guests.heard(link, message)
+    def _as_leader(self, link: Link, message: Hello | messages.Message | None) -> None:
+        match message:
+            case Hello():
+                self._leader.joined(link)
+            case None:
+                self._leader.lost(link)
+            case messages.Suspect(url):
+                self._suspect(url)
+            case _:
+                self._leader.heard(link, message)
 
-    def _as_guest(self, link: wire.Link, message: wire.Message | None) -> None:
-        if message is None or isinstance(message, wire.Hello):
-            self._links.add(link) if message else self._links.discard(link)
-            older = {k.other.rank: k for k in self._links if k.other and k.other.rank < self._hello.rank}
-            if (leader := older[min(older)] if older else None) is not self.queue.leader:
-                where = leader.transport.get_extra_info("peername") if leader else None
-                log.info(
-                    "the queue is now run by %s", f"the router at {where[0]}" if where else "this router"
-                )
-                self.queue.follow(leader)
-        elif link is self.queue.leader:
-            self.queue.heard(message)
+    def _as_follower(self, peer: Peer, link: Link, message: Hello | messages.Message | None) -> None:
+        match message:
+            case Hello() if link.disagreement:
+                if self.apart.get(peer) != link.disagreement:
+                    log.error(
+                        "the router at %s schedules apart, so each gives out every slot: %s",
+                        link.address,
+                        link.disagreement,
+                    )
+                self.apart[peer] = link.disagreement
+            case Hello():
+                self.apart.pop(peer, None)
+                self._links[link] = message.rank
+                self._follow_oldest()
+            case None:
+                self._links.pop(link, None)
+                self._follow_oldest()
+            case _ if link is self.follower.leader:
+                self.follower.heard(message)
+
+    def _follow_oldest(self) -> None:
+        older = [link for link, rank in self._links.items() if rank < self._hello.rank]
+        leader = min(older, key=self._links.__getitem__, default=None)
+        if leader is not self.follower.leader:
+            log.info(
+                "the queue is now run by %s", f"the router at {leader.address}" if leader else "this router"
+            )
+            self.follower.follow(leader)
 
     def close(self) -> None:
         self._links.clear()
         self.update([])
-        self._guests.close()
+        self._leader.close()
         if self._listener:
             self._listener.close()

@@ -34,6 +34,8 @@ def _check(result: int) -> None:
 
 
 class Booster:
+    """One LightGBM model, bound to the row of features that it reads."""
+
     def __init__(self, text: bytes, row: NDArray[np.float64]) -> None:
         """Each call predicts from what `row` then holds."""
         library, booster, config = _library(), ctypes.c_void_p(), ctypes.c_void_p()

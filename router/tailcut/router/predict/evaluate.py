@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.stats import kendalltau
 
 from tailcut.core.errors import InputError, require_extra
-from tailcut.core.routing import RouterConfig
+from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.predict.example import Example
 from tailcut.router.predict.features import MEASURES
 from tailcut.router.predict.model import Predictor, tokens_of
@@ -21,6 +21,8 @@ Ints = NDArray[np.int64]
 
 @dataclass
 class Scores:
+    """How well one predictor did."""
+
     tau: float | None
     tau_within_sources: float | None
     recall_of_long: float | None
@@ -35,9 +37,11 @@ def tau(predicted: ArrayLike, true: ArrayLike) -> float | None:
 
 
 class Evaluation:
+    """A predictor's scores beside those of simple rules."""
+
     def __init__(self, predictor: Predictor, examples: Sequence[Example]) -> None:
         """A capped answer has no true length, and is left out."""
-        if not (examples := [example for example in examples if example.whole]):
+        if not (examples := [example for example in examples if example.uncut]):
             raise InputError("every answer was cut at its cap, so there is no true length to compare with")
         guesses = [[tokens_of(value, None) for value in predictor.score(e.features)] for e in examples]
         self._median, p90 = np.array(guesses).T
@@ -55,7 +59,7 @@ class Evaluation:
     def _score(self, median: Ints, p90: Ints | None) -> Scores:
         true, home = self._true, np.vectorize(RouterConfig.default().home)
         groups = [self._sources == name for name in set(self._sources) - {""}]
-        # A source whose lengths vary, and for which every guess is the same, counts as zero.
+        # A source whose lengths vary, and for which every prediction is the same, counts as zero.
         within = [
             tau(median[g], true[g]) or 0 for g in groups if g.sum() >= _MIN_SOURCE_ROWS and np.ptp(true[g])
         ]

@@ -9,9 +9,11 @@ from tailcut.router.predict.features import Extracted, restored, stored
 
 
 class Example(NamedTuple):
+    """A prompt's features and its answer's length."""
+
     features: Extracted
     tokens: int
-    whole: bool = True
+    uncut: bool = True
     """False for an answer that was capped or cancelled: `tokens` is then only a lower bound."""
     source: str = ""
     family: int = 0
@@ -19,14 +21,16 @@ class Example(NamedTuple):
 
 
 class Packed(msgspec.Struct, array_like=True):
+    """An example, as it is stored and sent to the trainer."""
+
     features: Features
     tokens: int
-    whole: bool
+    uncut: bool
     source: str
 
     @classmethod
     def of(cls, example: Example) -> Self:
-        return cls(stored(example.features), example.tokens, example.whole, example.source)
+        return cls(stored(example.features), example.tokens, example.uncut, example.source)
 
     def example(self) -> Example:
-        return Example(restored(self.features), self.tokens, self.whole, self.source)
+        return Example(restored(self.features), self.tokens, self.uncut, self.source)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tailcut.core.errors import InputError
+from tailcut.core.files.prompts import COLUMNS, Row, rows_of
+from tailcut.core.files.text import BadRows, read_records
 from tailcut.core.prompt import turns_of
-from tailcut.core.promptfile import COLUMNS, Row, rows_of
-from tailcut.core.textfile import BadRows, read_records
 from tailcut.core.timeline import Features, timeline_of
 from tailcut.router.predict.example import Example
 from tailcut.router.predict.features import extract, restored
@@ -17,7 +17,7 @@ from tailcut.router.predict.features import extract, restored
 def example_of(row: Row) -> Example:
     opening = next((text for role, text in turns_of(row.request, row.prompt.chat) if role == "user"), "")
     family = zlib.crc32(opening[:100].encode(errors="replace"))
-    return Example(extract(row.prompt), row.output_tokens or 0, row.whole, row.source, family)
+    return Example(extract(row.prompt), row.output_tokens or 0, row.uncut, row.source, family)
 
 
 def _logged(record: dict[str, Any]) -> Iterator[Example]:
@@ -26,8 +26,8 @@ def _logged(record: dict[str, Any]) -> Iterator[Example]:
     if entry.output_tokens:
         if not isinstance(entry.features, Features):
             raise ValueError("it was logged without features")
-        whole = entry.ending == "completed" and entry.finish_reason != "length"
-        yield Example(restored(entry.features), entry.output_tokens // entry.choices, whole, entry.tenant)
+        uncut = entry.ending == "completed" and entry.finish_reason != "length"
+        yield Example(restored(entry.features), entry.output_tokens // entry.choices, uncut, entry.tenant)
 
 
 def read_examples(path: Path) -> tuple[list[Example], BadRows]:

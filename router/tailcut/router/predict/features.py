@@ -105,6 +105,8 @@ DEMANDED = MEASURES.index("demanded_tokens")
 
 
 class Extracted(NamedTuple):
+    """What the models read of a prompt."""
+
     terms: NDArray[np.uint32]
     """Sorted, each once, so that the order of words is lost."""
     measures: NDArray[np.float32]

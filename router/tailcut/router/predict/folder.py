@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailcut.core.errors import InputError
-from tailcut.core.textfile import read_text
+from tailcut.core.files.text import read_text
 from tailcut.router.predict.features import MEASURES, TERM_BITS
 
 FORMAT_VERSION = 1
@@ -29,6 +29,8 @@ _FILES = ("terms.npz", "median.txt.gz", "p90.txt.gz")
 
 @dataclass
 class Model:
+    """The contents of a predictor folder."""
+
     measures: list[str]
     weights: NDArray[np.float16]
     median: bytes

@@ -29,7 +29,9 @@ _HINT_SPREAD = 0.4
 
 
 @dataclass(slots=True)
-class Guess:
+class Prediction:
+    """One request's predicted length, with what learning needs once the true one is known."""
+
     tokens: int
     p90: int
     features: Extracted
@@ -69,11 +71,13 @@ class _Trial:
     leads: list[float] = field(default_factory=list)
 
 
-def _error(median: float, length: float, whole: bool) -> float:
-    return abs(length - median) if whole else max(0.0, length - median)
+def _error(median: float, length: float, uncut: bool) -> float:
+    return abs(length - median) if uncut else max(0.0, length - median)
 
 
 class Learner:
+    """The model in use, its calibration, and a challenger on trial."""
+
     def __init__(self, predictor: Predictor, *, learns: bool = True) -> None:
         self.predictor, self._learns = predictor, learns
         self.calibration, self._hints = Calibration(), Calibration()
@@ -83,7 +87,7 @@ class Learner:
         self._due, self._wait = FIRST_TRAINING, FIRST_TRAINING
         self._error, self._trained_at = 1.0, 0
 
-    def predict(self, prompt: Prompt, caller: str = "", hint: int | None = None) -> Guess:
+    def predict(self, prompt: Prompt, caller: str = "", hint: int | None = None) -> Prediction:
         features, group = (
             extract(prompt),
             zlib.crc32(" ".join([caller, *prompt.tags]).encode(errors="replace")),
@@ -93,7 +97,7 @@ class Learner:
         unknown = hint and group not in self._hints.groups
         median, p90 = raw if unknown else (self._hints if hint else self.calibration).applied(group, raw)
         cap = prompt.max_tokens
-        return Guess(
+        return Prediction(
             tokens_of(median, cap),
             tokens_of(p90, cap),
             features,
@@ -104,24 +108,26 @@ class Learner:
             None if hint else self.predictor,
         )
 
-    def observe(self, guess: Guess, tokens: int, *, whole: bool) -> None:
+    def observe(self, prediction: Prediction, tokens: int, *, uncut: bool) -> None:
         if not self._learns:
             return
         length = math.log1p(tokens)
-        known_below = (math.log1p(guess.cap) if guess.cap else math.inf) if whole else length
-        if guess.by is None:
+        known_below = (math.log1p(prediction.cap) if prediction.cap else math.inf) if uncut else length
+        if prediction.by is None:
             self._hints.overall.median = self._hints.overall.p90 = 0.0
-            self._hints.observe(guess.group, guess.raw, length, known_below)
-        raw = guess.raw if guess.by is self.predictor else self.predictor.score(guess.features)
-        error = _error(self.calibration.applied(guess.group, raw)[0], length, whole)
-        self.calibration.observe(guess.group, raw, length, known_below)
-        self.sample.add(Example(guess.features, tokens, whole, guess.caller))
-        self.answers += whole
+            self._hints.observe(prediction.group, prediction.raw, length, known_below)
+        raw = prediction.raw if prediction.by is self.predictor else self.predictor.score(prediction.features)
+        error = _error(self.calibration.applied(prediction.group, raw)[0], length, uncut)
+        self.calibration.observe(prediction.group, raw, length, known_below)
+        self.sample.add(Example(prediction.features, tokens, uncut, prediction.caller))
+        self.answers += uncut
         self._error += (error - self._error) / 50
         if trial := self._trial:
-            raw = trial.predictor.score(guess.features)
-            trial.leads.append(error - _error(trial.calibration.applied(guess.group, raw)[0], length, whole))
-            trial.calibration.observe(guess.group, raw, length, known_below)
+            raw = trial.predictor.score(prediction.features)
+            trial.leads.append(
+                error - _error(trial.calibration.applied(prediction.group, raw)[0], length, uncut)
+            )
+            trial.calibration.observe(prediction.group, raw, length, known_below)
             self._judge(trial)
 
     def _judge(self, trial: _Trial) -> None:

@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 
 from tailcut.core.errors import InputError
-from tailcut.core.routing import RouterConfig
+from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.stats import PredictorStats
 from tailcut.router.predict import folder, trainer
 from tailcut.router.predict.calibration import Calibration, Offsets
 from tailcut.router.predict.example import Packed
-from tailcut.router.predict.learner import Guess, Learner
+from tailcut.router.predict.learner import Learner, Prediction
 from tailcut.router.predict.model import Predictor
 from tailcut.router.predict.quality import Quality
 
@@ -42,6 +42,8 @@ class _State(_Versioned):
 
 
 class LivePredictor:
+    """A learner with its files and its trainer."""
+
     def __init__(self, config: RouterConfig, path: Path | None = None, state: Path | None = None) -> None:
         self._config, self._path, self._state = config, path, state if config.learn else None
         self._manifest = b""
@@ -125,11 +127,11 @@ class LivePredictor:
         except InputError as error:
             self._note("save", str(error))
 
-    def observe(self, guess: Guess, tokens: int, *, finished: bool, capped: bool) -> None:
+    def observe(self, prediction: Prediction, tokens: int, *, finished: bool, capped: bool) -> None:
         self._observed += 1
-        self.learner.observe(guess, tokens, whole=finished and not capped)
+        self.learner.observe(prediction, tokens, uncut=finished and not capped)
         if finished:
-            self.quality.observe(guess.tokens, guess.p90, tokens)
+            self.quality.observe(prediction.tokens, prediction.p90, tokens)
 
     async def _train(self) -> None:
         learner = self.learner

@@ -13,7 +13,9 @@ from tailcut.router.predict.booster import Booster
 from tailcut.router.predict.features import DEMANDED, MAX_TERMS, MEASURES, Extracted, extract
 
 
-class Prediction(NamedTuple):
+class Quantiles(NamedTuple):
+    """The median and the p90 of an answer's length."""
+
     tokens: int
     p90: int
 
@@ -24,6 +26,8 @@ def tokens_of(log_length: float, cap: int | None) -> int:
 
 
 class Predictor:
+    """One model, with no calibration."""
+
     def __init__(self, model: folder.Model) -> None:
         self._columns = np.array([MEASURES.index(name) for name in model.measures])
         self._weights = model.weights.astype(np.float32)
@@ -53,6 +57,6 @@ class Predictor:
             median, p90 = max(median, math.log1p(least)), max(p90, math.log1p(1.4 * least))
         return median, max(median, p90)
 
-    def predict(self, prompt: Prompt) -> Prediction:
+    def predict(self, prompt: Prompt) -> Quantiles:
         median, p90 = self.score(extract(prompt))
-        return Prediction(tokens_of(median, prompt.max_tokens), tokens_of(p90, prompt.max_tokens))
+        return Quantiles(tokens_of(median, prompt.max_tokens), tokens_of(p90, prompt.max_tokens))

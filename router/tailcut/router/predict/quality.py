@@ -4,7 +4,7 @@ from collections import Counter, deque
 
 import numpy as np
 
-from tailcut.core.routing import RouterConfig
+from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.stats import PredictorStats
 
 _WINDOW = 400
@@ -22,6 +22,8 @@ def _tau(predicted: "np.typing.NDArray[np.int32]", true: "np.typing.NDArray[np.i
 
 
 class Quality:
+    """Compares recent predictions with true lengths."""
+
     def __init__(self, config: RouterConfig) -> None:
         self._config = config
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_WINDOW)
@@ -33,8 +35,7 @@ class Quality:
     def observe(self, predicted: int, p90: int, tokens: int) -> None:
         self._recent.append((predicted, p90, tokens))
         self._lengths.append(tokens)
-        pools, home = self._config.pools, self._config.home
-        self.confusion[pools[home(predicted)].name, pools[home(tokens)].name] += 1
+        self.confusion[self._config.home(predicted).name, self._config.home(tokens).name] += 1
 
     def stats(self) -> PredictorStats:
         if len(self._recent) < _ENOUGH:

@@ -44,9 +44,9 @@ def _folds(examples: Sequence[Example]) -> Ints:
     return np.random.default_rng(0).permutation(len(distinct))[places] % _FOLDS
 
 
-def _ridge(matrix: Any, targets: Floats) -> Floats:
-    """Conjugate gradients on all targets at once, which costs little more than on one."""
-    residual = matrix.T @ targets.astype(np.float32)
+def _ridge(matrix: Any, labels: Floats) -> Floats:
+    """Conjugate gradients on all labels at once, which costs little more than on one."""
+    residual = matrix.T @ labels.astype(np.float32)
     weights, direction, size = np.zeros_like(residual), residual.copy(), (residual**2).sum(0)
     for _ in range(20):
         image = matrix.T @ (matrix @ direction) + direction
@@ -58,47 +58,47 @@ def _ridge(matrix: Any, targets: Floats) -> Floats:
     return np.asarray(weights)
 
 
-def _scores(matrix: Any, targets: Floats, folds: Ints) -> tuple[Floats, Floats]:
+def _scores(matrix: Any, labels: Floats, folds: Ints) -> tuple[Floats, Floats]:
     """Term weights, and each row's scores from weights that did not see it, as the trees will meet them."""
     rows_with = np.bincount(matrix.indices, minlength=matrix.shape[1])
     used = np.flatnonzero(rows_with > 1)
-    rarity = ((np.log(len(targets) / rows_with[used]) + 1) / 5).astype(np.float32)
-    scaled, targets = (matrix[:, used] @ sparse.diags(rarity)).tocsr(), targets - targets.mean(0)
-    weights, scores = np.zeros((matrix.shape[1], targets.shape[1])), np.zeros(targets.shape)
+    rarity = ((np.log(len(labels) / rows_with[used]) + 1) / 5).astype(np.float32)
+    scaled, labels = (matrix[:, used] @ sparse.diags(rarity)).tocsr(), labels - labels.mean(0)
+    weights, scores = np.zeros((matrix.shape[1], labels.shape[1])), np.zeros(labels.shape)
     for fold in range(_FOLDS):
         held = folds == fold
-        fitted = _ridge(scaled[~held], targets[~held])
+        fitted = _ridge(scaled[~held], labels[~held])
         scores[held] = scaled[held] @ fitted
         weights[used] += fitted * rarity[:, None] / _FOLDS
-    step = _WEIGHT_STEP * 2.0 ** np.round(np.log2(targets.std(0) + 1e-3))
+    step = _WEIGHT_STEP * 2.0 ** np.round(np.log2(labels.std(0) + 1e-3))
     return np.round(weights / step) * step + 0.0, scores
 
 
-def _imputed(matrix: Any, bounds: Floats, whole: NDArray[np.bool_], folds: Ints) -> Floats:
+def _imputed(matrix: Any, bounds: Floats, uncut: NDArray[np.bool_], folds: Ints) -> Floats:
     """A lower bound becomes the length that is expected of that prompt, given that it is longer."""
     lengths = bounds
-    for _ in range(0 if whole.all() else 3):
+    for _ in range(0 if uncut.all() else 3):
         expected = lengths.mean() + _scores(matrix, lengths[:, None], folds)[1][:, 0]
         spread = max(0.4, float(np.std(lengths - expected)))
         above = (
             spread * np.sqrt(2 / np.pi) / erfcx(np.clip((bounds - expected) / spread, -20, 20) / np.sqrt(2))
         )
-        lengths = np.where(whole, bounds, np.maximum(bounds, expected + above))
+        lengths = np.where(uncut, bounds, np.maximum(bounds, expected + above))
     return lengths
 
 
-def _targets(lengths: Floats, sources: NDArray[np.str_]) -> Floats:
+def _labels(lengths: Floats, sources: NDArray[np.str_]) -> Floats:
     """Where rows name their source, a score also learns its mean and spread, and the length within it."""
-    targets = [lengths, *(lengths > split for split in np.quantile(lengths, _SPLITS))]
+    labels = [lengths, *(lengths > split for split in np.quantile(lengths, _SPLITS))]
     names, places, counts = np.unique(sources, return_inverse=True, return_counts=True)
     if 1 < len(names) <= len(lengths) // 50:
         mean = (np.bincount(places, lengths) / counts)[places]
-        targets += [
+        labels += [
             lengths - mean,
             mean,
             np.sqrt(np.bincount(places, (lengths - mean) ** 2) / counts)[places],
         ]
-    return np.column_stack(targets).astype(float)
+    return np.column_stack(labels).astype(float)
 
 
 def _boost(features: Floats, lengths: Floats, trees: int, **objective: object) -> lightgbm.Booster:
@@ -137,12 +137,12 @@ def _upper(features: Floats, lengths: Floats, folds: Ints) -> tuple[lightgbm.Boo
 
 def train(examples: Sequence[Example], base: Model | None = None) -> Model:
     """The scores of `base` are kept as features, so that what it knows is not lost on a small sample."""
-    whole = np.array([example.whole for example in examples])
-    if whole.sum() < MIN_ROWS:
-        raise InputError(f"training needs at least {MIN_ROWS} whole answers, and got {whole.sum()}")
+    uncut = np.array([example.uncut for example in examples])
+    if uncut.sum() < MIN_ROWS:
+        raise InputError(f"training needs at least {MIN_ROWS} whole answers, and got {uncut.sum()}")
     matrix, folds = _term_matrix(examples), _folds(examples)
-    lengths = _imputed(matrix, np.log1p([example.tokens for example in examples]), whole, folds)
-    weights, scores = _scores(matrix, _targets(lengths, np.array([e.source for e in examples])), folds)
+    lengths = _imputed(matrix, np.log1p([example.tokens for example in examples]), uncut, folds)
+    weights, scores = _scores(matrix, _labels(lengths, np.array([e.source for e in examples])), folds)
     if base:
         known = base.weights.astype(np.float32)
         weights, scores = np.column_stack([weights, known]), np.column_stack([scores, matrix @ known])

@@ -5,7 +5,6 @@ import gc
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import Histogram, Observation
@@ -13,11 +12,10 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from prometheus_client import CollectorRegistry, generate_latest
 
+from tailcut.core.target import DISCOVERED
 from tailcut.core.timeline import STAGES, Timeline
 from tailcut.router.telemetry import otlp
-
-if TYPE_CHECKING:
-    from tailcut.router.service import Service
+from tailcut.router.telemetry.overview import Overview
 
 # Wider than the GenAI conventions advise, whose last bucket ends before overload begins.
 _SECONDS = (
@@ -57,6 +55,7 @@ _GAUGES = {
     "tailcut.busy_slots": "Slots in use, by home pool.",
     "tailcut.slots": "Slots of the replicas that are given work.",
     "tailcut.replicas": "Replicas that are given work.",
+    "tailcut.peers.apart": "Routers that answer, but cannot share a queue with this one.",
     "tailcut.objective.seconds": "The p95 objective, by what it measures.",
     "tailcut.predictor.tau": "Kendall tau of recent predictions.",
     "tailcut.predictor.p90_coverage": "Share of recent answers within their predicted p90.",
@@ -66,8 +65,13 @@ _GAUGES = {
 
 
 class Metrics:
-    def __init__(self, service: "Service") -> None:
-        self._service, self._registry = service, CollectorRegistry()
+    """Histograms are fed as requests end. Counters and gauges are read when they are asked for."""
+
+    def __init__(self, overview: Overview) -> None:
+        self._overview = overview
+        self._registry = CollectorRegistry()
+        self.endings: Counter[tuple[str, str]] = Counter()
+        """By home pool and ending."""
         readers: list[MetricReader] = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)
         ]
@@ -108,8 +112,9 @@ class Metrics:
     def ended(self, timeline: Timeline) -> None:
         times, pool = timeline.timings_ms, {"pool": timeline.home or ""}
         labels = {"gen_ai.operation.name": timeline.operation, "gen_ai.provider.name": "tailcut"} | pool
-        if model := self._service.config.model:
-            labels["gen_ai.request.model"] = model
+        if (target := self._overview.config.target) != DISCOVERED:
+            labels["gen_ai.request.model"] = target.weights
+        self.endings[pool["pool"], timeline.ending] += 1
         whole = timeline.ending == "completed"
         self._duration.record(
             (times["total"] or 0) / 1000, labels if whole else labels | {"error.type": timeline.ending}
@@ -126,23 +131,24 @@ class Metrics:
                 self._per_token.record(times["decode"] / 1000 / steps, labels)
 
     def _read(self) -> Iterator[tuple[str, float | None, Mapping[str, str]]]:
-        service, stats = self._service, self._service.stats()
+        overview, stats = self._overview, self._overview.stats()
         serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
-        for route in service.config.pools:
+        for route in overview.config.pools:
             pool, labels = stats.pools[route.name], {"pool": route.name}
             yield "demand.slot_seconds", pool.slot_seconds + pool.shed_slot_seconds, labels
             yield "waiting_requests", sum(pool.waiting_ages.values()), labels
             yield "busy_slots", pool.running, labels
             yield "replicas", serving[route.name], labels
             yield "slots", serving[route.name] * route.slots, labels
-        for (home, ending), count in service.endings.items():
+        for (home, ending), count in self.endings.items():
             yield "requests", count, {"pool": home, "ending": ending}
         for stage, total_s in self._stage_s.items():
             yield "stage.seconds", total_s, {"stage": stage}
-        for (predicted, true), count in service.predictor.quality.confusion.items():
+        for (predicted, true), count in overview.predictor.quality.confusion.items():
             yield "predictor.answers", count, {"predicted": predicted, "true": true}
+        yield "peers.apart", len(overview.mesh.apart), {}
         yield "retries", self._retries, {}
-        yield "objective.seconds", service.config.objective[1], {"measure": service.config.objective[0]}
+        yield "objective.seconds", overview.config.objective[1], {"measure": overview.config.objective[0]}
         if predictor := stats.predictor:
             yield "predictor.healthy", int(not predictor.problem), {}
             for name in ("tau", "p90_coverage", "drift"):

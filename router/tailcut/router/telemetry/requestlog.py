@@ -10,7 +10,7 @@ import msgspec
 from tailcut.core.errors import InputError
 from tailcut.core.timeline import Timeline
 from tailcut.router.predict.features import stored
-from tailcut.router.predict.learner import Guess
+from tailcut.router.predict.learner import Prediction
 
 KEPT = 10_000
 
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class RequestLog:
+    """Where timelines go."""
+
     def __init__(self, path: Path | None, with_features: bool) -> None:
         """A path of - is standard output."""
         own = str(path) != "-"
@@ -28,13 +30,13 @@ class RequestLog:
         self._with_features, self._failing = with_features, False
         self.recent: deque[bytes] = deque(maxlen=KEPT)
 
-    def write(self, timeline: Timeline, guess: Guess | None) -> None:
+    def write(self, timeline: Timeline, prediction: Prediction | None) -> None:
         self.recent.append(line := msgspec.json.encode(timeline) + b"\n")
         if self._file is None:
             return
-        if guess and self._with_features:
+        if prediction and self._with_features:
             line = (
-                msgspec.json.encode(msgspec.structs.replace(timeline, features=stored(guess.features)))
+                msgspec.json.encode(msgspec.structs.replace(timeline, features=stored(prediction.features)))
                 + b"\n"
             )
         try:

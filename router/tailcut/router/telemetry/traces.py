@@ -9,8 +9,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tailcut.core.timeline import STAGES, Timeline
-from tailcut.router.record import Record
 from tailcut.router.telemetry import otlp
+from tailcut.router.telemetry.record import Record
 
 _W3C = TraceContextTextMapPropagator()
 _printable = re.compile(r"[ -~]{1,512}").fullmatch
@@ -21,6 +21,8 @@ def _ns(monotonic_s: float) -> int:
 
 
 class Traces:
+    """Does nothing unless an exporter is configured."""
+
     def __init__(self) -> None:
         self._provider: TracerProvider | None = None
         self._open: dict[int, tuple[trace.Span, int]] = {}

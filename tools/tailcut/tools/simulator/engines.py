@@ -5,12 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from tailcut.workers.sim.batch import Batch, Sequence
 from tailcut.workers.sim.profile import Profile
+from tailcut.workers.sim.steps import Sequence, Steps
 
 
 @dataclass(frozen=True)
 class Batching:
+    """How simulated engines form their batches."""
+
     kind: Literal["continuous", "dynamic", "static"] = "continuous"
     chunked_prefill: bool = True
     window_s: float = 0.05
@@ -20,12 +22,14 @@ class Batching:
 
 
 class World(Protocol):
+    """The clock, and what an engine reports to."""
+
     now: float
     padded_tokens: int
     more_to_come: bool
 
     def at(self, time: float, action: Callable[[int], None], value: int) -> None: ...
-    def admitted(self, sequence: Sequence) -> None: ...
+    def started(self, sequence: Sequence) -> None: ...
     def first_token(self, sequence: Sequence) -> None: ...
     def stepped(self, gap_s: float, tokens_by_class: list[int]) -> None: ...
     def left(self, sequence: Sequence) -> None:
@@ -33,65 +37,69 @@ class World(Protocol):
 
 
 class Continuous:
+    """Continuous batching, as in vLLM."""
+
     def __init__(self, world: World, profile: Profile, slots: int, batching: Batching) -> None:
         self._world, self._slots = world, slots
-        self._batch = Batch(profile, slots, chunked_prefill=batching.chunked_prefill)
+        self._engine = Steps(profile, slots, chunked_prefill=batching.chunked_prefill)
         self._steps = self._plan_id = 0
         self._since = self._stalled_s = 0.0
         self._taking_out: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
-        self._batch.add(sequence)
+        self._engine.add(sequence)
         if not self._steps:
             self._plan()
-        elif len(self._batch.decoding) < self._slots:
-            self._cut_short()
+        elif len(self._engine.decoding) < self._slots:
+            self._interrupt()
 
     def take_out(self, sequence: Sequence) -> None:
         self._taking_out.append(sequence)
-        self._cut_short()
+        self._interrupt()
 
     def load(self) -> tuple[int, int]:
         """Waiting requests, and KV tokens in use."""
-        batch = self._batch
-        done = min(self._steps, batch.steps_to_cover(self._world.now - self._since)) if self._steps > 1 else 0
-        return len(batch.waiting), batch.kv_tokens + done * len(batch.decoding)
+        engine = self._engine
+        done = (
+            min(self._steps, engine.steps_to_cover(self._world.now - self._since)) if self._steps > 1 else 0
+        )
+        return len(engine.waiting), engine.kv_tokens + done * len(engine.decoding)
 
-    def _cut_short(self) -> None:
+    def _interrupt(self) -> None:
         if (
             self._steps > 1
-            and (steps := self._batch.steps_to_cover(self._world.now - self._since)) < self._steps
+            and (steps := self._engine.steps_to_cover(self._world.now - self._since)) < self._steps
         ):
             self._schedule(steps)
 
     def _schedule(self, steps: int) -> None:
         self._steps, self._plan_id = steps, self._plan_id + 1
-        self._world.at(self._since + self._batch.duration_s(steps), self._commit, self._plan_id)
+        self._world.at(self._since + self._engine.duration_s(steps), self._commit, self._plan_id)
 
     def _plan(self) -> None:
-        self._since, self._steps = self._world.now, self._batch.plan()
-        for sequence in self._batch.admitted:
-            self._world.admitted(sequence)
+        self._since, self._steps = self._world.now, self._engine.plan()
+        for sequence in self._engine.started:
+            self._world.started(sequence)
         if self._steps:
             self._schedule(self._steps)
 
     def _commit(self, plan_id: int) -> None:
         if plan_id != self._plan_id:
             return
-        world, batch, steps = self._world, self._batch, self._steps
+        world, engine, steps = self._world, self._engine, self._steps
         took_s = world.now - self._since
-        if not batch.decodes:
+        if not engine.decodes:
             self._stalled_s += took_s
-        elif batch.decoding:
-            by_class, plain = batch.decoding_by_class, steps - bool(self._stalled_s)
+        elif engine.decoding:
+            by_class, plain = engine.decoding_by_class, steps - bool(self._stalled_s)
             if self._stalled_s:
                 world.stepped(self._stalled_s + took_s / steps, by_class)
             world.stepped(took_s / steps, [plain * count for count in by_class])
             self._stalled_s = 0.0
-        prefilled, ended = batch.commit(steps)
+        prefilled, ended = engine.commit(steps)
         while self._taking_out:
-            if (sequence := self._taking_out.pop()) in batch.decoding:
-                batch.remove(sequence)
+            if (sequence := self._taking_out.pop()) in engine:
+                engine.remove(sequence)
                 ended.append(sequence)
         self._plan()
         for sequence in prefilled:
@@ -108,11 +116,11 @@ class Padded:
 
     def __init__(self, world: World, profile: Profile, slots: int, batching: Batching) -> None:
         self._world, self._profile, self._slots, self._batching = world, profile, slots, batching
-        self._groups: dict[int, deque[tuple[float, Sequence]]] = {}
+        self._groups: dict[str, deque[tuple[float, Sequence]]] = {}
         self._running: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
-        group = sequence.owner.ticket.home if self._batching.by_length else 0
+        group = sequence.owner.lease.ticket.home if self._batching.by_length else ""
         self._groups.setdefault(group, deque()).append((self._world.now, sequence))
         if self._batching.kind == "dynamic":
             self._world.at(self._world.now + self._batching.window_s, self.consider, 0)
@@ -145,14 +153,14 @@ class Padded:
                 self._start([group.popleft()[1] for _ in range(size)])
                 return
 
-    def _start(self, batch: list[Sequence]) -> None:
-        world, size, self._running = self._world, len(batch), batch
-        prompt, output = max(s.prompt_tokens for s in batch), max(s.output_tokens for s in batch)
+    def _start(self, group: list[Sequence]) -> None:
+        world, size, self._running = self._world, len(group), group
+        prompt, output = max(s.prompt_tokens for s in group), max(s.output_tokens for s in group)
         prefill_s = self._profile.step_s(0, size * prompt, size * prompt)
         step_s = self._profile.step_s(size, 0, size * (prompt + output / 2))
         by_class = [0, 0, 0]
-        for sequence in batch:
-            world.admitted(sequence)
+        for sequence in group:
+            world.started(sequence)
             world.padded_tokens += output - sequence.output_tokens
             by_class[sequence.size_class] += sequence.output_tokens - 1
         world.stepped(step_s, by_class)
@@ -164,8 +172,8 @@ class Padded:
             self._world.first_token(sequence)
 
     def _end(self, _: int) -> None:
-        batch, self._running = self._running, []
-        for sequence in batch:
+        group, self._running = self._running, []
+        for sequence in group:
             sequence.generated = sequence.output_tokens
             self._world.left(sequence)
         self.consider(0)

@@ -5,18 +5,22 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tailcut.core.scaling import Count, Decision
-from tailcut.core.spec import Spec
-from tailcut.core.stats import ReplicaStats, RouterStats, Window, Windows
-from tailcut.router.ledger import Ledger
-from tailcut.router.scheduler import Scheduler
-from tailcut.router.ticket import Replica, Ticket
+from tailcut.core.scaling.autoscaler import Count, Decision
+from tailcut.core.scaling.windows import Window, Windows
+from tailcut.core.spec.service import Spec
+from tailcut.core.stats import ReplicaStats, RouterStats
+from tailcut.core.target import Target
+from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.tools.simulator.engines import Batching, Continuous, Padded, World
 from tailcut.workers.sim.profile import profile_of
 
 
 @dataclass(frozen=True)
 class Scaling:
+    """An autoscaling rule, and how long its replicas take to start."""
+
     decide: Callable[[float, Mapping[str, Count], Mapping[str, Window] | None], Mapping[str, Decision]]
     startup_s: float
     every_s: int = 2
@@ -31,6 +35,8 @@ class _Pod:
 
 
 class Fleet:
+    """The replicas of one run."""
+
     def __init__(
         self,
         world: World,
@@ -43,33 +49,33 @@ class Fleet:
     ) -> None:
         self._world, self._batching, self._scaling = world, batching, scaling
         self._scheduler, self._ledger, self._windows = scheduler, ledger, Windows()
-        self._names = [pool.name for pool in spec.pools]
-        self._slots = [spec.slots_of(pool) for pool in spec.pools]
-        self._engines = [spec.engine_of(pool) for pool in spec.pools]
-        self._profiles = [profile_of(engine) for engine in self._engines]
+        self._spec = spec
+        self._slots = {pool.name: spec.slots_of(pool) for pool in spec.pools}
+        self._pools = {pool.name: pool for pool in spec.pools}
+        self._profiles = {pool.name: profile_of(spec.engine_of(pool)) for pool in spec.pools}
         self._pods: dict[str, _Pod] = {}
         self._numbers = itertools.count()
         self._gpu_s = self._slot_s = self._busy_slot_s = 0.0
         self.history: list[tuple[int, ...]] = []
         """The replicas of each pool after every decision."""
-        for pool, count in enumerate(replicas):
+        for pool, count in zip(self._pools, replicas, strict=True):
             for _ in range(count):
                 self._add(pool, 0)
 
-    def engine_of(self, ticket: Ticket) -> Continuous | Padded:
-        assert ticket.replica is not None
-        return self._pods[ticket.replica.url].engine
+    def engine_at(self, url: str) -> Continuous | Padded:
+        return self._pods[url].engine
 
-    def _add(self, pool: int, ready_at: float) -> None:
+    def _add(self, pool: str, ready_at: float) -> None:
         profile, slots, url = self._profiles[pool], self._slots[pool], str(next(self._numbers))
-        context = self._engines[pool].context_length
+        context = self._spec.engine_of(self._pools[pool]).context_length
+        serves = frozenset([Target(self._spec.model_of(self._pools[pool]))])
         engine: Continuous | Padded
         if self._batching.kind == "continuous":
             engine = Continuous(self._world, profile, slots, self._batching)
-            replica = Replica(url, pool, slots, context_tokens=context, kv_tokens=profile.kv_tokens)
+            replica = Replica(url, pool, slots, serves, context_tokens=context, kv_tokens=profile.kv_tokens)
         else:
             engine = Padded(self._world, profile, slots, self._batching)
-            replica = Replica(url, pool, slots * Padded.DEPTH, context_tokens=context)
+            replica = Replica(url, pool, slots * Padded.DEPTH, serves, context_tokens=context)
         self._pods[url] = _Pod(replica, engine, ready_at)
 
     def each_second(self, second: int) -> None:
@@ -97,14 +103,11 @@ class Fleet:
         staying = [pod for pod in self._pods.values() if not pod.leaving]
         asked = Counter(pod.replica.pool for pod in staying)
         ready = Counter(pod.replica.pool for pod in staying if pod.replica.serving)
-        counts = {name: Count(asked[pool], ready[pool]) for pool, name in enumerate(self._names)}
-        kinds = [
-            ReplicaStats("", n, 0, 0, True, p.kv_tokens)
-            for n, p in zip(self._names, self._profiles, strict=True)
-        ]
+        counts = {pool: Count(asked[pool], ready[pool]) for pool in self._pools}
+        kinds = [ReplicaStats("", n, 0, 0, True, p.kv_tokens) for n, p in self._profiles.items()]
         windows = self._windows.advance([RouterStats("", now, self._ledger.snapshot(now), kinds)])
         wanted = tuple(decision.replicas for decision in scaling.decide(now, counts, windows).values())
-        for pool, count in enumerate(wanted):
+        for pool, count in zip(self._pools, wanted, strict=True):
             for _ in range(count - asked[pool]):
                 self._add(pool, now + scaling.startup_s)
             if count < asked[pool]:

@@ -1,34 +1,40 @@
 """One simulated run: the clock, and each request's way through the router and an engine."""
 
+import functools
 import heapq
 import itertools
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from tailcut.core.routing import RouterConfig
-from tailcut.core.spec import Spec
-from tailcut.router.ledger import Ledger
-from tailcut.router.scheduler import TICK_S, Scheduler
-from tailcut.router.ticket import Ticket
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.service import Spec
+from tailcut.router.schedule.dispatcher import Dispatcher
+from tailcut.router.schedule.lease import Lease, State
+from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.policy import Policy
+from tailcut.router.schedule.rebalance import rest_of
+from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.ticket import Ticket
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.fleet import Fleet, Scaling
 from tailcut.tools.simulator.workload import Request
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.report import Outcomes, thirds
-from tailcut.workers.sim import batch
+from tailcut.workers.sim import steps
 from tailcut.workers.sim.profile import profile_of
 
 
 @dataclass(slots=True, eq=False)
 class _Flight:
     index: int
-    ticket: Ticket
+    lease: Lease = field(init=False)
     generated: int = 0
-    sequence: batch.Sequence | None = None
+    abandoned: bool = False
+    sequence: steps.Sequence | None = None
 
 
 class Simulation:
@@ -40,7 +46,7 @@ class Simulation:
         replicas: Sequence[int],
         batching: Batching | None = None,
         scaling: Scaling | None = None,
-        scheduler: Callable[[RouterConfig], Scheduler] = Scheduler,
+        policy: type[Policy] | None = None,
     ) -> None:
         self.now = 0.0
         self.padded_tokens = 0
@@ -48,14 +54,14 @@ class Simulation:
         self._spec, self._config = spec, RouterConfig.of(spec)
         self._events: list[tuple[float, int, Callable[[int], None], int]] = []
         self._order = itertools.count()
-        self._flights: dict[Ticket, _Flight] = {}
-        self._ticking = False
+        self._in_progress = 0
         self._gaps, self._gap_counts = array("d"), array("d")
         self._cached_tokens = self._moved = 0
-        self._scheduler, self._ledger = scheduler(self._config), Ledger([pool.name for pool in spec.pools])
-        self.fleet = Fleet(
-            self, spec, replicas, batching or Batching(), scaling, self._scheduler, self._ledger
-        )
+        self._targets = {pool.target for pool in self._config.pools}
+        scheduler = Scheduler(self._config, policy)
+        self._dispatcher = Dispatcher(self._config, scheduler, self._time, self._call_later)
+        self._ledger = Ledger(scheduler.pools.names, scheduler.costs)
+        self.fleet = Fleet(self, spec, replicas, batching or Batching(), scaling, scheduler, self._ledger)
 
     def run(
         self, requests: Sequence[Request], arrivals: Floats, progress: Callable[[int], object] = int
@@ -63,7 +69,7 @@ class Simulation:
         self._requests = requests
         prompt, output = np.array([(r.prompt_tokens, r.output_tokens) for r in requests], float).T
         self._classes = thirds(output).tolist()
-        self._admitted_at, self._first_at, self._ended_at = ([math.inf] * len(requests) for _ in range(3))
+        self._started_at, self._first_at, self._ended_at = ([math.inf] * len(requests) for _ in range(3))
         self._watch(0)
         for index, arrival in enumerate(arrivals.tolist()):
             while self._events and self._events[0][0] <= arrival:
@@ -73,7 +79,7 @@ class Simulation:
             if not index % 1024:
                 progress(index)
         self.more_to_come = False
-        while self._flights:
+        while self._in_progress:
             self._next()
         # Against the service's own engine settings, so that pools tuned differently meet the same bar.
         alone = profile_of(self._spec.engine)
@@ -85,7 +91,7 @@ class Simulation:
             "moved": self._moved,
         }
         waits, firsts, totals = (
-            np.array(t) - arrivals for t in (self._admitted_at, self._first_at, self._ended_at)
+            np.array(t) - arrivals for t in (self._started_at, self._first_at, self._ended_at)
         )
         gaps, counts = np.array(self._gaps), np.array(self._gap_counts).reshape(-1, 3)
         return Outcomes(arrivals, output, unloaded, waits, firsts, totals, gaps, counts, more)
@@ -98,88 +104,91 @@ class Simulation:
         self.now = max(self.now, time)
         action(value)
 
+    def _time(self) -> float:
+        return self.now
+
+    def _call_later(self, delay_s: float, action: Callable[[], None]) -> None:
+        self.at(self.now + delay_s, lambda _: action(), 0)
+
     def _arrive(self, index: int, request: Request) -> None:
+        home = self._config.home_for(request.predicted, request.prompt_tokens + request.p90, self._targets)
         ticket = Ticket(
             self.now,
-            self._config.home_for(request.predicted, request.prompt_tokens + request.p90, None),
+            home.target,
+            home.name,
             request.predicted,
             request.p90,
             request.prompt_tokens,
             prefix=request.prefix,
-            movable=self._config.routing.rebalance,
+            continuable=True,
             tenant=request.tenant,
             deadline_s=request.deadline_s,
         )
-        ticket.model = self._config.pools[ticket.home].model
-        self._submit(_Flight(index, ticket))
-        if ticket.waiting and (refusal := self._scheduler.refusal_on_arrival(ticket, self.now)):
-            self._refuse(refusal[0])
+        self._in_progress += 1
+        flight = _Flight(index)
+        self._open_lease(flight, ticket)
+        if request.deadline_s:
+            self._call_later(request.deadline_s, functools.partial(self._hang_up, flight))
 
-    def _refuse(self, ticket: Ticket) -> None:
-        self._scheduler.finish(ticket, self.now)
-        self._ledger.stopped(ticket, self.now)
-        del self._flights[ticket]
+    def _hang_up(self, flight: _Flight) -> None:
+        """As a client does at its deadline."""
+        flight.abandoned = True
+        if flight.sequence:
+            self.fleet.engine_at(flight.lease.url).take_out(flight.sequence)
+        elif flight.lease.state is State.WAITING:
+            flight.lease.end()
+            self._in_progress -= 1
 
-    def _submit(self, flight: _Flight) -> None:
-        self._flights[flight.ticket] = flight
-        self._ledger.queued(flight.ticket, self.now)
-        self._scheduler.submit(flight.ticket, self.now)
-        self._dispatch()
+    def _open_lease(self, flight: _Flight, ticket: Ticket) -> None:
+        changed = functools.partial(self._lease_changed, flight)
+        flight.lease = Lease(ticket, self._dispatcher, self._ledger, self._time, changed)
+        flight.lease.open()
 
-    def _dispatch(self) -> None:
-        for ticket in self._scheduler.dispatch(self.now):
-            flight = self._flights[ticket]
+    def _lease_changed(self, flight: _Flight, lease: Lease) -> None:
+        if lease.state is State.REFUSED:
+            lease.end()
+            self._in_progress -= 1
+        elif lease.state is State.PREFILLING:
             request, size_class = self._requests[flight.index], self._classes[flight.index]
             left = request.output_tokens - flight.generated
-            flight.sequence = batch.Sequence(
-                ticket.prompt_tokens, left, flight, request.blocks, 0, size_class
+            flight.sequence = steps.Sequence(
+                lease.ticket.prompt_tokens, left, flight, request.blocks, 0, size_class
             )
-            self._ledger.started(ticket, self.now)
-            self.fleet.engine_of(ticket).add(flight.sequence)
-        if self._scheduler.queue and not self._ticking:
-            self._ticking = True
-            self.at(self.now + TICK_S, self._tick, 0)
-
-    def _tick(self, _: int) -> None:
-        self._ticking = False
-        self._dispatch()
-        for ticket, _reason in self._scheduler.expired(self.now):
-            self._refuse(ticket)
-        for ticket in self._scheduler.to_move(self.now):
-            if sequence := self._flights[ticket].sequence:
-                self.fleet.engine_of(ticket).take_out(sequence)
+            self.fleet.engine_at(lease.url).add(flight.sequence)
+        elif flight.sequence:
+            self.fleet.engine_at(lease.url).take_out(flight.sequence)
 
     def _watch(self, second: int) -> None:
         self.fleet.each_second(second)
-        self._dispatch()
+        self._dispatcher.dispatch()
         self.at(second + 1, self._watch, second + 1)
 
-    def admitted(self, sequence: batch.Sequence) -> None:
+    def started(self, sequence: steps.Sequence) -> None:
         if not sequence.owner.generated:
-            self._admitted_at[sequence.owner.index] = self.now
+            self._started_at[sequence.owner.index] = self.now
             self._cached_tokens += sequence.cached_tokens
 
-    def first_token(self, sequence: batch.Sequence) -> None:
-        index = sequence.owner.index
-        self._first_at[index] = min(self._first_at[index], self.now)
-        self._scheduler.prefilled(sequence.owner.ticket)
-        self._dispatch()
+    def first_token(self, sequence: steps.Sequence) -> None:
+        flight: _Flight = sequence.owner
+        self._first_at[flight.index] = min(self._first_at[flight.index], self.now)
+        flight.lease.prefilled()
 
     def stepped(self, gap_s: float, tokens_by_class: list[int]) -> None:
         self._gaps.append(gap_s)
         self._gap_counts.extend(tokens_by_class)
 
-    def left(self, sequence: batch.Sequence) -> None:
-        flight: _Flight = self._flights.pop(sequence.owner.ticket)
-        ticket, whole = flight.ticket, sequence.generated >= sequence.output_tokens
+    def left(self, sequence: steps.Sequence) -> None:
+        flight: _Flight = sequence.owner
         flight.generated += sequence.generated
-        if whole:
+        flight.sequence = None
+        if sequence.generated >= sequence.output_tokens:
             self._ended_at[flight.index] = self.now
-            self._ledger.completed(ticket, self.now, self._first_at[flight.index], flight.generated)
-        self._ledger.stopped(ticket, self.now)
-        self._scheduler.finish(ticket, self.now, flight.generated if whole and not ticket.moved else 0)
-        self._dispatch()
-        if not whole:
-            flight.ticket = ticket.moved_to(len(self._config.pools) - 1, flight.generated)
+            self._in_progress -= 1
+            flight.lease.complete(flight.generated, self._first_at[flight.index])
+        elif flight.abandoned:
+            self._in_progress -= 1
+            flight.lease.end()
+        else:
             self._moved += 1
-            self._submit(flight)
+            flight.lease.end()
+            self._open_lease(flight, rest_of(flight.lease.ticket, flight.generated, self._config))

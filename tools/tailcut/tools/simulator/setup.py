@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tailcut.core.errors import InputError
-from tailcut.core.routing import RouterConfig
-from tailcut.core.scaling import target_of
-from tailcut.core.spec import Spec
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.service import Spec
 from tailcut.tools.simulator.workload import Request, capacity
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.report import Outcomes
@@ -18,14 +17,14 @@ MAX_DAYS = 8
 
 def work_by_pool(spec: Spec, requests: Sequence[Request]) -> list[float]:
     """The replica-seconds that each pool's own requests take, divided by the number of all requests."""
-    home, groups = RouterConfig.of(spec).home, [list[Request]() for _ in spec.pools]
+    home, groups = RouterConfig.of(spec).home, {pool.name: list[Request]() for pool in spec.pools}
     for request in requests:
-        groups[home(request.predicted)].append(request)
+        groups[home(request.predicted).name].append(request)
     return [
         len(group) / len(requests) / capacity(group, profile_of(spec.engine_of(pool)), spec.slots_of(pool))
         if group
         else 0.0
-        for pool, group in zip(spec.pools, groups, strict=True)
+        for pool, group in zip(spec.pools, groups.values(), strict=True)
     ]
 
 
@@ -54,7 +53,7 @@ def check_span(arrivals: Floats) -> None:
 
 def minutes_within_objective(spec: Spec, run: Outcomes) -> list[bool]:
     """For each minute that had arrivals, whether their p95 met the objective."""
-    measure, target_s = target_of(spec.objective)
+    measure, objective_s = spec.objective.goal()
     minutes = (run.arrival // 60).astype(int)
-    arrived, late = np.bincount(minutes), np.bincount(minutes, getattr(run, measure) > target_s)
+    arrived, late = np.bincount(minutes), np.bincount(minutes, getattr(run, measure) > objective_s)
     return list((late <= 0.05 * arrived)[arrived > 0].tolist())

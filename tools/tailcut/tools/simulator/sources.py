@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tailcut.core.errors import InputError
-from tailcut.core.promptfile import read_rows
-from tailcut.core.textfile import BadRows
+from tailcut.core.files.prompts import read_rows
+from tailcut.core.files.text import BadRows
 from tailcut.router.predict.model import Predictor
 from tailcut.tools.simulator import workload
 from tailcut.tools.traffic.arrivals import Floats
@@ -18,6 +18,8 @@ from tailcut.tools.traffic.trace import is_trace, read_trace
 
 @dataclass
 class Source:
+    """A workload, as read from a file."""
+
     requests: list[workload.Request]
     times: Floats | None
     predictions: str

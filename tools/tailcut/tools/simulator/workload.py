@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 from scipy.stats import rankdata
 
+from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
-from tailcut.core.promptfile import Row
 from tailcut.router.predict.model import Predictor
 from tailcut.tools.traffic.prompts import drawn
 from tailcut.tools.traffic.trace import BLOCK_TOKENS, Entry
@@ -21,6 +21,8 @@ DEFAULT_TAU = 0.3
 
 @dataclass(slots=True)
 class Request:
+    """One request's true sizes, and what the router is told."""
+
     prompt_tokens: int
     output_tokens: int
     predicted: int

@@ -14,7 +14,7 @@ import msgspec
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.http.client import Origin, TransportError
-from tailcut.router.relay import Relay
+from tailcut.router.relay.reply import Relay
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
 
@@ -24,6 +24,8 @@ _queue_ms = re.compile(rb"(?<!_)queue;dur=([\d.]+)").search
 
 @dataclass(slots=True)
 class Answer:
+    """What a client saw of one answer."""
+
     reads: list[float] = field(default_factory=list)
     """When each piece of output came."""
     ended_at: float = math.inf

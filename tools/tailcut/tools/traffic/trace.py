@@ -12,7 +12,7 @@ from typing import Any
 from dateutil import parser as dates
 
 from tailcut.core.errors import InputError
-from tailcut.core.textfile import BadRows, count, plain_name, read_records
+from tailcut.core.files.text import BadRows, count, plain_name, read_records
 
 _SPELLINGS = {
     "time": "timestamp time ts datetime date arrival arrivaltime arrivedat starttime created createdat",
@@ -32,6 +32,8 @@ BLOCK_TOKENS = 512
 
 @dataclass(slots=True)
 class Entry:
+    """One request of a trace."""
+
     at_s: float
     prompt_tokens: int
     output_tokens: int

@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tailcut.core.http.client import Origin, TransportError
-from tailcut.core.spec import Pool, Spec
+from tailcut.core.spec.service import Pool, Spec
 from tailcut.workers.fleet import UNROUTE_S
 from tailcut.workers.process import EngineProcess, free_port
 
@@ -69,6 +69,8 @@ def bundle_of(spec: Spec, pool: Pool) -> dict[str, float]:
 
 
 class Replica:
+    """A Serve replica that hosts one engine process."""
+
     async def __init__(self, spec: Spec, pool: Pool, directory: Any) -> None:  # type: ignore[misc]
         host = ray.util.get_node_ip_address()
         self._directory, self._stages = directory, list[Any]()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tailcut.core.errors import InputError, require_extra
-from tailcut.core.spec import Pool, Spec
+from tailcut.core.spec.service import Pool, Spec
 from tailcut.workers.fleet import Members
 
 _CALL_TIMEOUT_S = 10
@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class RayFleet:
+    """Workers as replicas of a Ray Serve application."""
+
     def __init__(self, spec: Spec, name: str, address: str) -> None:
         require_extra("ray", "ray", "fastapi")
         # Read when Ray is imported.
@@ -87,8 +89,8 @@ class RayFleet:
         head = serve.deployment(Pools, name="tailcut.pools", ray_actor_options={"num_cpus": 0}).bind(
             *map(self._deployment, self._spec.pools)
         )
-        target = serve.RunTarget(head, self._name, route_prefix=None, external_scaler_enabled=True)
-        serve.run_many([target], wait_for_applications_running=False)
+        application = serve.RunTarget(head, self._name, route_prefix=None, external_scaler_enabled=True)
+        serve.run_many([application], wait_for_applications_running=False)
 
     def _scale(self, replicas: Mapping[str, int]) -> Members:
         import ray

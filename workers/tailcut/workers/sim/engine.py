@@ -1,4 +1,7 @@
-"""Plays a batch in real time. Its text is "[simulated]" and then numbered words, so that a gap would show."""
+"""Plays an engine's steps in real time.
+
+Its text is "[simulated]" and then numbered words, so that a gap would show.
+"""
 
 import asyncio
 import time
@@ -7,9 +10,9 @@ from typing import Any
 
 from tailcut.core.prompt import Prefix, read_prompt, text_of, whole_number
 from tailcut.workers.engine import Job, Load
-from tailcut.workers.sim.batch import Batch, Sequence
 from tailcut.workers.sim.lengths import Lengths
 from tailcut.workers.sim.profile import Profile
+from tailcut.workers.sim.steps import Sequence, Steps
 
 FIRST_WORD = "[simulated]"
 _DEFAULT_CONTEXT_TOKENS = 131_072
@@ -48,6 +51,8 @@ def _without_answer(request: dict[str, Any], chat: bool) -> tuple[dict[str, Any]
 
 
 class SimEngine:
+    """The engine of `tailcut worker sim`."""
+
     fingerprint = "tailcut-simulated"
 
     def __init__(
@@ -60,7 +65,7 @@ class SimEngine:
     ) -> None:
         self.context_tokens = context_tokens or min(_DEFAULT_CONTEXT_TOKENS, profile.kv_tokens)
         self._profile, self._lengths = profile, lengths
-        self._batch = Batch(profile, slots)
+        self._steps = Steps(profile, slots)
         self._jobs: dict[Job, tuple[Sequence, float]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._faults = faults or Faults()
@@ -81,7 +86,7 @@ class SimEngine:
         length = min(job.max_tokens, script.length - script.said)
         sequence = Sequence(job.prompt_tokens, length, job, script.blocks, script.priority)
         self._jobs[job] = sequence, time.monotonic()
-        self._batch.add(sequence)
+        self._steps.add(sequence)
         now, window_s = time.monotonic(), self._faults.batch_window_s
         self._first_used_at = self._first_used_at or now
         if self._timer is None and window_s:
@@ -91,20 +96,20 @@ class SimEngine:
 
     def _plan(self, start: float) -> None:
         self._timer, now = None, time.monotonic()
-        if self._batch.plan():
-            for sequence in self._batch.admitted:
+        if self._steps.plan():
+            for sequence in self._steps.started:
                 sequence.owner.queued_s = now - self._jobs[sequence.owner][1]
             # From when the last step was due, not from now: a late timer must not slow the engine.
             faults = self._faults
             slowdown = _COLD_SLOWDOWN if now - self._first_used_at < faults.cold_s else 1
-            end = max(start, now - _MAX_CATCH_UP_S) + slowdown * self._batch.duration_s(1)
+            end = max(start, now - _MAX_CATCH_UP_S) + slowdown * self._steps.duration_s(1)
             end += max(0.0, faults.pause_s - end % faults.pause_every_s)
             self._timer = asyncio.get_running_loop().call_later(max(0.001, end - now), self._step, end)
 
     def _step(self, end: float) -> None:
-        _, ended = self._batch.commit(1)
-        for sequence in [*self._batch.decoding, *ended]:
-            job, tokens = sequence.owner, self._batch.generated(sequence)
+        _, ended = self._steps.commit(1)
+        for sequence in [*self._steps.decoding, *ended]:
+            job, tokens = sequence.owner, self._steps.generated(sequence)
             word = job.prompt.said + tokens - 1
             finish = None
             if tokens == sequence.output_tokens:
@@ -114,12 +119,12 @@ class SimEngine:
 
     def abort(self, job: Job) -> None:
         if entry := self._jobs.pop(job, None):
-            self._batch.remove(entry[0])
+            self._steps.remove(entry[0])
 
     def load(self) -> Load:
-        batch, capacity = self._batch, self._profile.kv_tokens
-        running = len(batch.decoding) + len(batch.prefilling)
-        return Load(running, len(batch.waiting), capacity, batch.kv_tokens / capacity)
+        steps, capacity = self._steps, self._profile.kv_tokens
+        running = len(steps.decoding) + len(steps.prefilling)
+        return Load(running, len(steps.waiting), capacity, steps.kv_tokens / capacity)
 
     def healthy(self) -> bool:
         return True

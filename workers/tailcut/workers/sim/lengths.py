@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from statistics import NormalDist
 
+from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prompt
-from tailcut.core.promptfile import Row
 
 _ASKED = re.compile(r"\b(\d{1,6})[ -](word|token)s?\b")
 _MEDIANS = (
@@ -19,6 +19,8 @@ _SPREAD = 0.35
 
 
 class Lengths:
+    """From a file's rows where they are known, and otherwise from the prompt's words."""
+
     def __init__(self, rows: Iterable[Row] = ()) -> None:
         self._known = {row.prompt.digest: row.output_tokens for row in rows}
 

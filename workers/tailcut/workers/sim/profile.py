@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from tailcut.core.enginespec import EngineSettings, Sim
 from tailcut.core.errors import InputError
+from tailcut.core.spec.engine import EngineSettings, Sim
 
 DEFAULT = "h100-8b"
 DRAFT_ACCEPTANCE = 0.7
@@ -17,6 +17,8 @@ DRAFT_COST = 0.08
 
 @dataclass(frozen=True)
 class Profile:
+    """The timing of one model on one kind of GPU."""
+
     step_ms: float
     token_ms: float
     """For each answer that advances."""

@@ -1,0 +1,1 @@
+"""The Kubernetes API, and the kinds of object that Tailcut handles."""

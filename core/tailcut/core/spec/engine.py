@@ -1,0 +1,129 @@
+"""The parts of a spec that say how a worker runs. A service gives them, and a pool can override them."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tailcut.core.spec.section import Duration, Quantity, Rule, Section
+
+_WORD = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
+
+
+class Sim(Section):
+    """Settings of the sim engine."""
+
+    profile: str | None = None
+    """GPU and model whose timing is simulated. Default: h100-8b."""
+    tokens_per_second: float | None = Field(None, gt=0)
+    """A fixed speed for each stream, instead of the profile's timing."""
+    kv_tokens: int | None = Field(None, ge=1)
+    """Size of the KV cache in tokens. Default: the profile's."""
+    startup: Duration | None = None
+    """How long a replica pretends to load."""
+    prompts: str | None = None
+    """Path of a prompt file that gives the length of each answer."""
+    batch_window: Duration | None = None
+    """A fault to try out: an idle replica waits this long for company before it starts a request."""
+    cold_for: Duration | None = None
+    """A fault to try out: a replica is five times slower for this long after its first request."""
+    pause: Duration | None = None
+    """A fault to try out: a replica stands still for this long, once in every pauseEvery."""
+    pause_every: Duration | None = None
+    """Default: 10s."""
+
+
+class Speculative(Section):
+    """Settings of speculative decoding."""
+
+    method: str = "ngram"
+    """A method that vLLM knows, such as ngram, eagle3 or mtp. ngram needs no second model."""
+    model: str | None = None
+    """The draft model, for a method that has one."""
+    tokens: int = Field(3, ge=0, le=16)
+    """Tokens drafted in each step. 0 turns it off."""
+
+
+class EngineSettings(Section):
+    """What a service says of its engine, and a pool may override."""
+
+    image: str | None = Field(None, min_length=1)
+    """Container image. Default: vLLM's stock image for vllm, and Tailcut's for sim and torch."""
+    slots: int | None = Field(None, ge=1, le=4096)
+    """Requests that one replica runs at once. Default for vllm: 128 in the pool named short, 48 in long, and
+    64 in others. Otherwise 8."""
+    context_length: int | None = Field(None, ge=16)
+    """Longest prompt plus answer, in tokens. Default: the model's."""
+    batch_tokens: int | None = Field(None, ge=16)
+    """Tokens computed in one step. More speeds up prefill; fewer shortens its stalls of running answers.
+    Default for vllm: 8192 in the pool named short, 2048 in long, and 4096 in others."""
+    prefix_caching: bool | None = None
+    """Whether the KV of a repeated prefix is reused. Default: the engine's, which is on."""
+    speculative: Speculative | None = None
+    """Speculative decoding: faster answers at small batches, for more compute a token."""
+    quantization: str | None = Field(None, pattern=_WORD)
+    """Quantization of the weights, such as fp8 or awq. Default: as the checkpoint says."""
+    kv_cache_type: str | None = Field(None, pattern=_WORD)
+    """Data type of the KV cache. fp8 doubles its room. Default: the model's."""
+    tensor_parallel: int | None = Field(None, ge=1, le=64)
+    """GPUs over which each layer is split. Default: gpus divided by pipelineParallel."""
+    pipeline_parallel: int | None = Field(None, ge=1, le=64)
+    """Stages into which the layers are split. On Ray, each stage may be on a node of its own. Default: 1."""
+    gpus: int | None = Field(None, ge=0, le=64)
+    """GPUs for each replica. Default: tensorParallel times pipelineParallel for vllm and custom, otherwise
+    0."""
+    gpu_resource: str | None = Field(None, min_length=1)
+    """Name of the GPUs in Kubernetes, such as amd.com/gpu. Default: nvidia.com/gpu."""
+    command: list[str] | None = Field(None, min_length=1)
+    """For custom: the server's command. {model}, {host}, {port}, {slots} and {gpus} are filled in."""
+    args: list[str] | None = None
+    """Extra arguments for the engine. A pool's follow the service's."""
+    env: dict[str, str] | None = None
+    """Extra environment variables. A pool's are merged over the service's."""
+    drain_timeout: Duration | None = None
+    """How long a leaving replica may take to finish its answers. Default: 10m in every pool, because
+    any pool may be lent a long answer. An idle replica leaves at once."""
+    sim: Sim | None = None
+    """Settings of the sim engine."""
+
+
+class Engine(EngineSettings):
+    """The service's engine, with the fields that no pool may override."""
+
+    type: Literal["vllm", "torch", "sim", "custom"] = "vllm"
+    """vllm; torch, a small engine that also runs on a CPU; sim, which has timing but no model; or custom, any
+    OpenAI-compatible server."""
+    api_key_secret: str | None = None
+    """Secret whose `key` entry workers demand and routers present. It reaches a worker as VLLM_API_KEY."""
+
+    rules = (
+        Rule(
+            "a custom engine needs a command, and no other type takes one",
+            "(has(self.type) && self.type == 'custom') == has(self.command)",
+            lambda engine: (engine.type == "custom") == bool(engine.command),
+        ),
+    )
+
+
+class PodSettings(Section):
+    """What a pod needs from Kubernetes."""
+
+    token_secret: str | None = None
+    """Secret whose `token` key holds a Hugging Face token."""
+    cache_claim: str | None = None
+    """PersistentVolumeClaim that caches model weights. Default: each pod downloads its own."""
+    shm_size: Quantity | None = None
+    """Size of the memory-backed /dev/shm. Default: 2Gi."""
+    cpu: Quantity | None = None
+    """CPU request, as a string such as "4" or "500m"."""
+    memory: Quantity | None = None
+    """Memory request, such as 32Gi."""
+    node_selector: dict[str, str] | None = None
+    """Labels that the node must have."""
+    tolerations: list[dict[str, Any]] | None = None
+    """Tolerations, as in a pod."""
+    affinity: dict[str, Any] | None = None
+    """Affinity, as in a pod."""
+    image_pull_secrets: list[str] | None = None
+    """Names of Secrets for pulling the image."""
+    template: dict[str, Any] | None = None
+    """A pod template merged over the generated one. The engine's container is named `engine`."""

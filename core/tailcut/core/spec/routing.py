@@ -1,0 +1,101 @@
+"""The part of a spec that a router needs. A change to any other field leaves routers running."""
+
+from collections.abc import Collection
+from typing import Self
+
+from pydantic import BaseModel
+
+from tailcut.core.spec.service import Routing, Spec
+from tailcut.core.target import Target
+
+
+class PoolRoute(BaseModel):
+    """A pool, as a router knows it."""
+
+    name: str
+    up_to_tokens: int | None
+    slots: int
+    target: Target
+    auto: bool = False
+    """The router moves `up_to_tokens` as it sees the traffic."""
+    context_tokens: int | None = None
+
+
+class RouterConfig(BaseModel):
+    """All that a router is told. Its pools go from the shortest answers to the longest."""
+
+    pools: list[PoolRoute]
+    routing: Routing
+    objective: tuple[str, float]
+    """What is measured, and its p95 in seconds."""
+    learn: bool = True
+    outage_s: float | None = None
+    """How long a request waits while no worker serves, where nothing would start one."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        pools = [
+            PoolRoute(
+                name=pool.name,
+                up_to_tokens=bound,
+                slots=spec.slots_of(pool),
+                auto=pool.up_to_tokens == "auto",
+                context_tokens=spec.engine_of(pool).context_length,
+                target=Target(spec.model_of(pool)),
+            )
+            for pool, bound in zip(spec.pools, _first_bounds(spec), strict=True)
+        ]
+        routing = Routing.model_validate(
+            spec.router.model_dump(by_alias=True, include=set(Routing.model_fields))
+        )
+        return cls(
+            pools=pools,
+            routing=routing,
+            objective=spec.objective.goal(),
+            learn=spec.predictor.learn,
+        )
+
+    @classmethod
+    def default(cls, slots: int = 8) -> Self:
+        return cls.of(Spec.model_validate({"model": "any", "engine": {"slots": slots}}))
+
+    @property
+    def shortest(self) -> PoolRoute:
+        return self.pools[0]
+
+    @property
+    def longest(self) -> PoolRoute:
+        return self.pools[-1]
+
+    @property
+    def target(self) -> Target:
+        """The service's own, which the longest pool always runs. Other pools may run smaller models."""
+        return self.longest.target
+
+    def home(self, tokens: int) -> PoolRoute:
+        """The pool whose range holds an answer of this length."""
+        for pool in self.pools:
+            if pool.up_to_tokens and tokens <= pool.up_to_tokens:
+                return pool
+        return self.longest
+
+    def home_for(self, tokens: int, context_tokens: int, targets: Collection[Target]) -> PoolRoute:
+        """The first pool from `home` on that runs one of `targets` and has room for the request."""
+        allowed = [pool for pool in self.pools if pool.target in targets]
+        for pool in allowed:
+            if tokens <= (pool.up_to_tokens or tokens) and context_tokens <= (
+                pool.context_tokens or context_tokens
+            ):
+                return pool
+        return allowed[-1]
+
+
+def _first_bounds(spec: Spec) -> list[int | None]:
+    """An automatic bound starts at 64, or at eight times the one before, and below any fixed one after it."""
+    bounds: list[int | None] = []
+    for index, pool in enumerate(spec.pools):
+        later = [p.up_to_tokens // 2 for p in spec.pools[index:] if isinstance(p.up_to_tokens, int)]
+        before = (bounds[-1] or 0) if bounds else 0
+        automatic = max(before + 1, min([8 * before or 64, *later]))
+        bounds.append(automatic if pool.up_to_tokens == "auto" else pool.up_to_tokens)
+    return bounds

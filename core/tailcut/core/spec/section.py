@@ -1,0 +1,40 @@
+"""What the parts of a spec are made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+DURATION = r"^[0-9]+(\.[0-9]+)?(ms|s|m|h)$"
+Duration = Annotated[str, Field(pattern=DURATION, max_length=12)]
+Quantity = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$", max_length=16)]
+
+
+def seconds(duration: str) -> float:
+    number = duration.rstrip("msh")
+    return float(number) * {"ms": 0.001, "s": 1, "m": 60, "h": 3600}[duration[len(number) :]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One rule across fields, stated for the API server (CEL) and for files (Python)."""
+
+    message: str
+    cel: str
+    holds: Callable[[Any], bool]
+
+
+class Section(BaseModel):
+    """A part of a spec. It refuses unknown fields, and checks its rules."""
+
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", use_attribute_docstrings=True)
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if not rule.holds(self):
+                raise ValueError(rule.message)
+        return self

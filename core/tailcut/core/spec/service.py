@@ -1,0 +1,285 @@
+"""The InferenceService. The CRD and its reference are generated from these models, and `tailcut up -f`
+reads a file with them, so a spec means the same on a cluster and on a laptop."""
+
+from itertools import pairwise
+from typing import Literal, TypeVar
+
+from pydantic import Field
+
+from tailcut.core.spec.engine import Engine, EngineSettings, PodSettings
+from tailcut.core.spec.section import Duration, Rule, Section, seconds
+
+GROUP = "serving.tailcut.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "InferenceService"
+PLURAL = "inferenceservices"
+
+_MODEL = r"^[^-\s]\S*$"
+PRESETS = {
+    "autocomplete": ("first_token", 0.3),
+    "voice": ("first_token", 0.5),
+    "chat": ("first_token", 1.0),
+    "search": ("total", 3.0),
+    "batch": ("queue_wait", 60.0),
+}
+
+
+class Pool(Section):
+    """A group of like replicas."""
+
+    name: str = Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=16)
+    """Name of the pool, in status, metrics and replies."""
+    up_to_tokens: int | Literal["auto"] | None = None
+    """Longest predicted answer for which this pool is home, or auto to follow the traffic. The last pool has
+    none."""
+    model: str | None = Field(None, pattern=_MODEL, max_length=256)
+    """A smaller model, which answers the requests predicted into this pool unless a client declines."""
+    min_replicas: int = Field(0, ge=0, le=1000)
+    """Fewest replicas. At zero, other pools serve this pool's requests."""
+    max_replicas: int = Field(4, ge=1, le=1000)
+    """Most replicas."""
+    engine: EngineSettings | None = None
+    """Overrides of the service's engine settings."""
+    pod: PodSettings | None = None
+    """Overrides of the service's pod settings."""
+
+    rules = (
+        Rule(
+            "minReplicas must not exceed maxReplicas",
+            "self.minReplicas <= self.maxReplicas",
+            lambda pool: pool.min_replicas <= pool.max_replicas,
+        ),
+        Rule(
+            "upToTokens must be auto or at least 1",
+            "!has(self.upToTokens) || "
+            "(type(self.upToTokens) == int ? self.upToTokens > 0 : self.upToTokens == 'auto')",
+            lambda pool: not isinstance(pool.up_to_tokens, int) or pool.up_to_tokens > 0,
+        ),
+        Rule("a pool cannot be named router", "self.name != 'router'", lambda pool: pool.name != "router"),
+    )
+
+
+class Objective(Section):
+    """The latency to hold."""
+
+    preset: Literal["autocomplete", "voice", "chat", "search", "batch"] | None = None
+    """Sets the p95 objective from the use: autocomplete (300 ms to first token), voice (500 ms),
+    chat (1 s), search (3 s in all) or batch (60 s of queue wait)."""
+    queue_wait_p95: Duration | None = None
+    """Queue wait that 95% of requests should stay under. Default: 250ms, unless there is a preset."""
+    time_per_output_token: Duration | None = None
+    """Mean time per output token to stay under, for engines that slow down before they queue."""
+
+    rules = (
+        Rule(
+            "give preset or queueWaitP95, not both",
+            "!(has(self.preset) && has(self.queueWaitP95))",
+            lambda it: not (it.preset and it.queue_wait_p95),
+        ),
+        Rule(
+            "an objective must be longer than zero",
+            "(!has(self.queueWaitP95) || duration(self.queueWaitP95) > duration('0s')) && "
+            "(!has(self.timePerOutputToken) || duration(self.timePerOutputToken) > duration('0s'))",
+            lambda it: all(seconds(d) > 0 for d in (it.queue_wait_p95, it.time_per_output_token) if d),
+        ),
+    )
+
+    def goal(self) -> tuple[str, float]:
+        """What is measured, and the seconds that its p95 should stay under."""
+        if self.preset:
+            return PRESETS[self.preset]
+        return "queue_wait", seconds(self.queue_wait_p95 or "250ms")
+
+
+class Scaling(Section):
+    """The limits of autoscaling."""
+
+    mode: Literal["auto", "recommend"] = "auto"
+    """With recommend, decisions appear in status and Events, and replica counts are left to you."""
+    gpu_budget: int | None = Field(None, ge=1)
+    """Most GPUs for the whole service, shared among pools by need. Minimum replicas come first."""
+    gpu_price_per_hour: float | None = Field(None, ge=0)
+    """Price of one GPU for an hour, for the cost shown in status."""
+    scale_down_after: Duration = "5m"
+    """How long a replica must have been unneeded before it is removed."""
+
+
+class Routing(Section):
+    """How a router queues and relays."""
+
+    policy: Literal["tailcut", "round-robin", "least-loaded"] = "tailcut"
+    """round-robin and least-loaded are for comparison: they ignore pools and leave queueing to engines."""
+    max_queue: int = Field(1024, ge=0, le=1_000_000)
+    """Requests that may wait. One more is refused at once."""
+    queue_timeout: Duration = "10m"
+    """Longest wait in the queue, which covers a start from zero replicas."""
+    max_delay: Duration = "10s"
+    """A request is never passed by one of equal priority that arrived more than this much later."""
+    long_prompt_tokens: int = Field(8192, ge=1)
+    """Longer prompts stay off the first pool while another can take them."""
+    rebalance: bool = False
+    """Move an answer that has far outrun its prediction to the last pool while short requests wait."""
+    stall_timeout: Duration = "20s"
+    """A worker that has work, and shows no progress at all for this long, is taken to have hung."""
+    client_timeout: Duration = "60s"
+    """How long in all a client may hold its answer up by not reading."""
+
+
+class Router(Routing):
+    """The routers of a service."""
+
+    replicas: int = Field(1, ge=1, le=64)
+    """Routers. All of them serve, and they share the workers' slots."""
+    api_keys_secret: str | None = None
+    """Secret whose `keys.yaml` entry lists the clients' API keys. Default: anyone may call."""
+    tls_secret: str | None = None
+    """A kubernetes.io/tls Secret. With it, both client ports take only TLS."""
+    env: dict[str, str] | None = None
+    """Environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT."""
+    request_log: bool = False
+    """Write a JSON line for each request, without its text, to standard output."""
+    pod: PodSettings | None = None
+    """Placement, requests and template of the routers' pods. The container is named `router`."""
+
+
+class PredictorSettings(Section):
+    """Where the predictor's files are, and whether it learns."""
+
+    config_map: str | None = None
+    """ConfigMap that holds a trained predictor's files. A change swaps in while routers run."""
+    claim: str | None = None
+    """PersistentVolumeClaim that holds them instead."""
+    path: str | None = Field(None, pattern=r"^[A-Za-z0-9_-][A-Za-z0-9_./-]*$")
+    """Their folder within that claim. Default: its root."""
+    learn: bool = True
+    """Recalibrate and retrain on the traffic served. false pins the predictor as it is."""
+    state_claim: str | None = None
+    """PersistentVolumeClaim on which what was learned survives a restart."""
+
+    rules = (
+        Rule(
+            "give configMap or claim, not both",
+            "!(has(self.configMap) && has(self.claim))",
+            lambda it: not (it.config_map and it.claim),
+        ),
+    )
+
+
+MAX_POOLS = 8
+_FIXED = "has(self.pools[{0}].upToTokens) && type(self.pools[{0}].upToTokens) == int"
+_ASCENDING = " && ".join(
+    f"(size(self.pools) < {j + 1} || has(self.pools[{j - 1}].upToTokens) && (!({_FIXED.format(j)}) || "
+    f"[{', '.join(map(str, range(j)))}].all(i, !({_FIXED.format('i')}) || "
+    f"self.pools[i].upToTokens < self.pools[{j}].upToTokens)))"
+    for j in range(1, MAX_POOLS)
+)
+
+
+def _ascending(pools: list[Pool]) -> bool:
+    fixed = [pool.up_to_tokens for pool in pools if isinstance(pool.up_to_tokens, int)]
+    return all(pool.up_to_tokens for pool in pools[:-1]) and all(a < b for a, b in pairwise(fixed))
+
+
+# Slots and batch tokens of vLLM, by the pool's name. docs/engines.md gives the reasons.
+_TUNED = {"short": (128, 8192), "medium": (64, 4096), "long": (48, 2048)}
+
+DEFAULT_POOLS = [
+    Pool.model_validate(pool)
+    for pool in (
+        {"name": "short", "upToTokens": 64, "minReplicas": 1, "maxReplicas": 4},
+        {"name": "medium", "upToTokens": 512, "minReplicas": 0, "maxReplicas": 4},
+        {"name": "long", "minReplicas": 0, "maxReplicas": 8},
+    )
+]
+
+_S = TypeVar("_S", bound=Section)
+
+
+def _overridden(base: _S, override: Section | None) -> _S:
+    merged = base.model_dump(by_alias=True, exclude_none=True)
+    for key, value in (override.model_dump(by_alias=True, exclude_none=True) if override else {}).items():
+        if key in merged and key == "args":
+            value = merged[key] + value
+        elif key in merged and key in ("env", "sim", "nodeSelector"):
+            value = merged[key] | value
+        merged[key] = value
+    return base.model_validate(merged)
+
+
+class Spec(Section):
+    """One model, and how to serve it."""
+
+    model: str = Field(pattern=_MODEL, max_length=256)
+    """Hugging Face id of the model, or its path in the container. Clients ask for it by this name."""
+    engine: Engine = Engine.model_validate({})
+    """What runs the model."""
+    pod: PodSettings = PodSettings()
+    """What the workers' pods need."""
+    objective: Objective = Objective()
+    """The latency that autoscaling aims for."""
+    scaling: Scaling = Scaling.model_validate({})
+    """Limits and mode of autoscaling."""
+    router: Router = Router.model_validate({})
+    """The routers and their queue."""
+    predictor: PredictorSettings = PredictorSettings.model_validate({})
+    """The model of output length. Default: the shipped one, learning as it serves."""
+    network_policy: bool = False
+    """Let only this service's routers reach its workers and the routers' peer port."""
+    pools: list[Pool] = Field(DEFAULT_POOLS, min_length=1, max_length=MAX_POOLS)
+    """Worker pools, from the shortest answers to the longest."""
+
+    rules = (
+        Rule(
+            "pool names must be unique",
+            "self.pools.all(a, self.pools.exists_one(b, a.name == b.name))",
+            lambda spec: len({pool.name for pool in spec.pools}) == len(spec.pools),
+        ),
+        Rule(
+            "every pool but the last needs upToTokens, in ascending order",
+            _ASCENDING,
+            lambda spec: _ascending(spec.pools),
+        ),
+        Rule(
+            "the last pool takes all longer answers, so it must not have upToTokens",
+            "size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].upToTokens)",
+            lambda spec: spec.pools[-1].up_to_tokens is None,
+        ),
+        Rule(
+            "the last pool must run the service's own model",
+            "size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].model)",
+            lambda spec: spec.pools[-1].model is None,
+        ),
+        Rule(
+            "only a custom engine takes a command",
+            "self.engine.type == 'custom' || self.pools.all(p, !has(p.engine) || !has(p.engine.command))",
+            lambda spec: (
+                spec.engine.type == "custom" or not any(p.engine and p.engine.command for p in spec.pools)
+            ),
+        ),
+    )
+
+    def engine_of(self, pool: Pool) -> Engine:
+        return _overridden(self.engine, pool.engine)
+
+    def pod_of(self, pool: Pool) -> PodSettings:
+        return _overridden(self.pod, pool.pod)
+
+    def slots_of(self, pool: Pool) -> int:
+        tuned = _TUNED.get(pool.name, _TUNED["medium"])[0]
+        return self.engine_of(pool).slots or (tuned if self.engine.type == "vllm" else 8)
+
+    def batch_tokens_of(self, pool: Pool) -> int | None:
+        tuned = max(self.slots_of(pool), _TUNED.get(pool.name, _TUNED["medium"])[1])
+        return self.engine_of(pool).batch_tokens or (tuned if self.engine.type == "vllm" else None)
+
+    def gpus_of(self, pool: Pool) -> int:
+        engine = self.engine_of(pool)
+        split = (engine.tensor_parallel or 1) * (engine.pipeline_parallel or 1)
+        return split * (engine.type in ("vllm", "custom")) if engine.gpus is None else engine.gpus
+
+    def model_of(self, pool: Pool) -> str:
+        return pool.model or self.model
+
+    def drain_s_of(self, pool: Pool) -> float:
+        return seconds(self.engine_of(pool).drain_timeout or "10m")

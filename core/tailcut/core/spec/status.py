@@ -1,0 +1,86 @@
+"""The status of an InferenceService. The API server prunes whatever is not declared here."""
+
+from typing import Literal
+
+from tailcut.core.spec.section import Section
+
+
+class Condition(Section):
+    """One thing that holds or does not, in Kubernetes' usual shape."""
+
+    type: str
+    """Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive: statistics arrive.
+    PredictorHealthy: its files can be read and written."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, in one word."""
+    message: str
+    """The cause, for people."""
+    last_transition_time: str
+    """When the status last changed."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+
+
+class PoolStatus(Section):
+    """One pool's counts, and the reasons for them."""
+
+    name: str
+    """Name of the pool."""
+    up_to_tokens: int | None = None
+    """Its bound in use, which moves when the spec says auto."""
+    replicas: int
+    """Replicas asked of Kubernetes."""
+    ready_replicas: int
+    """Replicas that serve."""
+    recommended_replicas: int
+    """Replicas that the autoscaler wants."""
+    demand: float | None = None
+    """Work offered to this pool, in replicas."""
+    headroom: float | None = None
+    """Spare capacity kept on top of demand, as a fraction."""
+    queue_wait_p95: str | None = None
+    """Recent queue-wait p95, counting requests that still wait."""
+    startup_seconds: int | None = None
+    """How long a replica has been seen to take to start."""
+    reason: str | None = None
+    """The latest scaling decision, and why."""
+
+
+class PredictorStatus(Section):
+    """How well lengths are predicted."""
+
+    model: str
+    """shipped, given or learned."""
+    tau: float | None = None
+    """Kendall tau of the last 400 predictions: 1 is a perfect order, and 0 is chance."""
+    p90_coverage: float | None = None
+    """Share of those answers within their predicted p90."""
+    right_pool: float | None = None
+    """Share of them predicted into the pool of their true length."""
+    drift: float | None = None
+    """True lengths over the model's, before recalibration."""
+
+
+class Status(Section):
+    """What is running, and why."""
+
+    observed_generation: int | None = None
+    """The generation of the spec that the operator last acted on."""
+    conditions: list[Condition] | None = None
+    """Ready, WorkersHealthy, ScalingActive and PredictorHealthy."""
+    endpoint: str | None = None
+    """Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000."""
+    replicas: str | None = None
+    """Ready and wanted replicas of each pool, in one line."""
+    queue_wait_p95: str | None = None
+    """The highest queue-wait p95 of any pool."""
+    gpus: int | None = None
+    """GPUs that the replicas ask for."""
+    cost_per_hour: str | None = None
+    """Those GPUs at scaling.gpuPricePerHour."""
+    predictor: PredictorStatus | None = None
+    """How well lengths are predicted, on the busiest router."""
+    pools: list[PoolStatus] | None = None
+    """Each pool in detail."""

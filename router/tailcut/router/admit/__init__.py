@@ -1,0 +1,1 @@
+"""Who is calling, what they ask for, and which model that names."""

@@ -1,0 +1,117 @@
+"""Who is calling, and what they may ask. The rules are the same on both APIs."""
+
+import contextlib
+import hashlib
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.errors import InputError
+from tailcut.core.files.keys import Key, parse_keys
+from tailcut.core.files.text import read_text
+from tailcut.router.admit.body import Asked
+
+safe_word = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII).fullmatch
+"""Whether a caller's string is fit for a header and a log."""
+
+log = logging.getLogger(__name__)
+
+
+def _digest(key: str) -> bytes:
+    """Keys are compared by digest, so that the time a lookup takes says nothing about them."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def _presented(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "").strip()
+
+
+def caller_of(headers: Mapping[str, str], tenant: str) -> str:
+    """What tells one application's traffic from another's, for the predictor."""
+    key = "" if tenant else _presented(headers)
+    return _digest(key)[:2].hex() if key else tenant
+
+
+class Access:
+    """The API keys, and what each tenant is using."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path, self._text = path, ""
+        self._keys: dict[bytes, Key] = {}
+        self._running: Counter[str] = Counter()
+        self._next_free: dict[str, float] = {}
+        self._problem = ""
+        self._load()
+
+    def _load(self) -> None:
+        if self._path and ((text := read_text(self._path, max_bytes=16 << 20)) != self._text or not text):
+            self._keys = {_digest(key.key): key for key in parse_keys(text, self._path)}
+            self._text = text
+
+    def reload(self) -> None:
+        """A file that has gone bad leaves the keys as they were."""
+        try:
+            self._load()
+            self._problem = ""
+        except InputError as error:
+            if str(error) != self._problem:
+                log.error("the API keys are unchanged: %s", error)
+            self._problem = str(error)
+
+    def authenticate(self, headers: Mapping[str, str]) -> Key | None:
+        """None when the service has no keys."""
+        if self._path is None:
+            return None
+        if key := self._keys.get(_digest(given := _presented(headers))):
+            return key
+        problem = (
+            "the API key is not valid" if given else "an API key is needed, as authorization: Bearer KEY"
+        )
+        raise RequestError(Ending.UNAUTHENTICATED, problem)
+
+    @staticmethod
+    def tenant(key: Key | None, headers: Mapping[str, str]) -> str:
+        claimed = headers.get("x-tailcut-tenant", "")
+        return key.tenant if key else claimed if safe_word(claimed) else ""
+
+    @staticmethod
+    def priority(key: Key | None, request: Asked) -> int:
+        if request.priority is None:
+            return max(0, key.highest_priority) if key else 0
+        if key and request.priority < key.highest_priority:
+            message = (
+                f"priority {request.priority} is above this key's highest, which is {key.highest_priority}"
+            )
+            raise RequestError(Ending.FORBIDDEN, message)
+        return request.priority
+
+    @contextlib.contextmanager
+    def within_limits(self, key: Key | None, request: Asked, now: float) -> Iterator[None]:
+        """Counts a request against its tenant's limits for as long as the block runs."""
+        if key is None:
+            yield
+            return
+        self._check_limits(key, request, now)
+        self._running[key.tenant] += 1
+        try:
+            yield
+        finally:
+            self._running[key.tenant] -= 1
+
+    def _check_limits(self, key: Key, request: Asked, now: float) -> None:
+        if key.max_tokens and not 0 < (request.prompt.max_tokens or 0) <= key.max_tokens:
+            raise RequestError(Ending.FORBIDDEN, f"this key needs a max_tokens of at most {key.max_tokens}")
+        if key.max_concurrent and self._running[key.tenant] >= key.max_concurrent:
+            message = f"this key's limit is {key.max_concurrent} requests at once"
+            raise RequestError(Ending.RATE_LIMITED, message, retry_after_s=1)
+        if key.requests_per_minute:
+            free_at = max(now, self._next_free.get(key.tenant, now)) + 60 / key.requests_per_minute
+            if (early_s := free_at - now - 60) > 1e-6:
+                message = f"this key's limit is {key.requests_per_minute} requests a minute"
+                raise RequestError(Ending.RATE_LIMITED, message, retry_after_s=math.ceil(early_s))
+            self._next_free[key.tenant] = free_at

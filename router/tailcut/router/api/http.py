@@ -1,0 +1,112 @@
+"""The OpenAI API."""
+
+import math
+from collections.abc import Mapping
+
+import msgspec
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.http.server import EVENT_STREAM, JSON, Connection, Request
+from tailcut.core.spec.section import seconds
+from tailcut.router.admit.routes import ROUTES, Route
+from tailcut.router.api.readiness import Readiness
+from tailcut.router.relay.backpressure import Backpressure
+from tailcut.router.request.client import Client
+from tailcut.router.request.path import RequestPath
+from tailcut.router.telemetry.record import Record
+
+_READ_BEFORE_THE_KEY_BYTES = 64 << 10
+
+
+def _text(request: Request) -> dict[str, str]:
+    return {
+        name.decode("latin-1"): value.decode("latin-1").strip() for name, value in request.headers.items()
+    }
+
+
+def _timeout_s(headers: Mapping[str, str]) -> float | None:
+    if (given := headers.get("x-tailcut-timeout")) is None:
+        return None
+    try:
+        if 0 < (value := float(given)) < math.inf:
+            return min(value, 1e6)
+    except ValueError:
+        pass
+    raise RequestError(Ending.INVALID, "x-tailcut-timeout must be a positive number of seconds")
+
+
+def _headers(record: Record) -> bytes:
+    lines = f"x-request-id: {record.id}\r\n"
+    if record.pool:
+        lines += f"x-tailcut-pool: {record.pool}\r\n"
+    if record.prediction:
+        stages = ", ".join(
+            [f"{stage};dur={ms}" for stage, ms in record.timings_ms().items() if ms is not None]
+        )
+        lines += f"x-tailcut-predicted-tokens: {record.prediction.tokens}\r\nserver-timing: {stages}\r\n"
+    return lines.encode()
+
+
+def _named_error_event(error: RequestError) -> bytes:
+    """In a shape that the clients of /v1/responses and of /v1/messages both raise on."""
+    details = {"type": "api_error", "code": error.ending.label, "message": str(error)}
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(details | {"type": "error", "error": details})
+
+
+class HttpApi:
+    """Answers the router's own routes, and sends those in `ROUTES` down the request path."""
+
+    def __init__(self, path: RequestPath, readiness: Readiness) -> None:
+        self._path = path
+        self._readiness = readiness
+        self._client_timeout_s = seconds(path.config.routing.client_timeout)
+
+    def vet(self, request: Request) -> None:
+        """A stranger's large body is refused unread."""
+        large = int(request.headers.get(b"content-length", 0)) > _READ_BEFORE_THE_KEY_BYTES
+        if large or b"transfer-encoding" in request.headers:
+            self._path.access.authenticate(_text(request))
+
+    async def handle(self, request: Request, client: Connection) -> None:
+        readiness, path = self._readiness, request.path
+        if route := ROUTES.get(path):
+            if request.method != b"POST":
+                raise RequestError(Ending.INVALID, f"{path.decode()} takes POST", status=405)
+            if client.opened_at > readiness.closed_at:
+                raise RequestError(Ending.UNAVAILABLE, "this router is shutting down", retry_after_s=1)
+            await self._relay(request, client, route)
+        elif path == b"/v1/models":
+            self._path.access.authenticate(_text(request))
+            client.send(
+                200,
+                JSON,
+                msgspec.json.encode({"object": "list", "data": [*self._path.catalog.cards.values()]}),
+            )
+        elif path == b"/health":
+            if not readiness.ready:
+                problem = (
+                    "this router is shutting down" if readiness.leaving else "the workers are not ready yet"
+                )
+                raise RequestError(Ending.UNAVAILABLE, problem, retry_after_s=1)
+            client.send(200, JSON, b'{"status":"ok"}')
+        else:
+            raise request.no_route()
+
+    async def _relay(self, request: Request, connection: Connection, route: Route) -> None:
+        record = Record("http", _text(request), connection.address, request.started_at, route)
+        backpressure = Backpressure(self._client_timeout_s)
+        connection.on_backpressure = backpressure.set_paused
+
+        def opened() -> None:
+            connection.start(EVENT_STREAM + _headers(record))
+
+        try:
+            client = Client(backpressure, _timeout_s(record.headers), connection.write, opened)
+            unstreamed = await self._path.serve(record, request.body, client)
+        except RequestError as error:
+            connection.fail(error, _headers(record), b"" if route.has_choices else _named_error_event(error))
+            return
+        if record.first_token_at:
+            connection.end()
+        else:
+            connection.send(200, JSON + _headers(record), unstreamed)

@@ -1,0 +1,33 @@
+"""What the router reads from an engine's /metrics. An engine may have any of it, or none."""
+
+import re
+from dataclasses import dataclass
+
+_KV_SIZE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*?kv_cache_size_tokens="(\d+)"')
+_WAITING = re.compile(rb"\nvllm:num_requests_waiting(?:\{[^\n]*\})? (\d[\d.e+-]*)")
+_KV_USED = re.compile(rb"\nvllm:kv_cache_usage_perc(?:\{[^\n]*\})? (\d[\d.e+-]*)")
+_COUNTERS = re.compile(rb"\n(?:vllm|sglang):(?:generation|prompt)_tokens_total(?:\{[^\n]*\})? (\S+)")
+
+
+@dataclass(frozen=True)
+class EngineMetrics:
+    """Over all of an engine's ranks."""
+
+    waiting: int
+    kv_tokens: int | None
+    kv_used: float | None
+    """As a share of `kv_tokens`."""
+    progress: tuple[bytes, ...]
+    """Changes whenever the engine works. Empty for one that has no token counters."""
+
+
+def parse_metrics(body: bytes) -> EngineMetrics:
+    text = b"\n" + body
+    used, counters = _KV_USED.findall(text), _COUNTERS.findall(text)
+    return EngineMetrics(
+        waiting=round(sum(map(float, _WAITING.findall(text)))),
+        kv_tokens=sum(map(int, _KV_SIZE.findall(text))) or None,
+        kv_used=sum(map(float, used)) / len(used) if used else None,
+        # KV use moves during a long prefill, before any counter does.
+        progress=(*counters, *used) if counters else (),
+    )

@@ -1,0 +1,135 @@
+"""One connection between two routers: length-prefixed MessagePack, with a heartbeat in both directions.
+
+Each end first sends a `Hello`, whose shape every version reads. They then speak the newest protocol that both
+know. Routers that share none, or that differ in pools or model, say so and schedule apart.
+"""
+
+import asyncio
+import contextlib
+import struct
+import time
+from collections.abc import Callable
+from typing import cast
+
+import msgspec
+
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.target import DISCOVERED
+from tailcut.router.peers.messages import Beat, Message
+from tailcut.router.peers.protocol1 import Protocol1
+
+BEAT_S = 0.25
+SILENCE_S = 2.5
+_LENGTH = struct.Struct("!I")
+_MAX_BYTES = 1 << 20
+
+
+class Hello(msgspec.Struct, array_like=True, tag="Hello"):
+    """Who a router is. Later versions may add fields at the end."""
+
+    rank: tuple[float, str]
+    """The lowest leads."""
+    group: str
+    """Its pools and model, spelled as the first release compares them."""
+    protocols: tuple[int, ...] = (1,)
+
+    @classmethod
+    def of(cls, config: RouterConfig, rank: tuple[float, str]) -> "Hello":
+        model = None if config.target == DISCOVERED else config.target.weights
+        return cls(rank, f"1 {[pool.name for pool in config.pools]} {model}", (1, 2))
+
+    def disagreement(self, other: "Hello") -> str | None:
+        if not set(self.protocols) & set(other.protocols):
+            return f"it speaks protocols {other.protocols}, and this router {self.protocols}"
+        if other.group != self.group:
+            return f"its pools and model are {other.group[2:500]!r}, and this router's {self.group[2:]!r}"
+        return None
+
+
+class _Protocol2:
+    encode = staticmethod(msgspec.msgpack.encode)
+    decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class Link(asyncio.Protocol):
+    """It closes itself when the other end falls silent or makes no sense."""
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        hello: Hello,
+        heard: Callable[["Link", Hello | Message | None], None],
+        allows: Callable[[str], bool] = lambda _: True,
+    ) -> None:
+        """`heard` gets the hello, each message, and None at the end. `allows` takes an address."""
+        self._config = config
+        self._hello = hello
+        self._heard = heard
+        self._allows = allows
+        self._buffer = bytearray()
+        self._protocol: Protocol1 | _Protocol2 | None = None
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.other: Hello | None = None
+        self.disagreement: str | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.address = str((transport.get_extra_info("peername") or [""])[0])
+        self._heard_at = time.monotonic()
+        if not self._allows(self.address):
+            self.transport.abort()  # before any hello, so that it does not take this router for its leader
+        self._write(msgspec.msgpack.encode(self._hello))
+        self._beat()
+
+    def _beat(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(BEAT_S, self._beat)
+        if time.monotonic() - self._heard_at > SILENCE_S:
+            self.transport.abort()
+        self.send(Beat())
+
+    def send(self, message: Message) -> None:
+        if self._protocol and (data := self._protocol.encode(message)):
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(_LENGTH.pack(len(data)) + data)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard_at = time.monotonic()
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size and not self.transport.is_closing():
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end <= _MAX_BYTES:
+                return
+            frame = bytes(buffer[_LENGTH.size : end])
+            del buffer[:end]
+            try:
+                self._read(frame)
+            except msgspec.DecodeError:
+                self.transport.abort()
+
+    def _read(self, frame: bytes) -> None:
+        message: Message | None = None
+        if self.other is None:
+            self._greeted(msgspec.msgpack.decode(frame, type=Hello))
+        elif self._protocol:
+            with contextlib.suppress(msgspec.ValidationError):  # a message of a later version
+                message = self._protocol.decode(frame)
+        if message and not isinstance(message, Beat):
+            self._heard(self, message)
+
+    def _greeted(self, other: Hello) -> None:
+        self.other = other
+        self.disagreement = self._hello.disagreement(other)
+        if not self.disagreement:
+            hello = msgspec.msgpack.encode(self._hello)
+            self._protocol = _Protocol2() if 2 in other.protocols else Protocol1(self._config, hello)
+        self._heard(self, other)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        if not self.closed.done():
+            self.closed.set_result(None)
+        self._heard(self, None)

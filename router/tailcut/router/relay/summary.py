@@ -1,0 +1,101 @@
+"""What is read from the end of an answer, or from a worker's error."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import msgspec
+
+from tailcut.core.endings import Ending, RequestError
+
+
+class EngineTimes(msgspec.Struct):
+    """vLLM's own timings of one request."""
+
+    queue_time_ms: float | None = None
+    time_to_first_token_ms: float | None = None
+    generation_time_ms: float | None = None
+
+
+class Summary(msgspec.Struct):
+    """An answer's counts, and how it finished."""
+
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    finish_reason: str | None = None
+    engine: EngineTimes | None = None
+
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    input_tokens: _Count | None = None
+    output_tokens: _Count | None = None
+
+
+class _Stop(msgspec.Struct):
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+
+class _End(msgspec.Struct):
+    """The fields of chat, completions, responses and messages together."""
+
+    usage: _Usage | None = None
+    metrics: EngineTimes | None = None
+    choices: list[_Stop] = []
+    response: "_End | None" = None
+    delta: _Stop | str | None = None
+    stop_reason: str | None = None
+    status: str | None = None
+
+
+_end = msgspec.json.Decoder(_End)
+_CAPPED = {"max_tokens": "length", "incomplete": "length"}
+
+
+def summary_of(payloads: Iterable[bytes | bytearray]) -> Summary:
+    """A later payload overrides an earlier one."""
+    found = Summary()
+    for data in payloads:
+        try:
+            end = _end.decode(data)
+        except (ValueError, RecursionError):
+            continue
+        end = end.response or end
+        if usage := end.usage:
+            found.prompt_tokens = usage.prompt_tokens or usage.input_tokens or found.prompt_tokens
+            found.output_tokens = (
+                usage.output_tokens if usage.completion_tokens is None else usage.completion_tokens
+            )
+        reason = (
+            end.stop_reason or end.status or (end.delta.stop_reason if isinstance(end.delta, _Stop) else None)
+        )
+        reason = end.choices[-1].finish_reason if end.choices else reason
+        found.finish_reason = _CAPPED.get(str(reason), str(reason)) if reason else found.finish_reason
+        found.engine = end.metrics or found.engine
+    return found
+
+
+_BY_STATUS = {404: Ending.NOT_FOUND, 413: Ending.TOO_LARGE, 429: Ending.QUEUE_FULL, 503: Ending.UNAVAILABLE}
+_DRAINING = "cannot schedule new futures after shutdown"
+"""What vLLM answers, with 500, once it has had SIGTERM. Its /health still says 200."""
+
+
+def worker_error(status: int, body: bytes) -> RequestError:
+    """A worker's error, with its own status and body where it has OpenAI's shape."""
+    if status == 401:
+        return RequestError(Ending.WORKER_FAILED, "the worker does not accept the router's key")
+    try:
+        reply = msgspec.json.decode(body)
+        error = reply.get("error", reply)
+        message = str(error["message"] if isinstance(error, dict) else error)
+    except (ValueError, AttributeError, KeyError):
+        message, body = f"the worker answered {status}: {body[:200].decode(errors='replace')}", b""
+    if status == 500 and message == _DRAINING:
+        return RequestError(Ending.UNAVAILABLE, "the worker is shutting down", retry_after_s=1)
+    ending = _BY_STATUS.get(status, Ending.INVALID if 400 <= status < 500 else Ending.WORKER_FAILED)
+    own_status = status if status >= 400 else 0
+    return RequestError(ending, message, status=own_status, body=body, retry_after_s=int(status == 429))

@@ -1,0 +1,9 @@
+"""One request, from its arrival to its ending. `path.py` reads from top to bottom.
+
+| to change | go to |
+|---|---|
+| whether a failed request is tried again | `retry.py`: a kind in `Failure`, and a rule in `decide` |
+| which routes reach a worker | `admit/routes.py` |
+| where and when a request runs | `schedule/placement.py` |
+| what the scheduler is told of a request | `tickets.py` |
+"""

@@ -1,0 +1,81 @@
+"""Predicts an answer's length, writes the request's ticket from that, and learns from what came."""
+
+import time
+from dataclasses import dataclass
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.prompt import MAX_OUTPUT_TOKENS
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.router.admit.access import caller_of
+from tailcut.router.admit.body import Asked
+from tailcut.router.admit.targets import targets_for
+from tailcut.router.fleet.workers import Workers
+from tailcut.router.predict.live import LivePredictor
+from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.telemetry.record import Record
+
+_CUT_BY_THE_CLIENT = (Ending.CANCELLED, Ending.DEADLINE, Ending.CLIENT_STALLED)
+
+
+def _hint(record: Record) -> int | None:
+    if (given := record.headers.get("x-tailcut-expected-tokens")) is None:
+        return None
+    if not (given.isascii() and given.isdigit() and len(given) < 9 and 0 < int(given) <= MAX_OUTPUT_TOKENS):
+        raise RequestError(Ending.INVALID, "x-tailcut-expected-tokens must be a whole number above zero")
+    return int(given)
+
+
+@dataclass
+class Tickets:
+    """Stands between a request and the predictor."""
+
+    config: RouterConfig
+    predictor: LivePredictor
+    workers: Workers
+    zone: str = ""
+    """This router's."""
+
+    def write(self, record: Record, asked: Asked, priority: int = 0, deadline_s: float = 0) -> Ticket:
+        config, prompt = self.config, asked.prompt
+        before = time.monotonic()
+        caller = caller_of(record.headers, record.tenant) or record.client
+        prediction = record.prediction = self.predictor.learner.predict(prompt, caller, _hint(record))
+        now = time.monotonic()
+        record.predict_s = now - before
+        record.prompt_tokens = prompt.tokens
+        record.choices = prompt.choices
+
+        targets = targets_for(config, asked.model, record.route, record.headers)
+        home = config.home_for(
+            prediction.tokens, prompt.tokens + (prompt.max_tokens or prediction.p90), targets
+        )
+        record.home = home.name
+        target = home.target
+        if target != config.target and config.target in targets and not self.workers.serves(target):
+            target = config.target  # the smaller model's pool is still charged with the work, and so wakes
+        return Ticket(
+            arrival=now,
+            target=target,
+            home=home.name,
+            predicted=prediction.tokens,
+            p90=prediction.p90,
+            prompt_tokens=prompt.tokens,
+            priority=priority,
+            choices=prompt.choices,
+            max_tokens=prompt.max_tokens or 0,
+            prefix=prompt.prefix,
+            zone=self.zone,
+            tenant=record.tenant,
+            deadline_s=deadline_s,
+            continuable=asked.continuable,
+        )
+
+    def learn(self, record: Record) -> None:
+        """An answer that its client cut off still gives a least length."""
+        finished = record.ending is Ending.COMPLETED
+        if not (record.route.generates and (finished or record.ending in _CUT_BY_THE_CLIENT)):
+            return
+        if record.prediction and record.summary.output_tokens:
+            tokens = record.summary.output_tokens // record.choices
+            capped = record.summary.finish_reason == "length"
+            self.predictor.observe(record.prediction, tokens, finished=finished, capped=capped)

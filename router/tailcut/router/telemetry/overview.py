@@ -1,0 +1,43 @@
+"""The router's present state, for the autoscaler, the metrics and the live page."""
+
+import os
+import time
+from dataclasses import dataclass, field
+
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.stats import ReplicaStats, RouterStats
+from tailcut.router.fleet.watchdog import Watchdog
+from tailcut.router.fleet.workers import Workers
+from tailcut.router.peers.mesh import Mesh
+from tailcut.router.predict.live import LivePredictor
+from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.scheduler import Scheduler
+
+
+@dataclass
+class Overview:
+    """The parts that telemetry reads. It changes none of them."""
+
+    config: RouterConfig
+    scheduler: Scheduler
+    ledger: Ledger
+    workers: Workers
+    watchdog: Watchdog
+    predictor: LivePredictor
+    mesh: Mesh
+    identity: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def stats(self) -> RouterStats:
+        now = time.monotonic()
+        slots = {pool.name: pool.slots for pool in self.config.pools}
+        replicas = []
+        for url, worker in self.workers.known.items():
+            pool, replica = worker.address.pool, self.scheduler.replicas.get(url)
+            kv_tokens = replica.kv_tokens if replica else None
+            replicas.append(
+                ReplicaStats(url, pool, slots[pool], self.watchdog.in_flight(url), bool(replica), kv_tokens)
+            )
+        scheduled = len(self.scheduler.queue) + len(self.scheduler.running)
+        return RouterStats(
+            self.identity, now, self.ledger.snapshot(now), replicas, self.predictor.stats(now), scheduled
+        )

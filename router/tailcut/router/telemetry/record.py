@@ -1,0 +1,137 @@
+"""The facts of one request as they become known, and the timeline that they add up to."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tailcut.core.endings import Ending
+from tailcut.core.timeline import Timeline
+from tailcut.router.admit.access import safe_word
+from tailcut.router.admit.routes import CHAT, Route
+from tailcut.router.predict.learner import Prediction
+from tailcut.router.relay.reply import Relay
+from tailcut.router.relay.summary import EngineTimes, Summary
+
+
+@dataclass(slots=True)
+class Record:
+    """Filled in along the request's path."""
+
+    api: str
+    headers: Mapping[str, str]
+    """HTTP headers or gRPC metadata."""
+    client: str
+    received_at: float
+    route: Route = CHAT
+    id: str = ""
+    tenant: str = ""
+    ending: Ending = Ending.INTERNAL
+    prediction: Prediction | None = None
+    prompt_tokens: int | None = None
+    choices: int = 1
+    home: str = ""
+    pool: str = ""
+    worker: str = ""
+    worker_age_s: float | None = None
+    attempts: int = 0
+    summary: Summary = field(default_factory=Summary)
+    is_whole: bool = False
+    """Whether a worker gave all of the answer."""
+    receive_s: float = 0.0
+    predict_s: float = 0.0
+    queue_s: float = 0.0
+    send_s: float = 0.0
+    """Time in which the client was not reading."""
+    stalls_s: float | None = None
+    sent_at: float | None = None
+    """To the worker that gave the first token."""
+    first_token_at: float | None = None
+    requeued_s: float = 0.0
+    """The part of `queue_s` that came after the first token."""
+    ended_at: float | None = None
+
+    def __post_init__(self) -> None:
+        given = self.headers.get("x-request-id", "")
+        self.id = given if safe_word(given) else os.urandom(12).hex()
+
+    def waited(self, seconds: float) -> None:
+        self.queue_s += seconds
+        if self.first_token_at:
+            self.requeued_s += seconds
+
+    def sent(self, worker: str, pool: str, worker_age_s: float | None, now: float) -> None:
+        self.worker = worker
+        self.pool = pool
+        self.attempts += 1
+        if not self.first_token_at:
+            self.sent_at = now
+            self.worker_age_s = worker_age_s
+
+    def take_reply(self, relay: Relay) -> None:
+        self.is_whole = relay.done
+        if (summary := relay.summary()).output_tokens is not None or relay.done:
+            self.summary = summary
+        if relay.is_flowing:
+            self.stalls_s = (self.stalls_s or 0) + relay.gaps.stalls_s()
+
+    def _worker_stages(self, ended_at: float) -> dict[str, float | None]:
+        engine = self.summary.engine or EngineTimes()
+        if self.first_token_at and self.attempts > 1 and self.requeued_s:
+            engine = EngineTimes()  # its figures are those of a continuation
+        queue, prefill, decode = (
+            None if ms is None else max(0.0, ms / 1000)
+            for ms in (engine.queue_time_ms, engine.time_to_first_token_ms, engine.generation_time_ms)
+        )
+        if self.first_token_at:
+            decode = max(0.0, ended_at - self.first_token_at - self.send_s - self.requeued_s)
+        network = None
+        if self.sent_at and prefill is not None and decode is not None:
+            # The engine's clock is not ours, so its stages are held within the time that we saw.
+            left = max(0.0, (self.first_token_at or ended_at - decode) - self.sent_at)
+            queue = queue and min(queue, left)
+            prefill = min(prefill, left - (queue or 0))
+            network = left - prefill - (queue or 0)
+        return {"network": network, "engine_queue": queue, "prefill": prefill, "decode": decode}
+
+    def timings_ms(self) -> dict[str, float | None]:
+        """Before the end, only the stages that are over."""
+        times: dict[str, float | None] = {
+            "receive": self.receive_s,
+            "predict": self.predict_s,
+            "queue": self.queue_s,
+        }
+        first_token_at = self.first_token_at
+        if self.ended_at:
+            times |= self._worker_stages(self.ended_at) | {"send": self.send_s}
+            total = self.ended_at - self.received_at
+            times |= {"unattributed": max(0.0, total - sum(filter(None, times.values()))), "total": total}
+            times["stalls"] = self.stalls_s
+            if not first_token_at and (decode := times["decode"]) is not None:
+                first_token_at = self.ended_at - decode
+        times["first_token"] = first_token_at and first_token_at - self.received_at
+        return {name: value and round(value * 1000, 3) for name, value in times.items()}
+
+    def timeline(self) -> Timeline:
+        prediction = self.prediction
+        return Timeline(
+            timestamp=round(time.time() - time.monotonic() + self.received_at, 6),
+            id=self.id,
+            api=self.api,
+            operation=self.route.operation,
+            client=self.client,
+            tenant=self.tenant,
+            ending=self.ending.label,
+            home=self.home or None,
+            pool=self.pool or None,
+            worker=self.worker or None,
+            worker_age_s=self.worker_age_s,
+            attempts=self.attempts,
+            predicted_tokens=prediction.tokens if prediction else None,
+            predicted_p90=prediction.p90 if prediction else None,
+            prompt_tokens=self.summary.prompt_tokens or self.prompt_tokens,
+            output_tokens=self.summary.output_tokens,
+            choices=self.choices,
+            finish_reason=self.summary.finish_reason,
+            timings_ms=self.timings_ms(),
+        )

@@ -1,0 +1,36 @@
+"""Takes each request's record to the metrics, its trace and the request log."""
+
+import asyncio
+
+from tailcut.router.telemetry.metrics import Metrics
+from tailcut.router.telemetry.overview import Overview
+from tailcut.router.telemetry.record import Record
+from tailcut.router.telemetry.requestlog import RequestLog
+from tailcut.router.telemetry.traces import Traces
+
+
+class Recorder:
+    """Every request that begins here must end here."""
+
+    def __init__(self, overview: Overview, log: RequestLog) -> None:
+        self.log = log
+        self.metrics = Metrics(overview)
+        self._traces = Traces()
+        self.in_progress = 0
+
+    def began(self, record: Record) -> bytes:
+        """Returns the header lines for the worker. None of the client's own is passed on, bar its trace."""
+        self.in_progress += 1
+        return self._traces.began(record)
+
+    def ended(self, record: Record) -> None:
+        self.in_progress -= 1
+        timeline = record.timeline()
+        self.metrics.ended(timeline)
+        self._traces.ended(record, timeline)
+        self.log.write(timeline, record.prediction)
+
+    async def close(self) -> None:
+        self.log.close()
+        await asyncio.to_thread(self.metrics.close)
+        await asyncio.to_thread(self._traces.close)

@@ -1,0 +1,125 @@
+"""A router's parts, and how they are connected."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.section import seconds
+from tailcut.router.admit.access import Access
+from tailcut.router.admit.largebody import Admitter
+from tailcut.router.api.readiness import Readiness
+from tailcut.router.api.tls import Tls
+from tailcut.router.fleet import events
+from tailcut.router.fleet.catalog import Catalog
+from tailcut.router.fleet.watchdog import Watchdog
+from tailcut.router.fleet.workers import Workers
+from tailcut.router.peers.mesh import Mesh
+from tailcut.router.predict.live import LivePredictor
+from tailcut.router.request.path import RequestPath
+from tailcut.router.request.retry import Budget
+from tailcut.router.request.tickets import Tickets
+from tailcut.router.schedule.dispatcher import Dispatcher
+from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.telemetry.overview import Overview
+from tailcut.router.telemetry.recorder import Recorder
+from tailcut.router.telemetry.requestlog import RequestLog
+
+_UPKEEP_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files that a router may be given."""
+
+    predictor: Path | None = None
+    state: Path | None = None
+    keys: Path | None = None
+    tls: Path | None = None
+    request_log: Path | None = None
+    log_features: bool = True
+
+
+def _call_later(delay_s: float, action: Callable[[], None]) -> None:
+    asyncio.get_running_loop().call_later(delay_s, action)
+
+
+class Router:
+    """Everything but the ports, which `serving` opens."""
+
+    def __init__(self, config: RouterConfig, files: Files | None = None) -> None:
+        files = files or Files()
+        self.config = config
+        self._slots = {pool.name: pool.slots for pool in config.pools}
+        self._stall_s = seconds(config.routing.stall_timeout)
+        self.access = Access(files.keys)
+        self.tls = Tls(files.tls) if files.tls else None
+        log = RequestLog(files.request_log, files.log_features)
+        self.predictor = LivePredictor(config, files.predictor, files.state)
+
+        self.scheduler = Scheduler(config)
+        self._dispatcher = Dispatcher(config, self.scheduler, time.monotonic, _call_later)
+        ledger = Ledger(list(self._slots), self.scheduler.costs)
+        self.catalog = Catalog(config)
+        self.workers = Workers(self._slots.keys(), self.catalog, self._on_fleet_event)
+        self._watchdog = Watchdog(self.workers, self._stall_s)
+        self.mesh = Mesh(config, self._dispatcher, self._on_suspect)
+
+        self.overview = Overview(
+            config, self.scheduler, ledger, self.workers, self._watchdog, self.predictor, self.mesh
+        )
+        self.recorder = Recorder(self.overview, log)
+        self.readiness = Readiness(self.catalog)
+        self.path = RequestPath(
+            config=config,
+            access=self.access,
+            admitter=Admitter(),
+            catalog=self.catalog,
+            tickets=Tickets(config, self.predictor, self.workers),
+            lessor=self.mesh.follower,
+            ledger=ledger,
+            workers=self.workers,
+            watchdog=self._watchdog,
+            budget=Budget(max(self._slots.values())),
+            recorder=self.recorder,
+        )
+
+    def _on_suspect(self, url: str) -> None:
+        self.workers.eject(url, "another router saw it fail")
+
+    def _on_fleet_event(self, event: events.Event) -> None:
+        scheduler, now = self.scheduler, time.monotonic()
+        match event:
+            case events.Joined(url, pool, zone, serves, context_tokens, cold):
+                replica = Replica(url, pool, self._slots[pool], serves, zone, context_tokens)
+                # A gradual start guards against a flood, and an idle service has none to send.
+                if cold and (scheduler.running or scheduler.queue):
+                    replica.ramp_from = now
+                scheduler.add_replica(replica, now)
+            case events.Measured(url, metrics):
+                scheduler.report(url, metrics.waiting, metrics.kv_used, now, metrics.kv_tokens)
+                self._dispatcher.dispatch()
+            case events.Left(url):
+                scheduler.remove_replica(url)
+            case events.Ejected(url):
+                self.mesh.tell_leader_of(url)
+
+    async def upkeep(self) -> None:
+        while True:
+            await asyncio.sleep(min(_UPKEEP_EVERY_S, self._stall_s / 4) or _UPKEEP_EVERY_S)
+            self._watchdog.check(time.monotonic())
+            self.access.reload()
+            if self.tls:
+                self.tls.reload()
+
+    async def close(self) -> None:
+        self.mesh.close()
+        self._watchdog.close()
+        self.workers.close()
+        await self.path.admitter.close()
+        await self.predictor.save()
+        await self.recorder.close()

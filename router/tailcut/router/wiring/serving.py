@@ -1,0 +1,99 @@
+"""A router's ports, from listening to drained."""
+
+import asyncio
+import contextlib
+import gc
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from tailcut.core.http.listener import Server
+from tailcut.core.lifetime import background
+from tailcut.core.ports import ROUTER_DRAIN_S
+from tailcut.core.spec.section import seconds
+from tailcut.router.api.admin import Admin
+from tailcut.router.api.grpc import GrpcServer
+from tailcut.router.api.http import HttpApi
+from tailcut.router.api.livepage import LivePage
+from tailcut.router.wiring.router import Router
+
+LAME_DUCK_S = 1.0
+"""How long a router that has said it is not ready still takes requests, for those already on their way."""
+_QUIET_S = 0.25
+
+
+@dataclass(frozen=True)
+class Ports:
+    """A port of 0 is chosen by the system."""
+
+    host: str
+    http: int
+    grpc: int
+    admin: int | None = None
+    peer: int | None = None
+
+
+async def _report_health(router: Router, grpc: GrpcServer) -> None:
+    while not router.readiness.ready:
+        await asyncio.sleep(0.05)
+    await grpc.set_serving(True)
+
+
+async def _drain(router: Router, http: Server, grpc: GrpcServer) -> None:
+    router.readiness.leaving = True
+    http.closing = True
+    await grpc.set_serving(False)
+    await asyncio.sleep(LAME_DUCK_S)
+    stopping = asyncio.create_task(grpc.close(ROUTER_DRAIN_S))
+    router.readiness.closed_at = busy_at = time.monotonic()
+    # A client whose answer began earlier was not told to close, and may well send one more request.
+    while (now := time.monotonic()) < min(busy_at + _QUIET_S, router.readiness.closed_at + ROUTER_DRAIN_S):
+        busy_at = now if router.recorder.in_progress else busy_at
+        await asyncio.sleep(0.02)
+    await asyncio.gather(
+        stopping,
+        http.close(
+            min(
+                seconds(router.config.routing.client_timeout),
+                router.readiness.closed_at + ROUTER_DRAIN_S - now,
+            )
+        ),
+    )
+
+
+@contextlib.asynccontextmanager
+async def serving(router: Router, ports: Ports) -> AsyncIterator[Ports]:
+    """Serves inside the block, which gets the ports in use. Leaving it normally lets requests finish."""
+    api = HttpApi(router.path, router.readiness)
+    grpc = GrpcServer(router.path, router.tls)
+    page = LivePage(router.overview, router.catalog, router.recorder.log)
+    admin = Server(Admin(router.overview, router.recorder, router.readiness, page).handle)
+    http = Server(api.handle, api.vet, router.tls.context if router.tls else None)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(router.close)
+
+        async def listen(server: Server | GrpcServer, port: int) -> int:
+            port = await server.listen(ports.host, port)
+            stack.push_async_callback(server.close, 0)
+            return port
+
+        await router.workers.probed()
+        bound = Ports(
+            ports.host,
+            peer=None if ports.peer is None else await router.mesh.listen(ports.host, ports.peer),
+            grpc=await listen(grpc, ports.grpc),
+            admin=None if ports.admin is None else await listen(admin, ports.admin),
+            http=await listen(http, ports.http),
+        )
+        gc.freeze()  # what is loaded by now stays for good, and a full collection need not walk it
+        predictor = router.predictor
+        chores = (
+            router.upkeep(),
+            router.recorder.metrics.watch_process(),
+            predictor.keep_current(),
+            predictor.keep_training(),
+        )
+        async with background(_report_health(router, grpc), *chores):
+            await asyncio.sleep(0)
+            yield bound
+            await _drain(router, http, grpc)

@@ -1,0 +1,180 @@
+"""The reconciler, with its writer and status, against a fake API server, fake routers and a fake clock."""
+
+import time
+
+import pytest
+from fakekube import FakeKube
+
+from tailcut.core.kube.resources import (
+    COMPONENT_LABEL,
+    DEPLOYMENTS,
+    INFERENCE_SERVICES,
+    PODS,
+    POOL_LABEL,
+    SERVICE_LABEL,
+    SERVICES,
+)
+from tailcut.core.stats import PoolStats, ReplicaStats, RouterStats
+from tailcut.operator import signals
+from tailcut.operator.cache import Cache
+from tailcut.operator.installation import Installation
+from tailcut.operator.reconciler import Reconciler
+from tailcut.operator.writer import OwnerGoneError
+
+PATH = INFERENCE_SERVICES.path("ns", "chat")
+
+
+def pools(least, most):
+    return [{"name": "all", "minReplicas": least, "maxReplicas": most}]
+
+
+class Cluster:
+    def __init__(self):
+        self.kube, self.cache, self.now = FakeKube(), Cache(lambda _: None), 1000.0
+        self.replicas, self.unreadable = [], None
+        metadata = {"namespace": "ns", "name": "chat", "uid": "1"}
+        service = self.kube.store(PATH, {"metadata": metadata, "spec": {"model": "m", "pools": pools(3, 3)}})
+        self.reconciler = Reconciler(self.kube, self.cache, Installation("a", "b", "c"), service)
+
+    async def report(self, pod):
+        return self.unreadable or RouterStats("r", self.now, {"all": PoolStats.at_start()}, self.replicas)
+
+    async def reconcile(self, after_s=2):
+        """Returns what was written."""
+        self.now += after_s
+        self.kube.writes.clear()
+        self.reconciler.wake()
+        await self.reconciler._reconcile()
+        return self.kube.writes
+
+    def edit(self, **spec):
+        service = self.kube.objects[PATH]
+        service["spec"] = service["spec"] | spec
+        service["metadata"]["generation"] += 1
+        self.reconciler.update(service)
+
+    def get(self, resource, name):
+        return self.kube.objects.get(resource.path("ns", name))
+
+    def put(self, resource, body):
+        self.cache.put(resource, self.kube.store(resource.path("ns", body["metadata"]["name"]), body))
+
+    def pod(self, name, address, labels):
+        metadata = {"namespace": "ns", "name": name, "labels": {SERVICE_LABEL: "chat"} | labels}
+        status = {"podIP": address, "conditions": [{"type": "Ready", "status": "True"}]}
+        self.put(PODS, {"metadata": metadata, "status": status})
+
+    async def serve(self, in_flight=(0, 0, 0)):
+        await self.reconcile()
+        self.pod("router", "127.0.0.9", {COMPONENT_LABEL: "router"})
+        for number, count in enumerate(in_flight, 1):
+            self.pod(f"worker-{number}", f"127.0.0.{number}", {POOL_LABEL: "all"})
+            self.replicas.append(ReplicaStats(f"http://127.0.0.{number}:8000", "all", 8, count, True))
+        for name, ready in (("chat-router", 1), ("chat-all", 3)):
+            self.put(DEPLOYMENTS, self.get(DEPLOYMENTS, name) | {"status": {"readyReplicas": ready}})
+        await self.reconcile()
+
+    def condition(self, kind):
+        [found] = [c for c in self.kube.objects[PATH]["status"]["conditions"] if c["type"] == kind]
+        return found["status"], found["reason"]
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    cluster = Cluster()
+    monkeypatch.setattr(time, "monotonic", lambda: cluster.now)
+    monkeypatch.setattr(signals, "_report", cluster.report)
+    return cluster
+
+
+async def test_a_service_starts_serves_and_then_gets_only_new_measurements_and_those_seldom(cluster):
+    await cluster.reconcile()
+    assert cluster.get(DEPLOYMENTS, "chat-all")["spec"]["replicas"] == 3
+    assert cluster.condition("Ready") == ("False", "Starting")
+    await cluster.serve()
+    assert cluster.condition("Ready") == ("True", "Serving")
+    await cluster.reconcile(after_s=20)
+    assert await cluster.reconcile(after_s=10) == []
+    assert await cluster.reconcile(after_s=10) == [("PATCH", "inferenceservices/chat/status")]  # its headroom
+
+
+async def test_a_child_that_was_edited_is_restored_and_keeps_what_others_may_add(cluster):
+    await cluster.serve()
+    edited = cluster.get(SERVICES, "chat")
+    edited["spec"]["type"] = "LoadBalancer"
+    edited["metadata"]["annotations"] = {"team": "search"}
+    cluster.put(SERVICES, edited)
+    assert ("PUT", "services/chat") in await cluster.reconcile()
+    assert "type" not in cluster.get(SERVICES, "chat")["spec"]
+    assert cluster.get(SERVICES, "chat")["metadata"]["annotations"] == {"team": "search"}
+
+
+async def test_a_pool_that_leaves_the_spec_is_deleted(cluster):
+    await cluster.reconcile()
+    cluster.edit(pools=[{"name": "other"}])
+    await cluster.reconcile()
+    assert cluster.get(DEPLOYMENTS, "chat-all") is None
+    assert cluster.get(DEPLOYMENTS, "chat-other")
+
+
+async def test_someone_elses_object_is_left_alone_and_named_in_status(cluster):
+    theirs = cluster.kube.store(SERVICES.path("ns", "chat"), {"metadata": {"name": "chat"}, "spec": {}})
+    await cluster.reconcile()
+    assert cluster.condition("Ready") == ("False", "NameTaken")
+    assert cluster.get(SERVICES, "chat") == theirs
+
+
+async def test_a_refused_child_is_named_in_status_until_it_is_accepted(cluster):
+    cluster.kube.refuses = "Deployment"
+    await cluster.reconcile()
+    assert cluster.condition("Ready") == ("False", "ChildRefused")
+    cluster.kube.refuses = None
+    await cluster.serve()
+    assert cluster.condition("Ready") == ("True", "Serving")
+
+
+async def test_a_bad_edit_is_named_and_changes_no_child(cluster):
+    await cluster.serve()
+    cluster.edit(pools=pools(4, 3))
+    assert await cluster.reconcile() == [("PATCH", "inferenceservices/chat/status")]
+    assert cluster.condition("Ready") == ("False", "InvalidSpec")
+
+
+async def test_nothing_is_made_for_a_service_that_was_deleted_and_applied_again(cluster):
+    cluster.kube.objects[PATH]["metadata"]["uid"] = "2"
+    with pytest.raises(OwnerGoneError):
+        await cluster.reconcile()
+    assert cluster.kube.writes == []
+
+
+async def test_a_ready_worker_that_no_router_can_use_is_named_once_a_warm_up_would_be_over(cluster):
+    await cluster.serve()
+    cluster.replicas[1].serving = False
+    await cluster.reconcile()
+    await cluster.reconcile(after_s=100)
+    assert cluster.condition("WorkersHealthy") == ("True", "Healthy")
+    await cluster.reconcile(after_s=100)
+    assert cluster.condition("WorkersHealthy") == ("False", "NotAnswering")
+
+
+async def test_before_a_scale_down_each_pod_costs_its_requests_to_delete(cluster):
+    await cluster.serve(in_flight=(5, 0, 2))
+    cluster.edit(pools=pools(2, 2))
+    writes = await cluster.reconcile()
+    notes = [cluster.get(PODS, f"worker-{number}")["metadata"].get("annotations", {}) for number in (1, 2, 3)]
+    assert [note.get("controller.kubernetes.io/pod-deletion-cost", "0") for note in notes] == ["5", "0", "2"]
+    assert writes.index(("PATCH", "pods/worker-3")) < writes.index(("PUT", "deployments/chat-all"))
+
+
+async def test_replicas_hold_while_a_router_cannot_be_read_and_fall_once_it_can(cluster):
+    await cluster.serve()
+    cluster.edit(pools=pools(1, 3))
+    cluster.unreadable = "a figure is missing"
+    for _ in range(20):
+        await cluster.reconcile(after_s=60)
+    assert cluster.condition("ScalingActive") == ("False", "SignalMissing")
+    assert cluster.get(DEPLOYMENTS, "chat-all")["spec"]["replicas"] == 3
+    cluster.unreadable = None
+    for _ in range(20):
+        await cluster.reconcile(after_s=60)
+    assert cluster.get(DEPLOYMENTS, "chat-all")["spec"]["replicas"] == 1

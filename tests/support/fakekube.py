@@ -1,0 +1,36 @@
+"""As much of an API server as the reconciler needs: objects by path, versions, and a log of writes."""
+
+import copy
+import itertools
+
+from tailcut.core.kube.client import KubeError
+from tailcut.operator.pods import merge
+
+
+class FakeKube:
+    def __init__(self):
+        self.objects, self.writes = {}, []
+        self.refuses = None
+        """A kind whose writes are answered 403."""
+        self._versions = itertools.count(1)
+
+    def store(self, path, body):
+        body = self.objects[path] = copy.deepcopy(body)
+        body["metadata"]["resourceVersion"] = str(next(self._versions))
+        body["metadata"].setdefault("generation", 1)
+        return copy.deepcopy(body)
+
+    async def call(self, method, path, body=None, **_):
+        if body and self.refuses and body.get("kind") == self.refuses:
+            raise KubeError(403, "exceeded quota")
+        if method != "GET":
+            self.writes.append((method, path.rpartition("/namespaces/ns/")[2]))
+        if method == "POST":
+            return self.store(f"{path}/{body['metadata'].get('name', len(self.writes))}", body)
+        if (path := path.removesuffix("/status")) not in self.objects:
+            raise KubeError(404, "not found")
+        if method == "GET":
+            return copy.deepcopy(self.objects[path])
+        if method == "DELETE":
+            return self.objects.pop(path)
+        return self.store(path, body if method == "PUT" else merge(self.objects[path], body))

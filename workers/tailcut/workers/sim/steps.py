@@ -1,0 +1,196 @@
+"""Continuous batching as vLLM schedules it, with no clock. The sim engine and the simulator share it.
+
+A caller asks for a `plan`, lets `duration_s` pass, and then commits it. Between arrivals and endings all
+steps are alike, so one plan can stand for many, and a step costs the same whatever the size of the batch.
+"""
+
+import heapq
+import itertools
+import math
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailcut.core.prompt import Prefix
+from tailcut.workers.sim.profile import Profile
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One answer inside an engine."""
+
+    prompt_tokens: int
+    output_tokens: int
+    owner: Any
+    blocks: Prefix = field(default_factory=list)
+    priority: int = 0
+    size_class: int = 0
+    cached_tokens: int = 0
+    generated: int = 0
+    """Up to date except while it decodes: see `Steps.generated`."""
+    to_prefill: int = 0
+    since_step: int = 0
+    order: int = 0
+
+
+class PrefixCache:
+    """Blocks of prompts, the least recently used out first."""
+
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[int, int] = OrderedDict()
+        self._tokens = 0
+
+    def find(self, blocks: Prefix) -> int:
+        found = 0
+        for key, tokens in blocks:
+            if key not in self._blocks:
+                break
+            found = tokens
+        return found
+
+    def keep(self, blocks: Prefix, capacity_tokens: int) -> None:
+        for at in range(len(blocks) - 1, -1, -1):
+            key, tokens = blocks[at]
+            if key in self._blocks:
+                self._blocks.move_to_end(key)
+            else:
+                self._blocks[key] = size = tokens - (blocks[at - 1][1] if at else 0)
+                self._tokens += size
+        while self._tokens > capacity_tokens:
+            self._tokens -= self._blocks.popitem(last=False)[1]
+
+
+class Steps:
+    """An engine's waiting and running sequences, and what its next step does."""
+
+    def __init__(self, profile: Profile, slots: int, *, chunked_prefill: bool = True) -> None:
+        self._profile, self._slots, self._chunked = profile, slots, chunked_prefill
+        self._cache = PrefixCache()
+        self._order = itertools.count()
+        self._queue: list[tuple[int, int, Sequence]] = []
+        self._ends: list[tuple[int, int, Sequence]] = []
+        self._step = 0
+        self._chunks: list[tuple[Sequence, int]] = []
+        self._decodes = True
+        self.waiting: set[Sequence] = set()
+        self.prefilling: dict[Sequence, None] = {}
+        self.decoding: dict[Sequence, None] = {}
+        self.decoding_by_class = [0, 0, 0]
+        self.kv_tokens = 0
+        self.started: list[Sequence] = []
+        """Those that the latest plan took from the queue."""
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.order = sequence.order or next(self._order) + 1
+        self.waiting.add(sequence)
+        heapq.heappush(self._queue, (sequence.priority, sequence.order, sequence))
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self.decoding or sequence in self.prefilling or sequence in self.waiting
+
+    def generated(self, sequence: Sequence) -> int:
+        return sequence.generated + (self._step - sequence.since_step if sequence in self.decoding else 0)
+
+    def remove(self, sequence: Sequence) -> None:
+        sequence.generated = self.generated(sequence)
+        self.waiting.discard(sequence)
+        if sequence in self.decoding or sequence in self.prefilling:
+            self.decoding_by_class[sequence.size_class] -= sequence in self.decoding
+            self.decoding.pop(sequence, None)
+            self.prefilling.pop(sequence, None)
+            self.kv_tokens -= sequence.prompt_tokens + sequence.generated
+
+    def plan(self) -> int:
+        """Decides the next step. Returns how many times it can repeat, and 0 when there is nothing to do."""
+        capacity = self._profile.kv_tokens
+        while self.kv_tokens + len(self.decoding) > capacity and len(self.decoding) > 1:
+            latest = next(reversed(self.decoding))  # out of KV: it starts again, and keeps its text
+            self.remove(latest)
+            self.add(latest)
+        self._plan_prefill()
+        self._decodes = self._chunked or not self._chunks
+        if self._chunks or not self.decoding:
+            return int(bool(self._chunks))
+        while not self._is_current(self._ends[0]):
+            heapq.heappop(self._ends)
+        until_full = (capacity - self.kv_tokens) // len(self.decoding) if len(self.decoding) > 1 else 1 << 30
+        return max(1, min(self._ends[0][0] - self._step, until_full))
+
+    def _plan_prefill(self) -> None:
+        self._chunks, self.started = [], []
+        budget = max(1, self._profile.batch_tokens - len(self.decoding))
+        begun = iter(list(self.prefilling))
+        while budget > 0 and (sequence := next(begun, None) or self._start_next()):
+            tokens = min(sequence.to_prefill, budget) if self._chunked else sequence.to_prefill
+            self._chunks.append((sequence, tokens))
+            budget -= tokens
+
+    def _start_next(self) -> Sequence | None:
+        while self._queue and self._queue[0][2] not in self.waiting:
+            heapq.heappop(self._queue)
+        running = len(self.decoding) + len(self.prefilling)
+        if not self._queue or running >= self._slots:
+            return None
+        sequence = self._queue[0][2]
+        tokens = sequence.prompt_tokens + sequence.generated
+        if running and self.kv_tokens + tokens + running > 0.99 * self._profile.kv_tokens:
+            return None
+        heapq.heappop(self._queue)
+        self.waiting.remove(sequence)
+        cached = min(self._cache.find(sequence.blocks), sequence.prompt_tokens - 1)
+        if not sequence.generated:
+            sequence.cached_tokens = cached
+            self.started.append(sequence)
+        sequence.to_prefill = tokens - cached
+        if self._profile.prefix_caching:
+            self._cache.keep(sequence.blocks, self._profile.kv_tokens)
+        self.prefilling[sequence] = None
+        self.kv_tokens += tokens
+        return sequence
+
+    @property
+    def decodes(self) -> bool:
+        """False when the planned step is a whole prefill, which every running answer waits for."""
+        return self._decodes
+
+    def duration_s(self, steps: int) -> float:
+        decoding = len(self.decoding) * self._decodes
+        prefill = sum([tokens for _, tokens in self._chunks])
+        return steps * self._profile.step_s(decoding, prefill, self.kv_tokens + decoding * (steps - 1) / 2)
+
+    def steps_to_cover(self, span_s: float) -> int:
+        """The fewest planned steps that take at least `span_s`."""
+        first = self.duration_s(1)
+        growth = self.duration_s(2) - 2 * first
+        linear = first - growth / 2
+        return max(1, math.ceil(2 * span_s / (linear + math.sqrt(linear**2 + 2 * max(0, growth) * span_s))))
+
+    def commit(self, steps: int) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns the sequences that finished their prefill, and so gave a token, and those that ended."""
+        if self._decodes:
+            self._step += steps
+            self.kv_tokens += steps * len(self.decoding)
+        prefilled, ended = [], []
+        for sequence, tokens in self._chunks:
+            sequence.to_prefill -= tokens
+            if sequence in self.prefilling and not sequence.to_prefill:
+                del self.prefilling[sequence]
+                self.decoding[sequence] = None
+                self.decoding_by_class[sequence.size_class] += 1
+                self.kv_tokens += 1
+                sequence.generated, sequence.since_step = sequence.generated + 1, self._step
+                end = self._step + sequence.output_tokens - sequence.generated
+                heapq.heappush(self._ends, (end, next(self._order), sequence))
+                prefilled.append(sequence)
+        while self._ends and self._ends[0][0] <= self._step:
+            if self._is_current(entry := heapq.heappop(self._ends)):
+                self.remove(entry[2])
+                ended.append(entry[2])
+        return prefilled, ended
+
+    def _is_current(self, entry: tuple[int, int, Sequence]) -> bool:
+        end, _, sequence = entry
+        return (
+            sequence in self.decoding
+            and end == sequence.since_step + sequence.output_tokens - sequence.generated
+        )
