@@ -145,6 +145,8 @@ class _Inference(pb_grpc.InferenceServicer):
                     outbox.wake()
             running.result()
             await context.write(replies.last())
+        except grpc.aio.InternalError:  # how a write fails when the client has just left
+            return
         finally:
             running.remove_done_callback(over)
             running.cancel()
