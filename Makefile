@@ -4,8 +4,9 @@ DATA ?= ../shared/data
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c constraints.txt
 # Runs a command where it can reach nothing but itself, and leaves no process behind.
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' sh
+FETCH_MODEL := $(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
 
-.PHONY: demo test lint bench bench-ray chaos e2e releases generate predictor install
+.PHONY: demo test lint bench bench-ray bench-vllm chaos e2e releases generate predictor install
 
 demo: .venv/.torch
 	$(BIN)/tailcut demo
@@ -26,6 +27,10 @@ bench: .venv/.bench
 bench-ray: .venv/.bench .venv/.ray
 	$(ISOLATED) $(BIN)/python -m benchmarks.onray
 
+bench-vllm: .venv/.bench .venv/.torch
+	$(FETCH_MODEL)
+	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/python -m benchmarks.onvllm "$(PROMPTS)"
+
 chaos: .venv/.dev
 	$(BIN)/python -m benchmarks.chaos $(if $(REQUESTS),--requests $(REQUESTS))
 
@@ -39,7 +44,7 @@ e2e: .venv/.dev
 
 # e2e-monitoring, e2e-ray and e2e-vllm.
 e2e-%: .venv/.dev .venv/.torch .venv/.ray
-	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
+	$(FETCH_MODEL)
 	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/pytest e2e/test_$*.py $(PYTEST)
 
 generate: .venv/.dev

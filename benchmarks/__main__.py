@@ -6,6 +6,11 @@ from typing import Annotated
 import typer
 
 NAMES = [
+    "profiles",
+    "rivals",
+    "real",
+    "pools",
+    "costs",
     "latency",
     "cost",
     "routers",

@@ -1,4 +1,4 @@
-"""What Tailcut is compared with in the simulator, beyond its own round-robin and least-loaded policies."""
+"""What Tailcut's autoscaler is compared with in the simulator."""
 
 import math
 from collections import deque
@@ -6,20 +6,6 @@ from collections.abc import Mapping
 
 from tailcut.core.scaling.autoscaler import Count, Decision
 from tailcut.core.scaling.windows import Window
-from tailcut.router.schedule.affinity import cached_tokens
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.rivals import Rival
-from tailcut.router.schedule.ticket import Ticket
-
-
-class PureAffinity(Rival):
-    """The replica with the longest cached prefix, however busy.
-
-    One block that every prompt opens with does not count, or all would go to the first replica.
-    """
-
-    def pick(self, ticket: Ticket, replicas: list[Replica]) -> Replica:
-        return max(replicas, key=lambda r: (max(512, cached_tokens(r, ticket.prefix)), -r.in_flight))
 
 
 class Hpa:

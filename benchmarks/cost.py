@@ -4,6 +4,7 @@ import asyncio
 import random
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,7 @@ from benchmarks import processes
 from benchmarks.inputs import Inputs, print_table
 from tailcut.core import lifetime
 from tailcut.core.files.prompts import Row
+from tailcut.core.prompt import prefix_lengths
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
@@ -83,30 +85,54 @@ async def _longest_gap_ms(url: str, row: Row) -> float:
     return float(np.diff(answer.reads).max() * 1000)
 
 
-def _decision_us(waiting: int) -> float:
-    """One answer ends and one request arrives, on 500 replicas of 32 slots."""
-    config, rng, times = RouterConfig.default(32), random.Random(0), []
-    scheduler = Scheduler(config)
+def _decision_us(slots: int, waiting: int, tenants: int = 1, kv_tokens: int = 467_000) -> float:
+    """One answer ends, one prefill ends and one request arrives, on 500 replicas, on a clock that creeps."""
+    config, rng, times = RouterConfig.default(slots), random.Random(0), []
+    scheduler, prefilling, decoding = Scheduler(config), deque[Ticket](), list[Ticket]()
     for number in range(500):
-        scheduler.add_replica(
-            Replica(str(number), POOLS[number % 3], 32, frozenset([config.target]), kv_tokens=467_000), 0
-        )
+        serves = frozenset([config.target])
+        scheduler.add_replica(Replica(str(number), POOLS[number % 3], slots, serves, kv_tokens=kv_tokens), 0)
 
-    def arrive(now: float) -> list[Ticket]:
-        tokens, prompt = (int(rng.lognormvariate(mean, 1.3)) + 1 for mean in (4.5, 5.5))
-        scheduler.submit(
-            Ticket(now, config.target, config.home(tokens).name, tokens, 2 * tokens, prompt), now
+    def arrive(now: float) -> None:
+        tokens, prompt = (int(rng.lognormvariate(mean, 1.3)) + 1 for mean in (4.5, 6.5))
+        prefix = [(rng.getrandbits(60), length) for length in prefix_lengths(prompt)]
+        ticket = Ticket(
+            now, config.target, config.home(tokens).name, tokens, 2 * tokens, prompt, prefix=prefix
         )
-        return scheduler.dispatch(now)
+        ticket.tenant = str(rng.randrange(tenants))
+        scheduler.submit(ticket, now)
 
-    running = [ticket for _ in range(500 * 32 + waiting if waiting else 500 * 16) for ticket in arrive(0)]
-    for step in range(5000):
-        ending, now = running.pop(rng.randrange(len(running))), step / 2000
+    def prefill(now: float) -> None:
+        scheduler.prefilled(ticket := prefilling.popleft(), now)
+        decoding.append(ticket)
+
+    while len(scheduler.queue) < waiting or len(decoding) < 4000:
+        for _ in range(100):
+            arrive(0)
+        prefilling.extend(scheduler.dispatch(0))
+        # With many slots, prefills are left to pile up: it is then time that requests wait for.
+        while prefilling and (slots < 256 or len(decoding) < 4000 or not waiting):
+            prefill(0)
+    for step in range(3000):
+        ending, now = decoding.pop(rng.randrange(len(decoding))), step / 100_000
         before = time.perf_counter()
-        scheduler.finish(ending, now, ending.predicted)
-        running += scheduler.dispatch(now) + arrive(now)
+        scheduler.finish(ending, now)
+        if prefilling:
+            prefill(now)
+        arrive(now)
+        prefilling.extend(scheduler.dispatch(now))
         times.append(time.perf_counter() - before)
     return statistics.median(times) * 1e6
+
+
+def decisions() -> Iterator[list[object]]:
+    for name, figure in {
+        "a decision on 500 replicas, p50: 10,000 wait for slots": _decision_us(32, 10_000),
+        "the same: they wait for prefills": _decision_us(256, 10_000),
+        "the same: they wait for KV, and are of 500 tenants": _decision_us(128, 10_000, 500, 40_000),
+        "the same: none waits": _decision_us(256, 0),
+    }.items():
+        yield [name, f"{figure:.0f} µs"]
 
 
 def _table(rows: list[Row]) -> Iterator[list[object]]:
@@ -133,8 +159,7 @@ def _table(rows: list[Row]) -> Iterator[list[object]]:
             with processes.tailcut(urls, POOLS, 1000) as ours:
                 memory = lifetime.run(_memory_mb(ours, ours.url if api == "HTTP" else ours.grpc, rows))
             yield [f"memory with 2,000 open {api} streams", f"{memory:.0f} MB"]
-    yield ["a decision on 500 replicas, 10,000 waiting, p50", f"{_decision_us(10_000):.0f} µs"]
-    yield ["the same with half the slots free", f"{_decision_us(0):.0f} µs"]
+    yield from decisions()
 
 
 def run(inputs: Inputs) -> None:

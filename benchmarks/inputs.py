@@ -25,9 +25,9 @@ class Inputs:
     def requests(self) -> list[workload.Request]:
         return workload.of_rows(self.rows, Predictor.load())
 
-    def trace(self, pattern: str) -> sources.Source | None:
+    def trace(self, pattern: str, predictions: str | None = None) -> sources.Source | None:
         if path := next(self._traces.glob(pattern), None) if self._traces else None:
-            return sources.opened(path)
+            return sources.opened(path, predictions)
         print(f"Left out: TRACES names no folder with {pattern}.")
         return None
 

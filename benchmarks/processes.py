@@ -72,14 +72,14 @@ def started(*command: object, port: int, log: IO[bytes] | None = None) -> Iterat
             child.kill()
 
 
-def worker(slots: int, speed: float, *flags: object) -> contextlib.AbstractContextManager[Server]:
+def worker(slots: int, speed: float | None, *flags: object) -> contextlib.AbstractContextManager[Server]:
     port = free_port()
-    settings = "--port", port, "--max-num-seqs", slots, "--tokens-per-second", speed
+    settings = "--port", port, "--max-num-seqs", slots, *(("--tokens-per-second", speed) if speed else ())
     return started(*TAILCUT, "worker", "sim", "simulated", *settings, *flags, port=port)
 
 
 @contextlib.contextmanager
-def workers(count: int, slots: int, speed: float, *flags: object) -> Iterator[list[str]]:
+def workers(count: int, slots: int, speed: float | None, *flags: object) -> Iterator[list[str]]:
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(worker(slots, speed, *flags)) for _ in range(count)]
         yield [server.wait().url for server in servers]
@@ -96,12 +96,15 @@ def tailcut(urls: Sequence[str], pools: Sequence[str], slots: int, *flags: objec
 
 
 @contextlib.contextmanager
-def peer(urls: Sequence[str], policy: str, *flags: object) -> Iterator[Server]:
+def peer(urls: Sequence[str], policy: str, *flags: object, name: str = "vllm-router") -> Iterator[Server]:
     port = free_port()
     listening = "--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"
     quiet = "--prometheus-port", free_port(), "--log-level", "error"
-    program = Path(sys.executable).with_name("vllm-router")
+    program = [
+        Path(sys.executable).with_name(name),
+        *(["launch", "--backend", "vllm"] if name == "smg" else []),
+    ]
     with started(
-        program, *listening, *quiet, "--policy", policy, *flags, "--worker-urls", *urls, port=port
+        *program, *listening, *quiet, "--policy", policy, *flags, "--worker-urls", *urls, port=port
     ) as server:
         yield server.wait()

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tailcut.core.files.spec import parse_spec, with_changes
-from tailcut.router.schedule.policy import Policy
 from tailcut.tools.simulator import setup, workload
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.run import Simulation
@@ -45,12 +44,11 @@ class Scenario:
         self,
         policy: str = "tailcut",
         batching: Batching | None = None,
-        rule: type[Policy] | None = None,
         counts: Sequence[int] = (),
         **changes: Any,
     ) -> report.Summary:
         spec = with_changes(with_changes(self.spec, changes), {"router": {"policy": policy}})
-        simulation = Simulation(spec, counts or self.counts, batching, policy=rule)
+        simulation = Simulation(spec, counts or self.counts, batching)
         return report.summarise(simulation.run(self.stream, self.arrivals))
 
 

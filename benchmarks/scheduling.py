@@ -1,4 +1,4 @@
-"""Simulated: Tailcut against one shared pool with fewest-in-flight, on six H100s."""
+"""Simulated: engines that run out of slots or KV, against fewest-in-flight, on six H100s."""
 
 import time
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.baselines import PureAffinity
 from benchmarks.inputs import Inputs, print_table
 from benchmarks.scenario import Scenario, totals
 from tailcut.tools.simulator import workload
@@ -51,13 +50,8 @@ def _scenarios(inputs: Inputs) -> Iterator[tuple[str, Scenario]]:
     for load in (0.7, 0.9):
         yield f"KV of 40,000 tokens, {load:.0%} load", Scenario(requests, load, 256, {"kvTokens": 40_000})
     yield "30% load", Scenario(requests, 0.3)
-    yield "roomy engines (256 slots), 90% load", Scenario(requests, slots=256)
     yield "random predictor, 8 slots", Scenario(workload.at_random(requests, 0), slots=8)
     yield "the mix flips from short to long", _flipped(requests)
-    for name, loads in {"conv": (0.5, 0.85), "code": (0.15, 0.5)}.items():
-        if trace := inputs.trace(f"Azure*_{name}.csv"):
-            for load in loads:
-                yield f"Azure {name}, {load:.0%} load", Scenario(trace.requests, load, times=trace.times)
 
 
 def _harm(inputs: Inputs) -> Iterator[list[object]]:
@@ -65,18 +59,6 @@ def _harm(inputs: Inputs) -> Iterator[list[object]]:
         ours, theirs = scenario.run(), scenario.run("least-loaded")
         ratios = [f"{a / b:.2f}x" for a, b in zip(totals(ours), totals(theirs), strict=True)]
         yield [name, *ratios, f"{ours['on_time']:.1%} / {theirs['on_time']:.1%}"]
-
-
-def _affinity(inputs: Inputs) -> Iterator[list[object]]:
-    if trace := inputs.trace("mooncake*"):
-        for load in (0.3, 0.6, 0.9):
-            scenario = Scenario(trace.requests, load, times=trace.times)
-            runs = (
-                scenario.run(),
-                scenario.run(rule=PureAffinity),
-                scenario.run("least-loaded"),
-            )
-            yield [f"{load:.0%}", *(f"{run['prefix_hit_rate']:.1%} / {totals(run)[2]:.1f} s" for run in runs)]
 
 
 def _rebalancing(inputs: Inputs) -> Iterator[list[object]]:
@@ -105,8 +87,5 @@ def _speed(inputs: Inputs) -> Iterator[list[object]]:
 def run(inputs: Inputs) -> None:
     print_table(["limit", "bursts", "requests/s with 95% on time", "baseline", "gain"], _capacity(inputs))
     print_table(["case", "short p99", "p50", "p99", "on time / baseline"], _harm(inputs))
-    print_table(
-        ["Mooncake load", "Tailcut: hits / p99", "pure affinity", "fewest in flight"], _affinity(inputs)
-    )
     print_table(["rebalancing: predictor", "slots", "moved", "short p99", "p50", "p99"], _rebalancing(inputs))
     print_table(["requests on 100 replicas", "seconds to simulate"], _speed(inputs))

@@ -85,8 +85,7 @@ spec:
                     maximum: 4096
                     minimum: 1
                     type: integer
-                    description: 'Requests that one replica runs at once. Default for vllm: 128 in the pool named
-                      short, 48 in long, and 64 in others. Otherwise 8.'
+                    description: 'Requests that one replica runs at once. Default: 256 for vllm, and otherwise 8.'
                   contextLength:
                     minimum: 16
                     type: integer
@@ -95,8 +94,12 @@ spec:
                     minimum: 16
                     type: integer
                     description: 'Tokens computed in one step. More speeds up prefill; fewer shortens its stalls
-                      of running answers. Default for vllm: 8192 in the pool named short, 2048 in long, and 4096
-                      in others.'
+                      of running answers. Default for vllm: 2048.'
+                  prefillChunkTokens:
+                    minimum: 16
+                    type: integer
+                    description: 'The most of one prompt that a step computes, so that a short prompt can pass a
+                      long one that has begun. It is vLLM''s long_prefill_token_threshold. Default: batchTokens.'
                   prefixCaching:
                     type: boolean
                     description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which is
@@ -356,9 +359,12 @@ spec:
                     - tailcut
                     - round-robin
                     - least-loaded
+                    - lmetric
+                    - llm-d-sticky
+                    - llm-d-weighted
+                    - dynamo
                     type: string
-                    description: 'round-robin and least-loaded are for comparison: they ignore pools and leave queueing
-                      to engines.'
+                    description: 'All but tailcut are for comparison: they ignore pools and leave queueing to engines.'
                     default: tailcut
                   maxQueue:
                     maximum: 1000000
@@ -382,7 +388,8 @@ spec:
                   longPromptTokens:
                     minimum: 1
                     type: integer
-                    description: Longer prompts stay off the first pool while another can take them.
+                    description: Longer prompts prefer any pool to the first, and do not get the slots that it keeps
+                      for short requests.
                     default: 8192
                   rebalance:
                     type: boolean
@@ -551,8 +558,8 @@ spec:
                           maximum: 4096
                           minimum: 1
                           type: integer
-                          description: 'Requests that one replica runs at once. Default for vllm: 128 in the pool
-                            named short, 48 in long, and 64 in others. Otherwise 8.'
+                          description: 'Requests that one replica runs at once. Default: 256 for vllm, and otherwise
+                            8.'
                         contextLength:
                           minimum: 16
                           type: integer
@@ -561,8 +568,13 @@ spec:
                           minimum: 16
                           type: integer
                           description: 'Tokens computed in one step. More speeds up prefill; fewer shortens its
-                            stalls of running answers. Default for vllm: 8192 in the pool named short, 2048 in long,
-                            and 4096 in others.'
+                            stalls of running answers. Default for vllm: 2048.'
+                        prefillChunkTokens:
+                          minimum: 16
+                          type: integer
+                          description: 'The most of one prompt that a step computes, so that a short prompt can
+                            pass a long one that has begun. It is vLLM''s long_prefill_token_threshold. Default:
+                            batchTokens.'
                         prefixCaching:
                           type: boolean
                           description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which

@@ -13,6 +13,8 @@ import yaml
 from commands import ROOT, tailcut
 from stack import LONG, SHORT, chat, config_of
 
+from tailcut.core.target import DISCOVERED
+
 FILES = ROOT / "charts/tailcut/files"
 HOSTILE = "<img src=x onerror=\"document.title='taken'\">"
 isolated.require()
@@ -21,7 +23,7 @@ isolated.require()
 @pytest.fixture
 async def loaded(stack):
     """A router that is kept overloaded."""
-    config = config_of().model_copy(update={"model": None})
+    config = config_of(model=DISCOVERED.weights)
     router = await stack.router(
         {pool: await stack.sim(model=HOSTILE) for pool in ("short", "medium", "long")}, config
     )

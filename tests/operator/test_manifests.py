@@ -44,16 +44,23 @@ def test_a_worker_outlives_its_drain_and_needs_no_spare_gpu_to_roll(path):
         assert made[pool.name]["strategy"]["rollingUpdate"]["maxSurge"] == 0
 
 
-def test_a_pool_overrides_the_service_and_the_default_pools_differ():
+def test_a_pool_overrides_the_service():
     long = {
         "name": "long",
-        "engine": {"tensorParallel": 2, "pipelineParallel": 2, "gpuResource": "amd.com/gpu"},
+        "engine": {
+            "prefillChunkTokens": 512,
+            "tensorParallel": 2,
+            "pipelineParallel": 2,
+            "gpuResource": "amd.com/gpu",
+        },
     }
     made = children(
         engine={"quantization": "fp8"}, pools=[{"name": "short", "upToTokens": 9, "model": "small"}, long]
     )
     [short], [long] = pod(made, "short")["containers"], pod(made, "long")["containers"]
-    assert [flag(c, "--max-num-seqs") for c in (short, long)] == ["128", "48"]
+    assert [flag(c, "--max-num-seqs") for c in (short, long)] == ["256", "256"]
+    assert flag(long, "--long-prefill-token-threshold") == "512"
+    assert "--long-prefill-token-threshold" not in short["command"]
     assert [flag(c, "--served-model-name") for c in (short, long)] == ["small", "m"]
     assert (flag(long, "--quantization"), flag(long, "--tensor-parallel-size")) == ("fp8", "2")
     assert long["resources"]["limits"] == {"amd.com/gpu": "4"}

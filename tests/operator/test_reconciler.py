@@ -1,5 +1,6 @@
 """The reconciler, with its writer and status, against a fake API server, fake routers and a fake clock."""
 
+import json
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from tailcut.core.kube.resources import (
     SERVICE_LABEL,
     SERVICES,
 )
+from tailcut.core.spec import service
 from tailcut.core.stats import PoolStats, ReplicaStats, RouterStats
 from tailcut.operator import signals
 from tailcut.operator.cache import Cache
@@ -33,8 +35,8 @@ class Cluster:
         self.kube, self.cache, self.now = FakeKube(), Cache(lambda _: None), 1000.0
         self.replicas, self.unreadable = [], None
         metadata = {"namespace": "ns", "name": "chat", "uid": "1"}
-        service = self.kube.store(PATH, {"metadata": metadata, "spec": {"model": "m", "pools": pools(3, 3)}})
-        self.reconciler = Reconciler(self.kube, self.cache, Installation("a", "b", "c"), service)
+        body = self.kube.store(PATH, {"metadata": metadata, "spec": {"model": "m", "pools": pools(3, 3)}})
+        self.reconciler = Reconciler(self.kube, self.cache, Installation("a", "b", "c"), body)
 
     async def report(self, pod):
         return self.unreadable or RouterStats("r", self.now, {"all": PoolStats.at_start()}, self.replicas)
@@ -48,10 +50,10 @@ class Cluster:
         return self.kube.writes
 
     def edit(self, **spec):
-        service = self.kube.objects[PATH]
-        service["spec"] = service["spec"] | spec
-        service["metadata"]["generation"] += 1
-        self.reconciler.update(service)
+        body = self.kube.objects[PATH]
+        body["spec"] = body["spec"] | spec
+        body["metadata"]["generation"] += 1
+        self.reconciler.update(body)
 
     def get(self, resource, name):
         return self.kube.objects.get(resource.path("ns", name))
@@ -178,3 +180,41 @@ async def test_replicas_hold_while_a_router_cannot_be_read_and_fall_once_it_can(
     for _ in range(20):
         await cluster.reconcile(after_s=60)
     assert cluster.get(DEPLOYMENTS, "chat-all")["spec"]["replicas"] == 1
+
+
+async def test_routers_are_told_the_slots_that_an_engine_of_an_earlier_release_runs_with(
+    cluster, monkeypatch
+):
+    def slots():
+        [router], [engine] = (
+            cluster.get(DEPLOYMENTS, name)["spec"]["template"]["spec"]["containers"]
+            for name in ("chat-router", "chat-all")
+        )
+        [config] = [json.loads(each["value"]) for each in router["env"] if each["name"] == "TAILCUT_CONFIG"]
+        return config["pools"][0]["slots"], int(
+            engine["command"][engine["command"].index("--max-num-seqs") + 1]
+        )
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(service, "SLOTS", 64)
+        await cluster.serve()
+    upgraded = Installation("new", "b", "c")
+    cluster.reconciler = Reconciler(cluster.kube, cluster.cache, upgraded, cluster.kube.objects[PATH])
+    await cluster.reconcile()
+    assert slots() == (64, 64)
+    cluster.edit(engine={"env": {"NEW": "1"}})
+    await cluster.reconcile()
+    assert slots() == (256, 256)
+
+
+async def test_one_unreadable_router_of_two_gives_no_demand_rather_than_half(cluster, monkeypatch):
+    async def report(pod):
+        return "no answer" if pod["metadata"]["name"] == "other" else await cluster.report(pod)
+
+    await cluster.serve()
+    cluster.pod("other", "127.0.0.8", {COMPONENT_LABEL: "router"})
+    monkeypatch.setattr(signals, "_report", report)
+    cluster.edit(pools=pools(1, 3))
+    for _ in range(20):
+        await cluster.reconcile(after_s=60)
+    assert cluster.get(DEPLOYMENTS, "chat-all")["spec"]["replicas"] == 3

@@ -145,7 +145,7 @@ async def test_retries_add_a_tenth_at_most_when_every_worker_fails(stack):
     router.parts.workers.request_failed = lambda url: None  # so that there is always somewhere to retry
     for _ in range(100):
         assert (await router.post(chat(SHORT)))[0].status == 500
-    assert 110 <= sum(len(worker.bodies) for worker in workers) <= 120
+    assert 115 <= sum(len(worker.bodies) for worker in workers) <= 120
 
 
 async def test_a_worker_that_fails_everything_stops_drawing_traffic(stack):
@@ -153,6 +153,18 @@ async def test_a_worker_that_fails_everything_stops_drawing_traffic(stack):
     first.generating.clear()
     assert {(await router.post(chat(SHORT)))[0].status for _ in range(30)} == {200}
     assert len(first.bodies) == 5
+
+
+async def test_a_worker_that_fails_now_and_then_stays(stack):
+    async def flaky(request):
+        return await (answers({"error": "boom"}, 500) if len(first.bodies) % 2 else answers({}))(request)
+
+    router, first, _ = await two(stack, flaky, answers({}))
+    first.generating.clear()
+    for _ in range(14):
+        await router.post(chat(SHORT))
+    assert first.url in router.parts.scheduler.replicas
+    assert len(first.bodies) > 10
 
 
 async def test_a_hung_engine_is_ejected_its_work_retried_and_it_is_probed_back_in(stack):

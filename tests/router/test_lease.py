@@ -41,6 +41,13 @@ def test_ending_a_lease_in_any_state_gives_back_all_that_it_held():
     assert not fleet.scheduler.running
 
 
+def test_a_refused_request_still_counts_as_demand():
+    fleet = OneSlot()
+    refused = [fleet.open() for _ in range(3)][-1]
+    refused.end()
+    assert fleet.ledger.snapshot(0)["short"].shed_slot_seconds > 0
+
+
 def test_what_comes_at_the_wrong_time_changes_nothing():
     fleet = OneSlot()
     lease = fleet.open()

@@ -45,7 +45,10 @@ def nested(depth):
         (nested(200), "limit of 128"),
         (nested(100_000), "limit of 128"),
         ({"messages": [{"role": "user", "content": ""}] * 20_001}, "limit of 20000"),
-        ({"messages": [{"role": "user", "content": [{"content": [{}] * 3000}]}] * 2}, "limit of 4096"),
+        (
+            {"messages": [{"role": "user", "content": [{"content": [{"type": "image"}] * 3000}]}] * 2},
+            "limit of 4096",
+        ),
         (chat(SHORT, max_tokens=1 << 30), "to 16777216"),
         (b'{"messages":[{"role":"user","content":"\xff"}]}', "not valid JSON"),
     ],

@@ -18,6 +18,7 @@ def busy_scheduler(**routing):
     for second in range(-30, 1):
         scheduler.submit(ticket := Ticket(second, TARGET, "short", 100, 100, 10), second)
         scheduler.dispatch(second)
+        scheduler.prefilled(ticket, second)
         if second:
             scheduler.finish(ticket, second + 1, 100)
     return scheduler
@@ -49,6 +50,20 @@ def test_a_full_queue_drops_the_lowest_priority_and_then_the_tenant_that_floods(
     assert arrive(scheduler, tenant="quiet")[1] == (low, Refusal.FULL)
     scheduler.finish(low, 0)
     assert arrive(scheduler, tenant="quiet")[1] == (flood[-1], Refusal.FULL)
+
+
+def test_a_full_queue_refuses_nobody_for_a_request_that_is_being_retried():
+    scheduler = busy_scheduler(maxQueue=1)
+    arrive(scheduler)
+    assert arrive(scheduler, requeued=True)[1] is None
+
+
+def test_what_is_behind_more_prefill_than_its_deadline_allows_is_refused_though_slots_are_free():
+    scheduler = busy_scheduler()
+    scheduler.add_replica(Replica("a", "short", 1000, frozenset([TARGET])), 0)
+    for _ in range(10):
+        scheduler.submit(Ticket(0, TARGET, "short", 1, 1, 100_000, priority=-1), 0)
+    assert arrive(scheduler, deadline_s=5)[1][1] == Refusal.LATE
 
 
 async def test_a_tenants_request_passes_anothers_flood(stack):

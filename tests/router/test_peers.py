@@ -60,6 +60,25 @@ async def test_when_a_router_dies_the_others_take_its_slots_and_no_more(trio, dy
     await until(lambda: survivor.idle and other.idle)
 
 
+async def test_a_new_leader_gives_out_no_slot_until_it_has_been_told_what_runs_and_has_its_first_token(trio):
+    worker, (leader, successor, other) = trio
+    held = [await other.hold() for _ in range(4)]
+    waiting = asyncio.create_task(successor.hold())
+    await until(lambda: successor.waiting)
+    other.parts.mesh._follow_oldest, late = lambda: None, other.parts.mesh._follow_oldest
+    leader.task.cancel()
+    await until(lambda: successor.parts.mesh.follower.leader is None)
+    successor.parts._dispatcher.dispatch()
+    assert not successor.parts.scheduler.running
+    await until(lambda: len(other.parts.mesh._links) == 2)
+    late()
+    replica = successor.parts.scheduler.replicas[worker.url]
+    await until(lambda: replica.in_flight >= 4 and not replica.meter.prefills, 5)
+    for reply in held:
+        reply.close()
+    (await waiting).close()
+
+
 async def dial(port, hello):
     """A connection to a router's peer port, and a function that sends frames on it."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)

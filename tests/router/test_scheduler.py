@@ -14,6 +14,7 @@ from tailcut.router.schedule.rebalance import Rebalancer
 from tailcut.router.schedule.replica import RAMP_S, Replica
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.timing import Timing
 
 SHORT, MEDIUM, LONG = "short", "medium", "long"
 TARGET = Target("m")
@@ -25,6 +26,8 @@ def waits(ticket):
 
 
 class Fleet:
+    prefills_last = False
+
     def __init__(self, *pools, slots=1, router=None, **replica):
         self.config, self.now = config_of(slots, router=router or {}), 0.0
         self.scheduler = Scheduler(self.config)
@@ -37,16 +40,22 @@ class Fleet:
             self.now, TARGET, self.config.home(predicted).name, predicted, predicted, prompt_tokens, **fields
         )
         self.scheduler.submit(ticket, self.now)
-        self.scheduler.dispatch(self.now)
+        self.wait(0)
         return ticket
 
-    def end(self, ticket, tokens=0):
-        self.scheduler.finish(ticket, self.now, tokens)
-        return self.scheduler.dispatch(self.now)
+    def end(self, ticket, tokens=0, cached_share=None):
+        self.scheduler.finish(ticket, self.now, tokens, cached_share)
+        return self.wait(0)
 
     def wait(self, seconds):
+        """Returns what started. Prefills take no time, unless `prefills_last` is set."""
         self.now += seconds
-        return self.scheduler.dispatch(self.now)
+        started = []
+        while more := self.scheduler.dispatch(self.now):
+            started += more
+            for ticket in () if self.prefills_last else more:
+                self.scheduler.prefilled(ticket, self.now)
+        return started
 
     def order(self, running):
         served = []
@@ -130,14 +139,104 @@ def test_an_engine_with_a_queue_of_its_own_gets_no_more_until_it_clears():
     assert fleet.wait(3) == [held]
 
 
-def test_a_prefill_backlog_holds_requests_back_only_from_an_engine_that_would_queue_them():
+def test_a_queue_in_an_engine_that_is_prefilling_lowers_no_limit():
     fleet = Fleet(MEDIUM, slots=8)
-    large = fleet.ask(100, 9000)
-    assert not waits(fleet.ask(100))
-    fleet.scheduler.report("0", 1, None, 0)
-    held = fleet.ask(100)
-    fleet.scheduler.prefilled(large)
-    assert fleet.wait(0) == [held]
+    fleet.prefills_last = True
+    fleet.ask(100, 100_000)
+    for second in range(3):
+        fleet.scheduler.report("0", 1, None, second)
+    assert fleet.replicas[0].limit == 8
+
+
+def test_requests_wait_in_the_router_behind_a_prefill_and_the_smaller_then_goes_first():
+    fleet = Fleet(MEDIUM, slots=8)
+    fleet.prefills_last = True
+    first, large, small = fleet.ask(100, 30_000), fleet.ask(100, 30_000), fleet.ask(100)
+    assert fleet.wait(0.3) == []
+    fleet.scheduler.prefilled(first, fleet.now)
+    assert fleet.wait(0) == [small, large]
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_first_token_that_does_not_show_holds_nobody_back_for_longer_than_its_prefill(streamed):
+    fleet = Fleet(MEDIUM, slots=8)
+    fleet.prefills_last = True
+    fleet.ask(100, 30_000, streamed=streamed)
+    small = fleet.ask(100)
+    assert fleet.wait(5) == [small]
+
+
+@pytest.mark.parametrize(("priority", "is_held"), [(0, True), (-1, False)])
+def test_a_large_prompt_waits_for_a_while_beside_many_small_requests_unless_it_outranks_them(
+    priority, is_held
+):
+    fleet = Fleet(MEDIUM, slots=64)
+    for _ in range(20):
+        fleet.ask(70)
+    large = fleet.ask(100, 20_000, priority=priority)
+    assert waits(large) == is_held
+    assert not waits(fleet.ask(70))
+    fleet.wait(6)
+    assert not waits(large)
+
+
+def test_a_large_prompt_goes_beside_long_answers_and_not_beside_fewer_short_ones():
+    fleet = Fleet(MEDIUM, MEDIUM, slots=8)
+    for url, predicted, count in (("0", 3000, 4), ("1", 70, 2)):
+        for _ in range(count):
+            fleet.ask(predicted, avoid=tuple({"0", "1"} - {url}))
+    assert fleet.ask(100, 20_000).replica.url == "0"
+
+
+def test_where_more_answers_cost_nothing_the_fewest_in_flight_wins():
+    fleet = Fleet(MEDIUM, MEDIUM, MEDIUM, slots=8)
+    fleet.scheduler.costs.timings[MEDIUM] = Timing(0.01, 0, 0, 0, 0, 0)
+    for predicted in (70, 400, 100) * 3:
+        fleet.ask(predicted)
+    assert [replica.in_flight for replica in fleet.replicas] == [3, 3, 3]
+
+
+def test_tenants_share_gpu_time_and_not_requests():
+    fleet = Fleet(MEDIUM)
+    running = fleet.ask(100)
+    for _ in range(30):
+        fleet.ask(100, 60_000, tenant="heavy")
+        fleet.ask(100, 10, tenant="light")
+    served = [ticket.tenant for ticket in fleet.order(running)]
+    assert 1 <= served[:12].count("heavy") <= 4
+
+
+def test_a_request_runs_only_where_its_target_is_served():
+    fleet = Fleet(LONG)
+    fleet.scheduler.add_replica(Replica("other", SHORT, 1, frozenset([Target("other")])), 0)
+    assert fleet.ask(5).replica.url == "0"
+    assert waits(fleet.ask(5))
+
+
+def test_a_large_fleet_still_finds_a_cache_and_spreads_its_load():
+    fleet, opening = Fleet(*[MEDIUM] * 100, slots=8), "earlier turns " * 5000
+    first = fleet.ask(100, 17_500, prefix=prefix(opening))
+    fleet.end(first)
+    for _ in range(300):
+        fleet.ask(100)
+    assert max(replica.in_flight for replica in fleet.replicas) <= 4
+    assert fleet.ask(100, 17_600, prefix=prefix(opening, "more")).replica is first.replica
+
+
+def test_a_session_stays_with_its_cache_until_the_engine_says_that_it_caches_nothing():
+    fleet, opening = Fleet(MEDIUM, MEDIUM, slots=64), "earlier turns " * 5000
+    first = fleet.ask(100, 17_500, prefix=prefix(opening))
+    fleet.end(first)
+    for _ in range(6):
+        fleet.ask(400, 5000, avoid=tuple({"0", "1"} - {first.replica.url}))
+    used = []
+    for _ in range(60):
+        used.append(turn := fleet.ask(100, 17_500, prefix=prefix(opening)))
+        fleet.wait(10)
+        fleet.scheduler.finish(turn, fleet.now)
+        turn.replica.take_cache_report(turn, 0.0)
+    assert used[0].replica is first.replica
+    assert used[-1].replica is not first.replica
 
 
 def prefix(*turns):
@@ -154,12 +253,14 @@ def test_a_conversation_finds_its_cache_in_another_pool():
 
 def test_a_shared_system_prompt_spills_over_before_its_replica_is_full():
     fleet = Fleet(MEDIUM, MEDIUM, slots=256)
-    used = [fleet.ask(100, 1000, prefix=prefix("rules " * 650, str(n))).replica for n in range(60)]
-    assert len(set(used[:10])) == 1
+    fleet.end(fleet.ask(100, 15_100, prefix=prefix("rules " * 10_000)))
+    fleet.wait(30)
+    used = [fleet.ask(100, 15_100, prefix=prefix("rules " * 10_000, str(n))).replica for n in range(60)]
+    assert len(set(used[:3])) == 1
     assert min(map(used.count, fleet.replicas)) > 15
 
 
-def test_a_very_long_prompt_stays_off_the_short_pool_while_another_can_take_it():
+def test_a_very_long_prompt_prefers_any_pool_to_the_short_one():
     fleet = Fleet(SHORT, LONG)
     assert [fleet.ask(5, 20_000).replica.pool for _ in range(2)] == [LONG, SHORT]
 
@@ -210,6 +311,7 @@ class Anything(RuleBasedStateMachine):
         super().__init__()
         self.fleet, self.open = Fleet(SHORT, LONG, slots=3), []
         self.scheduler = self.fleet.scheduler
+        self.fleet.prefills_last = True
 
     @rule(
         predicted=st.sampled_from([3, 200, 900]),
@@ -217,7 +319,7 @@ class Anything(RuleBasedStateMachine):
         priority=st.integers(0, 1),
     )
     def arrive(self, predicted, prompt, priority):
-        self.open.append(self.fleet.ask(predicted, prompt, priority=priority, prefix=[(predicted, 128)]))
+        self.open.append(self.fleet.ask(predicted, prompt, priority=priority, prefix=[(predicted, 8)]))
 
     @precondition(lambda self: self.open)
     @rule(which=st.integers(0, 99), tokens=st.integers(0, 50))
@@ -227,7 +329,7 @@ class Anything(RuleBasedStateMachine):
     @precondition(lambda self: self.scheduler.running)
     @rule()
     def first_token(self):
-        self.scheduler.prefilled(next(iter(self.scheduler.running)))
+        self.scheduler.prefilled(next(iter(self.scheduler.running)), self.fleet.now)
 
     @rule(url=st.sampled_from("012"), joins=st.booleans())
     def change_fleet(self, url, joins):
@@ -249,14 +351,18 @@ class Anything(RuleBasedStateMachine):
         for replica in self.scheduler.replicas.values():
             here = [ticket for ticket in self.scheduler.running if ticket.replica is replica]
             assert replica.in_flight == len(here) <= replica.slots
-            assert replica.kv_charged == sum(ticket.kv_tokens for ticket in here)
-            assert replica.prefill_tokens == sum(ticket.prefill_tokens for ticket in here)
+            assert replica.kv_charged == sum(t.kv_tokens - 8 for t in here) + 8 * len(
+                {t.predicted for t in here}
+            )
+            assert replica.weight == pytest.approx(sum(ticket.weight for ticket in here))
+            assert replica.meter.prefills.keys() <= set(here)
 
     @invariant()
-    def only_the_short_pool_ever_stands_idle_and_never_before_an_overdue_request(self):
-        overdue = any(self.fleet.now - ticket.arrival >= 10 for ticket in self.scheduler.queue)
-        for replica in self.scheduler.replicas.values() if self.scheduler.queue else ():
-            assert replica.in_flight == replica.slots or (replica.pool == SHORT and not overdue)
+    def no_slot_stands_idle_before_an_overdue_request_unless_prefills_are_running(self):
+        self.fleet.wait(0)
+        if any(self.fleet.now - ticket.arrival >= 10 for ticket in self.scheduler.queue):
+            for replica in self.scheduler.replicas.values():
+                assert replica.in_flight == replica.slots or replica.meter.prefill_until > self.fleet.now
 
 
 TestAnything = Anything.TestCase

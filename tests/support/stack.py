@@ -106,7 +106,7 @@ class Router:
     def idle(self):
         """Whether every count is back at zero."""
         scheduler, pools = self.parts.scheduler, self.parts.overview.stats().pools.values()
-        charges = [(r.in_flight, r.kv_charged, r.prefill_tokens) for r in scheduler.replicas.values()]
+        charges = [(r.in_flight, r.kv_charged, len(r.meter.prefills)) for r in scheduler.replicas.values()]
         busy = scheduler.running or scheduler.queue or self.waiting or any(pool.running for pool in pools)
         return not busy and set(charges) <= {(0, 0, 0)}
 

@@ -4,6 +4,7 @@ named."""
 import asyncio
 import json
 import random
+import re
 
 import pytest
 from commands import FIXTURES, tailcut
@@ -11,7 +12,8 @@ from stack import CHAT, chat
 from virtualtime import in_virtual_time
 
 from tailcut.core.timeline import STAGES
-from tailcut.router.explain.diagnosis import diagnose
+from tailcut.router.explain.diagnosis import Diagnosis, diagnose
+from tailcut.router.explain.page import render
 from tailcut.tools.timelines import read_timelines
 from tailcut.workers.sim.engine import Faults
 
@@ -66,7 +68,7 @@ async def long_answers(stack):
 
 async def large_prompts(stack):
     router = await stack.router(
-        {"short": await stack.sim(32), "long": await stack.sim(32, None)},
+        {"short": await stack.sim(32, None), "long": await stack.sim(32, None)},
         slots=32,
         files={"request_log": stack.log},
     )
@@ -156,6 +158,49 @@ def test_it_names_the_cause(scenario, tmp_path):
     assert diagnosis.shape == SHAPES[scenario]
     for times in (timeline.timings_ms for timeline in timelines):
         assert sum(times[stage] or 0 for stage in STAGES) == pytest.approx(times["total"], abs=0.01)
+
+
+def explained(scenario, tmp_path):
+    in_virtual_time(scenario, tmp_path / "log")
+    timelines, _ = read_timelines(str(tmp_path / "log"))
+    return diagnose(timelines)[0], {timeline.id: timeline for timeline in timelines}
+
+
+def test_a_long_answer_is_not_a_delayed_one(tmp_path):
+    diagnosis, _ = explained(long_answers, tmp_path)
+    assert (diagnosis.late, diagnosis.most_delayed) == (0, [])
+
+
+def test_it_names_whose_prefill_delayed_a_request(tmp_path):
+    diagnosis, by_id = explained(prefill_stalls, tmp_path)
+    worst = diagnosis.most_delayed[0]
+    [culprit] = re.findall(r"the prefill of request (\w+)", " ".join(loss.detail for loss in worst.losses))
+    assert by_id[culprit].prompt_tokens > 30_000
+    assert worst.unloaded_s == pytest.approx(0.37, rel=0.25)  # 60 steps of 6.1 ms
+
+
+def test_it_names_the_queue(tmp_path):
+    diagnosis, _ = explained(headroom, tmp_path)
+    assert diagnosis.most_delayed[0].losses[0].cause == "router-queue"
+
+
+def test_it_names_a_cache_miss(tmp_path):
+    async def evicted(stack):
+        worker = await stack.sim(8, None, kvTokens=45_000)
+        router = await stack.router({"medium": worker}, slots=8, files={"request_log": stack.log})
+        for name in "ABA":
+            for _ in range(35):
+                await router.post(chat("Say 9 tokens.", stream=True))
+            await router.post(chat(f"{name} {'word ' * 33_000} Say 9 tokens.", stream=True))
+
+    diagnosis, by_id = explained(evicted, tmp_path)
+    [worst] = diagnosis.most_delayed
+    assert (worst.id, worst.losses[0].cause) == ([*by_id][-1], "cache-miss")
+
+
+def test_the_page_shows_a_logs_words_as_text():
+    diagnosis = Diagnosis(0, "", {"<script>": 1})
+    assert "&lt;script&gt;" in render("diagnosis.html", diagnosis, None, title="")
 
 
 def test_with_too_few_requests_it_says_so_and_reads_a_version_1_log(tmp_path):

@@ -8,10 +8,12 @@ from commands import tailcut
 from scipy.stats import kendalltau
 
 from tailcut.core.files.spec import parse_spec
+from tailcut.router.schedule.rivals import RIVALS
 from tailcut.tools.simulator import sources, workload
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.run import Simulation
 from tailcut.tools.traffic.arrivals import poisson
+from tailcut.workers.sim.profile import profile_of
 
 
 def simulated(lengths, arrivals, slots=1, batching=None, prompt=10, sim=None, **router):
@@ -45,7 +47,7 @@ def test_a_whole_prefill_stalls_running_answers_for_longer_than_a_chunked_one():
     def longest_gap(chunked):
         return simulated([500, 1], [0, 1], 2, Batching(chunked_prefill=chunked), [10, 20_000], {}).gaps.max()
 
-    assert longest_gap(False) > 0.5 > 0.07 > longest_gap(True)
+    assert longest_gap(False) > 0.45 > 0.07 > longest_gap(True)
 
 
 def test_a_refused_request_counts_as_endlessly_slow():
@@ -78,3 +80,65 @@ def test_the_command_shows_short_requests_gaining_and_repeats_itself(tmp_path):
     assert ours["on_time"] > theirs["on_time"]
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert tailcut("simulate", "--requests", 50).stdout.startswith("Simulated")
+
+
+def session(*turns):
+    requests = [
+        {"in": tokens, "out": 100, "think_time": think_s, "hash_runs": [[1, tokens // 64]]}
+        for tokens, think_s in turns
+    ]
+    return {"block_size": 64, "requests": requests}
+
+
+def test_a_turn_starts_when_the_last_has_ended_and_been_thought_about_and_finds_only_its_own_cache(tmp_path):
+    file = corpus.write(tmp_path / "sessions", [session((64_000, 0), (65_000, 7))] * 2 + [{"requests": [{}]}])
+    source = sources.opened(file)
+    spec = parse_spec({"model": "m"})
+    run = Simulation(spec, [0, 0, 2]).run(source.stream(None, 0), np.array([0, 0, 1, 1.0]))
+    assert run.arrival[[1, 3]] == pytest.approx((run.arrival + run.total + 7)[[0, 2]])
+    assert run.more["prefix_hit_rate"] == pytest.approx(64 / 129, abs=0.005)
+    assert [line for line, _ in source.bad.problems] == [3]
+
+
+def test_mixed_traces_cover_one_span_and_share_no_prefix(tmp_path):
+    def trace(name, step_ms):
+        row = {"input_length": 1024, "output_length": 5, "hash_ids": [1, 2]}
+        return corpus.write(tmp_path / name, [row | {"timestamp": n * step_ms} for n in range(3)])
+
+    files = trace("slow", 50_000), trace("quick", 1000)
+    mix = sources.mixed([sources.opened(file) for file in files], 0)
+    assert mix.times.tolist() == [0, 0, 50, 50, 100, 100]
+    assert len({request.blocks[0] for request in mix.requests}) == 2
+    said = json.loads(tailcut("simulate", *files, "--policy", "lmetric", "--json").stdout)
+    assert said["runs"]["lmetric"]["requests"] == 6
+
+
+def long_tailed(count):
+    """Prompts and answers that each range over two orders of magnitude."""
+    rng = np.random.default_rng(0)
+    sizes = zip(rng.lognormal(8.5, 1.2, count).clip(0, 1e5), rng.lognormal(5, 1, count), strict=True)
+    requests = [workload.Request(int(prompt) + 1, int(output) + 1, 0, 0, [], []) for prompt, output in sizes]
+    return workload.with_errors(requests, 0.4, 0)
+
+
+def test_on_engines_of_real_size_far_fewer_requests_are_late_than_under_any_rival():
+    requests, late = long_tailed(1500), {}
+    for policy in ("tailcut", *RIVALS):
+        spec = parse_spec({"model": "m", "router": {"policy": policy}})
+        late[policy] = (
+            1 - Simulation(spec, [1, 2, 1]).run(requests, poisson(1500, 5.5, 0, bursts=True)).on_time.mean()
+        )
+    assert late.pop("tailcut") < 0.5 * min(late.values())
+
+
+@pytest.mark.parametrize("profile", ["h200-70b-fp8", "b200-8b-fp8"])
+def test_costs_are_learned_for_each_pool_from_a_profile_that_the_router_is_not_told_of(profile):
+    pools = [{"name": "short", "upToTokens": 150}, {"name": "long", "engine": {"sim": {"profile": profile}}}]
+    spec = parse_spec({"model": "m", "pools": pools})
+    simulation = Simulation(spec, [1, 3])
+    simulation.run(long_tailed(700), poisson(700, 2, 0, bursts=False))
+    for pool in spec.pools:
+        true, learned = profile_of(spec.engine_of(pool)), simulation.scheduler.costs.timings[pool.name]
+        assert learned.step_s(4, 30_000) == pytest.approx(true.step_s(4, 0, 30_000), rel=0.2)
+        true_s = true.step_s(0, 16_000, 0, 16_000**2 / 2) - true.step_s(0, 0, 0)
+        assert learned.prefill_s(16_000) == pytest.approx(true_s, rel=0.2)

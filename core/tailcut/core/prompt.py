@@ -1,21 +1,20 @@
 """What Tailcut reads from an OpenAI request: a summary whose size does not grow with the prompt."""
 
+import string
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tailcut.core.endings import Ending, RequestError
+from tailcut.core.parts import BYTES_PER_TOKEN, MEDIA_TOKENS, Parts, is_media
 
-BYTES_PER_TOKEN = 4
-"""The router has no tokenizer, so prompt tokens are estimated."""
 EDGE_CHARS = 256
 MAX_MESSAGES = 20_000
 MAX_OUTPUT_TOKENS = 1 << 24
 MAX_CHOICES = 1024
-MAX_MEDIA = 4096
-_MEDIA_TOKENS = 768
+_BEFORE_THE_MESSAGES = ("tools", "functions", "documents")
 _SIGNALS = (
     "response_format",
     "structured_outputs",
@@ -31,6 +30,34 @@ _SIGNALS = (
 
 Prefix = list[tuple[int, int]]
 """(key, tokens) at growing lengths. Two prompts with one key in common share that many leading tokens."""
+
+
+_DIGIT, _MARK, _WIDE = b"0", b".", b"~"
+_KIND_OF_BYTE = b"".join(
+    _WIDE
+    if byte > 127
+    else _DIGIT
+    if chr(byte).isdigit()
+    else _MARK
+    if chr(byte) in string.punctuation + "\n"
+    else b"a"
+    for byte in range(256)
+)
+
+
+class Makeup(NamedTuple):
+    """What a prompt is made of. Each kind has its own number of tokens, which depends on the model."""
+
+    plain_bytes: float = 0
+    """Letters and spaces."""
+    digits: float = 0
+    marks: float = 0
+    wide_bytes: float = 0
+    """Of characters outside ASCII."""
+    media: float = 0
+    messages: float = 0
+    chats: float = 0
+    """1 for a chat, which its template adds to."""
 
 
 class Prompt(msgspec.Struct):
@@ -60,6 +87,12 @@ class Prompt(msgspec.Struct):
 
     # These take a pass over the whole text, which prediction has no need of.
     tokens: int = 0
+    """At four bytes each, as are those of `prefix`."""
+    makeup: Makeup = Makeup()
+    token_ids: int = 0
+    """Tokens that were given as such, and are not in `makeup`."""
+    longest_share: float = 1.0
+    """Where there are several prompts, as for embeddings, the share of the tokens in the longest."""
     prefix: Prefix = []
     digest: int = 0
     """Identifies the whole prompt."""
@@ -80,70 +113,35 @@ def whole_number(request: dict[str, Any], name: str, low: int, high: int) -> int
     return value
 
 
-def text_of(content: Any) -> str:
-    """The text of a message's content or a prompt. An image or a token id stands as filler of its size."""
-    if isinstance(content, str):
-        return content
-    if content is None:
-        return ""
-    if not isinstance(content, list):
-        raise _invalid("a prompt or a message's content must be a string or a list")
-    if content and type(content[0]) is int:
-        if set(map(type, content)) != {int}:
-            raise _invalid("a prompt of token ids must hold only whole numbers")
-        return "".join([f"{token % 4096:03x} " for token in content])
-    return "\n".join(map(_part_text, content))
-
-
-def _is_media(part: Any) -> bool:
-    return isinstance(part, dict) and not isinstance(part.get("text"), str) and "content" not in part
-
-
-def _check_media(content: list[Any]) -> None:
-    """Each stands as filler, so a small body could otherwise grow without bound."""
-    media, level = 0, content
-    while level:
-        media += sum(map(_is_media, level))
-        inner = (part.get("content") if isinstance(part, dict) else part for part in level)
-        level = [part for parts in inner if isinstance(parts, list) for part in parts]
-    if media > MAX_MEDIA:
-        raise _invalid(f"{media} images and other parts without text are over the limit of {MAX_MEDIA}")
-
-
-def _part_text(part: Any) -> str:
-    if not isinstance(part, dict):
-        return text_of(part)
-    if isinstance(text := part.get("text"), str):
-        return text
-    if "content" in part:  # the result of a tool, on /v1/messages
-        inner = part["content"]
-        return text_of(inner) if isinstance(inner, str | list) else ""
-    return f"{zlib.crc32(msgspec.json.encode(part)):08x}".ljust(_MEDIA_TOKENS * BYTES_PER_TOKEN)
+def pairs_in(new: float, cached: float) -> float:
+    """Pairs of a new prompt token and an earlier one. Attention's time in a prefill grows with them."""
+    return new * (cached + new / 2)
 
 
 def prefix_lengths(tokens: int) -> Iterator[int]:
-    """Where a prompt is keyed: in steps of a tenth, so that a million tokens take under a hundred keys."""
+    """Where a prompt is keyed: every 64 tokens at first, every 512 at 100,000, and 700 times in a million."""
     length = 128
     while length <= tokens:
         yield length
-        length += max(64, length // 10)
+        length += max(64, min(length // 10, 512), length // 200)
 
 
-def _prefix(data: bytes) -> Prefix:
-    view, start, crc, prefix = memoryview(data), 0, 0, []
+def _prefix(data: bytes, cache_salt: Any) -> Prefix:
+    view, start, prefix = memoryview(data), 0, []
+    crc = zlib.crc32(msgspec.json.encode(cache_salt)) if cache_salt else 0
     for tokens in prefix_lengths(len(data) // BYTES_PER_TOKEN):
         crc = zlib.crc32(view[start : (start := tokens * BYTES_PER_TOKEN)], crc)
         prefix.append((tokens << 32 | crc, tokens))
     return prefix
 
 
-def turns_of(request: dict[str, Any], chat: bool) -> list[tuple[str, str]]:
+def turns_of(request: dict[str, Any], chat: bool, parts: Parts | None = None) -> list[tuple[str, str]]:
     """The request's (role, text) pairs."""
+    parts = parts or Parts()
     if not chat:
         if request.get("prompt") in (None, []):
             raise _invalid("prompt is required")
-        _check_media([request["prompt"]])
-        return [("user", text_of(request["prompt"]))]
+        return [("user", parts.text_of(request["prompt"]))]
     messages = request.get("messages")
     if not isinstance(messages, list) or not messages:
         raise _invalid("messages must be a list with at least one message")
@@ -151,13 +149,15 @@ def turns_of(request: dict[str, Any], chat: bool) -> list[tuple[str, str]]:
         raise _invalid(f"{len(messages)} messages are over the limit of {MAX_MESSAGES}")
     if not all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages):
         raise _invalid("each message must be an object with a role")
-    _check_media([parts for message in messages if isinstance(parts := message.get("content"), list)])
-    return [(message["role"], _message_text(message)) for message in messages]
+    return [(message["role"], _message_text(message, parts)) for message in messages]
 
 
-def _message_text(message: dict[str, Any]) -> str:
-    text = text_of(message.get("content"))
-    return text + msgspec.json.encode(calls).decode() if (calls := message.get("tool_calls")) else text
+def _message_text(message: dict[str, Any], parts: Parts) -> str:
+    text = parts.text_of(message.get("content"))
+    if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):
+        text = reasoning + text
+    calls = message.get("tool_calls") or message.get("function_call")
+    return text + msgspec.json.encode(calls).decode() if calls else text
 
 
 def _checksum(value: Any) -> str:
@@ -206,19 +206,57 @@ def summarise(request: dict[str, Any], turns: list[tuple[str, str]], *, chat: bo
         previous_chars=next((len(text) for role, text in reversed(turns[:-1]) if role == "user"), 0),
         max_tokens=caps[1] if caps[0] is None or not chat else caps[0],
         choices=choices,
-        media=sum(map(_is_media, parts)) if isinstance(parts, list) else 0,
+        media=sum(map(is_media, parts)) if isinstance(parts, list) else 0,
         tools=len(tools) if isinstance(tools, list) else 0,
         tags=_tags(request, system, turns[-1][0]),
     )
 
 
+def _preamble(request: dict[str, Any]) -> bytes:
+    """What a chat template puts before the messages."""
+    listed = [
+        each for name in _BEFORE_THE_MESSAGES if isinstance(request.get(name), list) for each in request[name]
+    ]
+    read = [
+        {name: value for name, value in each.items() if name != "cache_control"}
+        if isinstance(each, dict)
+        else each
+        for each in listed
+    ]
+    return msgspec.json.encode(read) if read else b""
+
+
+def _makeup(data: bytes, parts: Parts, messages: int, *, chat: bool) -> Makeup:
+    if parts.token_ids and not chat:
+        return Makeup()
+    kinds = data.translate(_KIND_OF_BYTE)
+    digits, marks, wide = kinds.count(_DIGIT), kinds.count(_MARK), kinds.count(_WIDE)
+    plain = max(0, len(data) - digits - marks - wide - parts.media * MEDIA_TOKENS * BYTES_PER_TOKEN)
+    return Makeup(plain, digits, marks, wide, parts.media, messages if chat else 0, int(chat))
+
+
+def _longest_share(request: dict[str, Any]) -> float:
+    prompts = prompts_of(request)
+    if (
+        len(prompts) == 1 and isinstance(prompts[0], list) and prompts[0]
+    ):  # an input of several, as one prompt
+        prompts = prompts_of({"prompt": prompts[0]})
+    sizes = [len(each) for each in prompts if isinstance(each, str | list)]
+    return max(sizes) / sum(sizes) if any(sizes) else 1.0
+
+
 def read_prompt(request: dict[str, Any], *, chat: bool) -> Prompt:
     """Checks the fields that routing depends on. The rest are the engine's to check."""
-    turns = turns_of(request, chat)
+    parts = Parts()
+    turns = turns_of(request, chat, parts)
     prompt = summarise(request, turns, chat=chat)
-    data = "".join([f"{role}\n{text}\n" for role, text in turns]).encode(errors="replace")
-    if tools := request.get("tools"):
-        data = msgspec.json.encode(tools) + data
-    prompt.tokens, prompt.prefix = len(data) // BYTES_PER_TOKEN + 1, _prefix(data)
+    data = _preamble(request) + "".join([f"{role}\n{text}\n" for role, text in turns]).encode(
+        errors="replace"
+    )
+    prompt.tokens = len(data) // BYTES_PER_TOKEN + 1
+    prompt.makeup = _makeup(data, parts, len(turns), chat=chat)
+    prompt.token_ids = 0 if chat else parts.token_ids
+    prompt.longest_share = 1.0 if chat else _longest_share(request)
+    prompt.prefix = _prefix(data, request.get("cache_salt")) if prompt.longest_share == 1 else []
     prompt.digest = len(data) << 32 | zlib.crc32(data)
     return prompt

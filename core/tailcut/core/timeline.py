@@ -49,6 +49,10 @@ class Timeline(msgspec.Struct, kw_only=True):
     predicted_tokens: int | None = None
     predicted_p90: int | None = None
     prompt_tokens: int | None = None
+    repeated_tokens: int | None = None
+    """Leading tokens of the prompt that a recent one had too."""
+    cached_tokens: int | None = None
+    """Of the prompt, where the engine says."""
     output_tokens: int | None = None
     choices: Annotated[int, msgspec.Meta(ge=1)] = 1
     finish_reason: str | None = None

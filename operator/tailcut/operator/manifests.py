@@ -173,7 +173,14 @@ def _fences(owner: Owner) -> list[Child]:
     ]
 
 
-def children(owner: Owner, spec: Spec, installation: Installation) -> list[Child]:
+def children(
+    owner: Owner, spec: Spec, installation: Installation, running: Spec | None = None
+) -> list[Child]:
+    """`running` is what routers are told of the pools, where that differs from `spec`."""
     installation.check(spec)
     pools = [child for pool in spec.pools for child in _pool(owner, spec, pool, installation)]
-    return (_fences(owner) if spec.network_policy else []) + _router(owner, spec, installation) + pools
+    return (
+        (_fences(owner) if spec.network_policy else [])
+        + _router(owner, running or spec, installation)
+        + pools
+    )

@@ -87,8 +87,11 @@ class Reconciler:
     def _render(self) -> Autoscaler:
         if self._scaler is None or self._rendered != self._generation:
             spec = parse_spec(self._raw_spec)
-            self._children = manifests.children(self.owner, spec, self._installation)
-            self._spec: Spec = spec
+            have = self._cache.of(resources.DEPLOYMENTS, self.key).values()
+            by_pool = {each["metadata"]["labels"].get(POOL_LABEL): each for each in have}
+            running = rollout.as_running(spec, by_pool)
+            self._children = manifests.children(self.owner, spec, self._installation, running)
+            self._spec: Spec = running
             self._scaler = self._scaler or Autoscaler(self._spec)
             self._scaler.configure(self._spec)
             self._rendered, self._scaled_at = self._generation, -SCALE_EVERY_S

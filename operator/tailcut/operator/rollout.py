@@ -1,13 +1,16 @@
 """Which template each pool's Deployment has now. Pools change one at a time, while the others lend."""
 
+import itertools
 import json
 from collections.abc import Mapping
 
 from tailcut.core.kube.resources import Json
-from tailcut.core.spec.service import GROUP
-from tailcut.operator.manifests import ENGINE_HASH, TEMPLATE, Child
+from tailcut.core.spec.engine import EngineSettings
+from tailcut.core.spec.service import GROUP, Spec
+from tailcut.operator.manifests import ENGINE_HASH, TEMPLATE, Child, engine_hash
 
 READY_BEFORE = f"{GROUP}/ready-before-rollout"
+_SIZE_FLAGS = {"slots": "--max-num-seqs", "batch_tokens": "--max-num-batched-tokens"}
 
 
 def _note(deployment: Json, key: str) -> str | None:
@@ -29,6 +32,30 @@ def is_rolling(deployment: Json) -> bool:
         or status.get("updatedReplicas", 0) < status.get("replicas", 0)
         or status.get("availableReplicas", 0) < min(int(before), deployment["spec"]["replicas"])
     )
+
+
+def as_running(spec: Spec, existing: Mapping[str, Json]) -> Spec:
+    """The spec, with the slots and step size that each pool's vLLM was really started with.
+
+    An upgrade restarts no engine, so a pool keeps an earlier release's defaults until its own spec changes.
+    """
+    running = spec.model_copy(deep=True)
+    for pool in running.pools if spec.engine.type == "vllm" else ():
+        have = existing.get(pool.name)
+        if (
+            have
+            and _note(have, ENGINE_HASH) == engine_hash(spec, pool)
+            and (template := _note(have, TEMPLATE))
+        ):
+            [engine] = [c for c in json.loads(template)["spec"]["containers"] if c["name"] == "engine"]
+            after = dict(itertools.pairwise(engine.get("command", ())))
+            sizes = {
+                field: int(after[flag])
+                for field, flag in _SIZE_FLAGS.items()
+                if after.get(flag, "").isdecimal()
+            }
+            pool.engine = (pool.engine or EngineSettings.model_validate({})).model_copy(update=sizes)
+    return running
 
 
 def staged(

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 app = Typer()
 
 
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))
+
+
 def _show(diagnosis: "Diagnosis") -> None:
     print(diagnosis.summary)
     if diagnosis.other_endings:
@@ -25,17 +29,24 @@ def _show(diagnosis: "Diagnosis") -> None:
             ", ".join(f"{n} {json.dumps(e)[1:-1]}" for e, n in diagnosis.other_endings.items()),
         )
     if diagnosis.shape:
-        print(f"Distribution: {diagnosis.shape}.\n\n{'stage':14}{'median':>10}{'slowest 1%':>12}")
+        print(f"Distribution: {diagnosis.shape}.\n\n{'stage':14}{'median':>10}{'most delayed 1%':>17}")
     for stage in diagnosis.stages:
         median, slowest = ("unknown" if s is None else in_words(s) for s in (stage.median_s, stage.slowest_s))
-        print(f"{stage.name.replace('_', ' '):14}{median:>10}{slowest:>12}")
+        print(f"{stage.name.replace('_', ' '):14}{median:>10}{slowest:>17}")
+    if diagnosis.most_delayed:
+        print("\nThe most delayed requests:")
+    for request in diagnosis.most_delayed:
+        times = f"took {in_words(request.total_s)}, and would alone take {in_words(request.unloaded_s)}"
+        print(_printable(f"{request.id} {times}"))
+        for loss in request.losses:
+            print(_printable(f"{in_words(loss.seconds):>10}  {loss.detail}"))
     print(
         "\nCauses, likeliest first, with what each adds to the requests that it hits hardest:"
         * bool(diagnosis.causes),
         end="",
     )
     for number, cause in enumerate(diagnosis.causes, 1):
-        evidence = "".join(filter(str.isprintable, cause.evidence))
+        evidence = _printable(cause.evidence)
         print(f"\n{number}. {cause.id}, {in_words(cause.seconds)}: {evidence}.\n   {cause.change}")
 
 
@@ -47,7 +58,7 @@ def explain(
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with charts.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say where the slowest requests lose their time, why, and what to change."""
+    """Say where the most delayed requests lose their time, why, and what to change."""
     from tailcut.router.explain.diagnosis import diagnose
     from tailcut.router.explain.page import render
     from tailcut.tools.timelines import read_timelines

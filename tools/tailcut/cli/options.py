@@ -9,6 +9,7 @@ from typer import BadParameter, Option
 
 from tailcut.core.errors import InputError
 
+POLICIES = "tailcut, or a rival: round-robin, least-loaded, lmetric, llm-d-sticky, llm-d-weighted or dynamo."
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Host = Annotated[str, Option(help="Address to listen on. Without --api-keys, anyone there may call.")]
 PredictorFolder = Annotated[

@@ -48,7 +48,7 @@ def show_runs(runs: Mapping[str, "Outcomes"], method: str, plot: Path | None, as
     if as_json:
         print(json.dumps({"method": method, "runs": report.for_json(summaries)}))
     else:
-        print(f"{method}. Classes are thirds by true length of answer.\n")
+        print(f"{method}. Classes are thirds by unloaded time.\n")
         for name, summary in summaries.items():
             Console().print(report.table(name, summary))
             for error, count in summary.get("errors", {}).items():

@@ -28,6 +28,7 @@ def worker(
     max_model_len: int | None = None,
     shutdown_timeout: float = 600,
     max_num_batched_tokens: int | None = None,
+    long_prefill_token_threshold: int | None = None,
     prefix_caching: bool = True,
     speculative_tokens: int = 0,
     profile: str | None = None,
@@ -57,6 +58,7 @@ def worker(
         lengths = Lengths(usable(*read_rows(prompts, labelled=True)) if prompts else ())
         settings = {
             "batchTokens": max_num_batched_tokens,
+            "prefillChunkTokens": long_prefill_token_threshold,
             "prefixCaching": prefix_caching,
             "speculative": {"tokens": speculative_tokens},
             "sim": {"profile": profile, "tokensPerSecond": tokens_per_second, "kvTokens": kv_tokens},

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import ApiKey, AsJson, Host, PredictorFolder
+from tailcut.cli.options import POLICIES, ApiKey, AsJson, Host, PredictorFolder
 from tailcut.core import lifetime
 from tailcut.core.files.text import read_text
 from tailcut.core.ports import GRPC_PORT, HTTP_PORT, url_of
@@ -84,7 +84,7 @@ def route(
         list[str] | None,
         Option(metavar="POOL=TOKENS", help="A pool's longest answer. Default: short=64, medium=512."),
     ] = None,
-    policy: Annotated[str, Option(help="tailcut, round-robin or least-loaded.")] = "tailcut",
+    policy: Annotated[str, Option(help=POLICIES)] = "tailcut",
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait.")] = 1024,
     max_delay: Annotated[str, Option(help="How far later requests may get ahead of a long one.")] = "10s",
     rebalance: Annotated[

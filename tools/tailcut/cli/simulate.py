@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import AsJson, Plot, Predictions, PredictorFolder, Seed, duration_s, positive
+from tailcut.cli.options import (
+    POLICIES,
+    AsJson,
+    Plot,
+    Predictions,
+    PredictorFolder,
+    Seed,
+    duration_s,
+    positive,
+)
 from tailcut.cli.output import progress, show_runs, usable
 from tailcut.core.errors import InputError
 
@@ -14,8 +23,12 @@ app = Typer()
 
 @app.command()
 def simulate(
-    workload: Annotated[
-        Path | None, Argument(help="A prompt file, request log or trace. Default: made-up prompts.")
+    workloads: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="[WORKLOAD]...",
+            help="Prompts, a request log, a trace or sessions. Several are mixed. Default: made-up prompts.",
+        ),
     ] = None,
     file: Annotated[
         Path | None, Option("--file", "-f", help="An InferenceService, at its minReplicas.")
@@ -34,7 +47,7 @@ def simulate(
         bool, Option("--by-length", help="Group static or dynamic batches by predicted length.")
     ] = False,
     policy: Annotated[
-        list[str] | None, Option(help="Repeat it to compare. Default: tailcut and least-loaded.")
+        list[str] | None, Option(help=f"{POLICIES} Repeat it to compare. Default: tailcut and least-loaded.")
     ] = None,
     rebalance: Annotated[
         bool, Option("--rebalance", help="Move answers that outrun their prediction.")
@@ -88,8 +101,11 @@ def simulate(
     )
     policies = policy or [spec.router.policy, "least-loaded"]
     specs = {name: with_changes(spec, {"router": {"policy": name}}) for name in policies}
-    source = sources.opened(workload, predictions, predictor, cap, seed)
-    usable([], source.bad)
+    paths: list[Path | None] = [*workloads] if workloads else [None]
+    each_source = [sources.opened(path, predictions, predictor, cap, seed) for path in paths]
+    for source in each_source:
+        usable([], source.bad)
+    source = sources.mixed(each_source, seed) if len(each_source) > 1 else each_source[0]
     stream = source.stream(requests, seed)
     counts = [pool.min_replicas for pool in spec.pools]
     if replicas or not file:
@@ -100,7 +116,7 @@ def simulate(
     if not rate and (load or own_times is None):
         rate = (load or 0.9) * setup.full_rate(spec, counts, source.requests)
     if own_times is None:
-        times = poisson(len(stream), rate or 1, seed, bursts=arrivals != "steady")
+        times = poisson(len(stream), rate or 1, seed, bursts=arrivals != "steady" and not source.has_sessions)
     else:
         times = replayed(own_times, len(stream), rate)
     setup.check_span(times)

@@ -22,7 +22,7 @@ from tailcut.tools.simulator.run import Simulation
 from tailcut.tools.simulator.workload import Request
 from tailcut.tools.traffic import report
 from tailcut.tools.traffic.arrivals import Floats
-from tailcut.workers.sim.profile import profile_names, profile_of
+from tailcut.workers.sim.profile import profile_of, profiles
 
 SLOTS = (16, 64, 256)
 STARTUP_S = 180
@@ -49,10 +49,10 @@ def gpu_of(text: str, model: str) -> Gpu:
         amount := float(price.strip(" $").replace(",", "."))
     ):
         raise InputError(f"--gpu takes a type and its price an hour, such as h100=2.50, not {text!r}")
-    if (name := name.strip()) in profile_names():
+    if (name := name.strip()) in profiles():
         return Gpu(name, amount)
-    if not any(profile.startswith(f"{name}-") for profile in profile_names()):
-        raise InputError(f"there is no GPU profile {name!r}; there are: {', '.join(profile_names())}")
+    if not any(profile.startswith(f"{name}-") for profile in profiles()):
+        raise InputError(f"there is no GPU profile {name!r}; there are: {', '.join(profiles())}")
     if not (size := re.search(r"(\d+(?:\.\d+)?)b\b", model.lower().replace("_", "-"))):
         raise InputError(
             f"the size of {model} is not in its name: give a whole profile, such as {name}-8b={amount:g}"

@@ -124,9 +124,16 @@ class Answer:
                 self._engine.abort(choice.job)
         tokens, queued_s = sum(choice.tokens for choice in self._choices), self._choices[0].job.queued_s
         prompt = self._prompt_tokens
+        usage: dict[str, Any] = {
+            "prompt_tokens": prompt,
+            "total_tokens": prompt + tokens,
+            "completion_tokens": tokens,
+        }
+        if (cached := self._choices[0].job.cached_tokens) is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
         last = self._head | {
             "choices": [] if self._stream else [self._unstreamed(choice) for choice in self._choices],
-            "usage": {"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens},
+            "usage": usage,
             "system_fingerprint": self._engine.fingerprint,
             "metrics": {
                 "time_to_first_token_ms": (self._first_token_at - started_at - (queued_s or 0)) * 1000,

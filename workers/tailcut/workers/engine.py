@@ -17,6 +17,7 @@ class Job:
     emit: Callable[[str, int, str | None], None]
     """Takes new text, the tokens so far, and the finish reason with the last. The reason may be "error"."""
     queued_s: float | None = None
+    cached_tokens: int | None = None
 
 
 @dataclass

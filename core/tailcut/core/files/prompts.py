@@ -14,7 +14,8 @@ import msgspec
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.files.text import BadRows, count, plain_name, read_records
-from tailcut.core.prompt import BYTES_PER_TOKEN, Prompt, read_prompt, text_of
+from tailcut.core.parts import BYTES_PER_TOKEN, text_of
+from tailcut.core.prompt import Prompt, read_prompt
 
 COLUMNS = ("prompt", "messages", "conversations")
 _NAMES = {

@@ -49,13 +49,15 @@ class EngineSettings(Section):
     image: str | None = Field(None, min_length=1)
     """Container image. Default: vLLM's stock image for vllm, and Tailcut's for sim and torch."""
     slots: int | None = Field(None, ge=1, le=4096)
-    """Requests that one replica runs at once. Default for vllm: 128 in the pool named short, 48 in long, and
-    64 in others. Otherwise 8."""
+    """Requests that one replica runs at once. Default: 256 for vllm, and otherwise 8."""
     context_length: int | None = Field(None, ge=16)
     """Longest prompt plus answer, in tokens. Default: the model's."""
     batch_tokens: int | None = Field(None, ge=16)
     """Tokens computed in one step. More speeds up prefill; fewer shortens its stalls of running answers.
-    Default for vllm: 8192 in the pool named short, 2048 in long, and 4096 in others."""
+    Default for vllm: 2048."""
+    prefill_chunk_tokens: int | None = Field(None, ge=16)
+    """The most of one prompt that a step computes, so that a short prompt can pass a long one that has begun.
+    It is vLLM's long_prefill_token_threshold. Default: batchTokens."""
     prefix_caching: bool | None = None
     """Whether the KV of a repeated prefix is reused. Default: the engine's, which is on."""
     speculative: Speculative | None = None

@@ -20,8 +20,10 @@ def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
     return {
         "--served-model-name": spec.model_of(pool),
         "--enable-per-request-metrics": True,
+        "--enable-prompt-tokens-details": True,
         "--scheduling-policy": "priority",
         "--max-num-batched-tokens": spec.batch_tokens_of(pool),
+        "--long-prefill-token-threshold": engine.prefill_chunk_tokens,
         "--enable-prefix-caching": engine.prefix_caching is True,
         "--no-enable-prefix-caching": engine.prefix_caching is False,
         "--speculative-config": json.dumps({k: v for k, v in drafting.items() if v})
@@ -38,6 +40,7 @@ def _sim(engine: Engine) -> dict[str, object]:
     sim = engine.sim or Sim.model_validate({})
     return {
         "--max-num-batched-tokens": engine.batch_tokens,
+        "--long-prefill-token-threshold": engine.prefill_chunk_tokens,
         "--speculative-tokens": engine.speculative and engine.speculative.tokens,
         "--no-prefix-caching": engine.prefix_caching is False,
         "--profile": sim.profile,

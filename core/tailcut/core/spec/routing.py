@@ -1,11 +1,12 @@
 """The part of a spec that a router needs. A change to any other field leaves routers running."""
 
+import math
 from collections.abc import Collection
 from typing import Self
 
 from pydantic import BaseModel
 
-from tailcut.core.spec.service import Routing, Spec
+from tailcut.core.spec.service import BATCH_TOKENS, Pool, Routing, Spec
 from tailcut.core.target import Target
 
 
@@ -19,6 +20,10 @@ class PoolRoute(BaseModel):
     auto: bool = False
     """The router moves `up_to_tokens` as it sees the traffic."""
     context_tokens: int | None = None
+    step_tokens: int = BATCH_TOKENS
+    """The most of one prompt that a step computes."""
+    prefills_at_once: int = 1
+    """The long prompts that share a step."""
 
 
 class RouterConfig(BaseModel):
@@ -34,17 +39,7 @@ class RouterConfig(BaseModel):
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
-        pools = [
-            PoolRoute(
-                name=pool.name,
-                up_to_tokens=bound,
-                slots=spec.slots_of(pool),
-                auto=pool.up_to_tokens == "auto",
-                context_tokens=spec.engine_of(pool).context_length,
-                target=Target(spec.model_of(pool)),
-            )
-            for pool, bound in zip(spec.pools, _first_bounds(spec), strict=True)
-        ]
+        pools = [_route(spec, *each) for each in zip(spec.pools, _first_bounds(spec), strict=True)]
         routing = Routing.model_validate(
             spec.router.model_dump(by_alias=True, include=set(Routing.model_fields))
         )
@@ -88,6 +83,22 @@ class RouterConfig(BaseModel):
             ):
                 return pool
         return allowed[-1]
+
+
+def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
+    engine = spec.engine_of(pool)
+    batch_tokens = spec.batch_tokens_of(pool) or BATCH_TOKENS
+    step_tokens = min(batch_tokens, engine.prefill_chunk_tokens or batch_tokens)
+    return PoolRoute(
+        name=pool.name,
+        up_to_tokens=bound,
+        slots=spec.slots_of(pool),
+        target=Target(spec.model_of(pool)),
+        auto=pool.up_to_tokens == "auto",
+        context_tokens=engine.context_length,
+        step_tokens=step_tokens,
+        prefills_at_once=math.ceil(batch_tokens / step_tokens),
+    )
 
 
 def _first_bounds(spec: Spec) -> list[int | None]:

@@ -108,8 +108,10 @@ class Scaling(Section):
 class Routing(Section):
     """How a router queues and relays."""
 
-    policy: Literal["tailcut", "round-robin", "least-loaded"] = "tailcut"
-    """round-robin and least-loaded are for comparison: they ignore pools and leave queueing to engines."""
+    policy: Literal[
+        "tailcut", "round-robin", "least-loaded", "lmetric", "llm-d-sticky", "llm-d-weighted", "dynamo"
+    ] = "tailcut"
+    """All but tailcut are for comparison: they ignore pools and leave queueing to engines."""
     max_queue: int = Field(1024, ge=0, le=1_000_000)
     """Requests that may wait. One more is refused at once."""
     queue_timeout: Duration = "10m"
@@ -117,7 +119,8 @@ class Routing(Section):
     max_delay: Duration = "10s"
     """A request is never passed by one of equal priority that arrived more than this much later."""
     long_prompt_tokens: int = Field(8192, ge=1)
-    """Longer prompts stay off the first pool while another can take them."""
+    """Longer prompts prefer any pool to the first, and do not get the slots that it keeps for short
+    requests."""
     rebalance: bool = False
     """Move an answer that has far outrun its prediction to the last pool while short requests wait."""
     stall_timeout: Duration = "20s"
@@ -181,8 +184,9 @@ def _ascending(pools: list[Pool]) -> bool:
     return all(pool.up_to_tokens for pool in pools[:-1]) and all(a < b for a, b in pairwise(fixed))
 
 
-# Slots and batch tokens of vLLM, by the pool's name. docs/engines.md gives the reasons.
-_TUNED = {"short": (128, 8192), "medium": (64, 4096), "long": (48, 2048)}
+# For vLLM, in every pool. docs/engines.md gives the reasons.
+SLOTS = 256
+BATCH_TOKENS = 2048
 
 DEFAULT_POOLS = [
     Pool.model_validate(pool)
@@ -266,12 +270,11 @@ class Spec(Section):
         return _overridden(self.pod, pool.pod)
 
     def slots_of(self, pool: Pool) -> int:
-        tuned = _TUNED.get(pool.name, _TUNED["medium"])[0]
-        return self.engine_of(pool).slots or (tuned if self.engine.type == "vllm" else 8)
+        return self.engine_of(pool).slots or (SLOTS if self.engine.type == "vllm" else 8)
 
     def batch_tokens_of(self, pool: Pool) -> int | None:
-        tuned = max(self.slots_of(pool), _TUNED.get(pool.name, _TUNED["medium"])[1])
-        return self.engine_of(pool).batch_tokens or (tuned if self.engine.type == "vllm" else None)
+        usual = max(self.slots_of(pool), BATCH_TOKENS) if self.engine.type == "vllm" else None
+        return self.engine_of(pool).batch_tokens or usual
 
     def gpus_of(self, pool: Pool) -> int:
         engine = self.engine_of(pool)

@@ -42,7 +42,7 @@ def _led_by(system: Any, messages: Any) -> Any:
 
 def _as_message(item: Any) -> Any:
     if isinstance(item, dict) and "role" not in item:
-        return {"role": "tool", "content": str(item.get("output") or item.get("arguments") or "")}
+        return {"role": "tool", "content": [item]}
     return item
 
 
@@ -66,7 +66,7 @@ def as_openai(route: Route, request: dict[str, Any]) -> tuple[dict[str, Any], bo
         messages = _led_by(request.get("instructions"), items)
         return request | {"messages": messages, "max_tokens": request.get("max_output_tokens")}, True
     if "messages" in request:
-        return {"messages": request["messages"], "max_tokens": 1}, True
+        return {"messages": request["messages"], "tools": request.get("tools"), "max_tokens": 1}, True
     name = "input" if route is EMBEDDINGS else "prompt"
     if request.get(name) in (None, []):
         raise RequestError(Ending.INVALID, f"{name} is required")

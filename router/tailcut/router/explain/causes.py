@@ -26,15 +26,12 @@ CHANGES = {
     "network": "The time is lost between those clients and the router. Look at "
     "their link, at proxies that buffer, and "
     "at how fast they read. router.clientTimeout bounds what they can hold.",
-    "prefill-stall": "Lower engine.batchTokens so that a prefill takes smaller "
-    "steps, and router.longPromptTokens so "
-    "that large prompts stay off the short pool.",
+    "prefill-stall": "Prompts take the time that running answers need. Add replicas, or lower "
+    "engine.batchTokens or engine.prefillChunkTokens so that a prefill takes smaller steps.",
     "misprediction": "Leave predictor.learn on, or train one on the request log "
     "(predictor.configMap). Clients that "
     "know can send x-tailcut-expected-tokens, and router.rebalance moves such answers.",
 }
-_SIZE_WEIGHT = 0.25
-"""Size is nobody's fault, so it leads only where it is four times any delay."""
 
 
 @dataclass
@@ -174,7 +171,7 @@ def causes_of(table: Table, refused: int) -> list[Cause]:
                 f"{wrong.sum()} answers in the short pool were predicted at about {predicted}"
             )
         for name, text in evidence.items():
-            rank = seconds * (1 if name == "misprediction" else _SIZE_WEIGHT)
-            if rank > ranked.get(name, (0,))[0]:
-                ranked[name] = rank, Cause(name, text, CHANGES[name], round(seconds, 3))
+            # A long answer is not a delayed one, so its size comes after every cause of delay.
+            rank = 0 if name == "misprediction" else -1
+            ranked.setdefault(name, (rank, Cause(name, text, CHANGES[name], round(seconds, 3))))
     return [cause for _, cause in sorted(ranked.values(), key=lambda entry: -entry[0])]

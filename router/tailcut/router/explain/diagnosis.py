@@ -1,5 +1,7 @@
-"""The slowest hundredth beside the median. Percentiles of stages do not add up, so whole requests are
-compared."""
+"""The most delayed hundredth of requests beside the median.
+
+Percentiles of stages do not add up, so entire requests are compared.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,9 +13,19 @@ from tailcut.core.stats import in_words
 from tailcut.core.timeline import STAGES, Timeline
 from tailcut.router.explain import patterns
 from tailcut.router.explain.causes import Cause, causes_of
+from tailcut.router.explain.delays import Delayed, Delays
 from tailcut.router.explain.table import Floats, Table
 
 MIN_REQUESTS = 100
+_MOST_TRACED = 200
+_LOST_TO = {
+    "decode": "fuller or slower steps",
+    "router-queue": "the router's queue",
+    "engine-queue": "queues inside engines",
+    "prefill": "other requests' prefills",
+    "cache-miss": "cache misses",
+    "client": "their clients",
+}
 
 
 @dataclass
@@ -38,6 +50,9 @@ class Diagnosis:
     shape: str | None = None
     stages: list[Stage] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
+    late: float | None = None
+    """The share that took over 0.5 s plus three times their unloaded time."""
+    most_delayed: list[Delayed] = field(default_factory=list)
 
 
 def _mean(values: Floats) -> float | None:
@@ -65,20 +80,29 @@ def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
         )
         return Diagnosis(len(answers), summary, dict(others)), None
     table = Table(answers)
+    delays = Delays(answers, table)
+    slowest = table.slowest = table.worst(delays.lateness)
     low, high, p99 = np.quantile(table.total, [0.45, 0.55, 0.99], method="nearest")
-    middle, slowest = (table.total >= low) & (table.total <= high), table.worst(table.total)
+    middle = (table.total >= low) & (table.total <= high)
     stages = [
         Stage(name, _mean(table.stages[name][middle]), _mean(table.stages[name][slowest])) for name in STAGES
     ]
-    extra = {stage.name: (stage.slowest_s or 0) - (stage.median_s or 0) for stage in stages}
-    owner, causes = max(extra, key=extra.__getitem__), causes_of(table, others["queue_full"] + others["shed"])
+    causes = causes_of(table, others["queue_full"] + others["shed"])
+    late = round(float(np.mean(table.total > 0.5 + 3 * delays.unloaded)), 4)
+    lost = dict.fromkeys(_LOST_TO, 0.0)
+    for row in np.flatnonzero(slowest)[:_MOST_TRACED].tolist():
+        for loss in delays.losses(row):
+            lost[loss.cause] += loss.seconds
+    most = max(lost, key=lost.__getitem__)
+    delay, alone = (in_words(column[slowest].mean()) for column in (delays.delay, delays.unloaded))
     summary = (
-        f"Of {len(answers):,} whole answers, the median takes "
-        f"{in_words(table.median)} and p99 {in_words(p99)}. "
-        f"The slowest 1% take {in_words(sum(extra.values()))} more than the median, "
-        f"{in_words(extra[owner])} of it in {owner.replace('_', ' ')}."
+        f"Of {len(answers):,} whole answers, the median takes {in_words(table.median)} and p99 "
+        f"{in_words(p99)}; {late:.1%} are late. The most delayed 1% would take {alone} alone, and lose "
+        f"{delay}: {lost[most] / max(1e-9, sum(lost.values())):.0%} of that to {_LOST_TO[most]}."
     ) + " No cause stands out." * (not causes)
     shape = _shape(table, causes)
-    return Diagnosis(
-        len(answers), summary, dict(others), table.median, float(p99), shape, stages, causes
-    ), table
+    found = Diagnosis(
+        len(answers), summary, dict(others), table.median, float(p99), shape, stages, causes, late
+    )
+    found.most_delayed = delays.worst()
+    return found, table

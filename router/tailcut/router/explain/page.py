@@ -27,13 +27,18 @@ def _charts(table: Table) -> dict[str, Any]:
     logs = np.log(table.total + 1e-4)
     low, span = logs.min(), max(0.1, float(np.ptp(logs)))
     places = (logs - low) / span
-    slowest = table.worst(table.total)
+    slowest = table.slowest
     counts, edges = np.histogram(places, _BARS, (0, 1))
     span_s = max(1e-3, table.arrival.max())
     return {
         "ticks": [(at, np.exp(low + at * span)) for at in np.linspace(0, 1, 5)],
         "most_in_a_bar": counts.max(),
-        "bars": zip(edges, np.sqrt(counts / counts.max()), edges[1:] >= places[slowest].min(), strict=False),
+        "bars": zip(
+            edges,
+            np.sqrt(counts / counts.max()),
+            np.histogram(places[slowest], _BARS, (0, 1))[0] > counts / 2,
+            strict=False,
+        ),
         "bar_width": 1 / _BARS,
         "span_s": span_s,
         "dots": [

@@ -41,6 +41,11 @@ class Table:
         self.worker, self.home, self.pool, self.client = map(words, ("worker", "home", "pool", "client"))
         self.prompt = np.nan_to_num(column("prompt_tokens"))
         self.output = np.nan_to_num(column("output_tokens")) / column("choices")
+        cached, repeated = column("cached_tokens"), np.nan_to_num(column("repeated_tokens"))
+        # Where an engine does not say what it had cached, no miss can be seen.
+        self.cached = np.minimum(self.prompt, np.where(np.isnan(cached), repeated, cached))
+        self.repeated = np.clip(repeated, self.cached, self.prompt)
+        self.has_first_token = ~np.isnan(self.stages["first_token"])
         self.predicted, self.worker_age = column("predicted_tokens"), column("worker_age_s")
 
         before = known["receive"] + known["predict"] + known["queue"]
@@ -63,6 +68,8 @@ class Table:
         }
         self.excess: Floats = np.sum(list(self.parts.values()), axis=0)
         self.size = np.maximum(0, self.total - self.excess)
+        self.slowest = self.worst(self.total)
+        """The hundredth that the diagnosis is about, which it may choose otherwise."""
         self.median = float(np.median(self.total))
 
     def _prefill(self, start: Floats) -> Floats:

@@ -40,13 +40,13 @@ class Follower:
         else:
             self._local.prefilled(lease)
 
-    def finish(self, lease: Lease, tokens: int) -> None:
+    def finish(self, lease: Lease, tokens: int, cached_share: float | None) -> None:
         number = self._numbers.pop(lease)
         del self._leases[number]
         if self.leader:
-            self.leader.send(messages.Finish(number, tokens))
+            self.leader.send(messages.Finish(number, tokens, cached_share))
         else:
-            self._local.finish(lease, tokens)
+            self._local.finish(lease, tokens, cached_share)
 
     def follow(self, leader: Link | None) -> None:
         """Takes every lease from the old leader and gives it to the new one, those that run first."""
@@ -71,7 +71,10 @@ class Follower:
         """From the leader."""
         match message:
             case messages.Granted(number, url, pool) if number in self._leases:
-                self._leases[number].granted(url, pool)
+                lease = self._leases[number]
+                lease.granted(url, pool)
+                if self.leader and self.leader.is_first_release and not lease.ticket.streamed:
+                    lease.prefilled()  # such a leader would wait for a first token that never shows
             case messages.Refused(number, reason) if number in self._leases:
                 self._leases[number].refused(Refusal(reason))
             case messages.Recalled(number) if number in self._leases:

@@ -47,8 +47,8 @@ class Leader:
                     self._dispatcher.submit(lease)
             case messages.Prefilled(number) if number in leases:
                 self._dispatcher.prefilled(leases[number])
-            case messages.Finish(number, tokens) if number in leases:
-                self._dispatcher.finish(leases.pop(number), tokens)
+            case messages.Finish(number, tokens, cached_share) if number in leases:
+                self._dispatcher.finish(leases.pop(number), tokens, cached_share)
 
     def lost(self, link: Link) -> None:
         """Its connections to workers have gone with it."""

@@ -81,6 +81,10 @@ class Link(asyncio.Protocol):
         self._write(msgspec.msgpack.encode(self._hello))
         self._beat()
 
+    @property
+    def is_first_release(self) -> bool:
+        return isinstance(self._protocol, Protocol1)
+
     def _beat(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(BEAT_S, self._beat)
         if time.monotonic() - self._heard_at > SILENCE_S:

@@ -42,6 +42,8 @@ class Submit(_Message, tag="submit"):
     zone: str = ""
     tenant: str = ""
     deadline_s: float = 0.0
+    longest_tokens: int = 0
+    streamed: bool = True
     continuable: bool = False
     home_only: bool = False
     requeued: bool = False
@@ -78,6 +80,7 @@ class Finish(_Message, tag="finish"):
 
     number: int
     tokens: int = 0
+    cached_share: float | None = None
 
 
 class Granted(_Message, tag="granted"):

@@ -23,9 +23,20 @@ class Summary(msgspec.Struct):
     output_tokens: int | None = None
     finish_reason: str | None = None
     engine: EngineTimes | None = None
+    cached_tokens: int | None = None
+
+    @property
+    def cached_share(self) -> float | None:
+        if self.cached_tokens is None or not self.prompt_tokens:
+            return None
+        return self.cached_tokens / self.prompt_tokens
 
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: _Count | None = None
 
 
 class _Usage(msgspec.Struct):
@@ -33,6 +44,21 @@ class _Usage(msgspec.Struct):
     completion_tokens: _Count | None = None
     input_tokens: _Count | None = None
     output_tokens: _Count | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
+
+    @property
+    def all_prompt_tokens(self) -> int:
+        """/v1/messages leaves out of `input_tokens` what was read from the cache or written to it."""
+        in_cache = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        return self.prompt_tokens or (self.input_tokens or 0) + in_cache
+
+    @property
+    def cached_tokens(self) -> int | None:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return details.cached_tokens if details else self.cache_read_input_tokens
 
 
 class _Stop(msgspec.Struct):
@@ -66,7 +92,9 @@ def summary_of(payloads: Iterable[bytes | bytearray]) -> Summary:
             continue
         end = end.response or end
         if usage := end.usage:
-            found.prompt_tokens = usage.prompt_tokens or usage.input_tokens or found.prompt_tokens
+            found.prompt_tokens = usage.all_prompt_tokens or found.prompt_tokens
+            if usage.cached_tokens is not None:
+                found.cached_tokens = usage.cached_tokens
             found.output_tokens = (
                 usage.output_tokens if usage.completion_tokens is None else usage.completion_tokens
             )

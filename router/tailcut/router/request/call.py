@@ -6,7 +6,6 @@ from tailcut.core.endings import RequestError
 from tailcut.core.http.client import Origin, TransportError
 from tailcut.router.fleet.watchdog import Watch, Watchdog
 from tailcut.router.relay.reply import Relay
-from tailcut.router.schedule.costs import Costs
 from tailcut.router.schedule.lease import Lease
 from tailcut.router.telemetry.record import Record
 
@@ -29,11 +28,6 @@ async def call_worker(
 
     watch = Watch(relay, lease.ticket, give_up)
     watchdog.watch(lease.url, watch)
-    prefill_timer = None
-    if not relay.stream:
-        # It shows no first token. The estimate is on the fast side, so that no engine is left idle by it.
-        prefill_s = Costs.fastest_prefill_s(lease.ticket.prompt_tokens)
-        prefill_timer = asyncio.get_running_loop().call_later(prefill_s, lease.prefilled)
     try:
         try:
             async with patience:
@@ -49,6 +43,4 @@ async def call_worker(
     finally:
         watchdog.forget(lease.url, watch)
         relay.transport = None  # it may be another request's by now
-        if prefill_timer:
-            prefill_timer.cancel()
         record.take_reply(relay)

@@ -65,6 +65,7 @@ class RequestPath:
                 with self.access.within_limits(key, asked, time.monotonic()):
                     # Predict.
                     ticket = self.tickets.write(record, asked, priority, client.timeout_s or 0)
+                    record.repeated_share = self.recorder.repeats.note(ticket.prefix) / ticket.prompt_tokens
                     if ticket.target != self.config.target:
                         body = with_model(body, ticket.target.weights)
                     transcript = self._transcript_for(asked)
@@ -87,7 +88,10 @@ class RequestPath:
                             failed, recalled = error, lease.state is State.RECALLED
                         finally:
                             if relay.done and record.route.generates:
-                                lease.complete(record.summary.output_tokens or 0, record.first_token_at)
+                                summary = record.summary
+                                lease.complete(
+                                    summary.output_tokens or 0, record.first_token_at, summary.cached_share
+                                )
                             lease.end()
 
                         # Finish it here, give up, or go round again.

@@ -1,16 +1,19 @@
 """Predicts an answer's length, writes the request's ticket from that, and learns from what came."""
 
 import time
+import zlib
 from dataclasses import dataclass
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.prompt import MAX_OUTPUT_TOKENS
+from tailcut.core.prompt import MAX_OUTPUT_TOKENS, Prefix
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.admit.access import caller_of
 from tailcut.router.admit.body import Asked
 from tailcut.router.admit.targets import targets_for
+from tailcut.router.fleet.catalog import Catalog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.predict.live import LivePredictor
+from tailcut.router.predict.size import Sizes
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
 
@@ -32,6 +35,8 @@ class Tickets:
     config: RouterConfig
     predictor: LivePredictor
     workers: Workers
+    catalog: Catalog
+    sizes: Sizes
     zone: str = ""
     """This router's."""
 
@@ -42,13 +47,13 @@ class Tickets:
         prediction = record.prediction = self.predictor.learner.predict(prompt, caller, _hint(record))
         now = time.monotonic()
         record.predict_s = now - before
-        record.prompt_tokens = prompt.tokens
+        record.prompt = prompt
+        tokens = record.prompt_tokens = self.sizes.tokens(prompt)
+        longest = max(1, round(tokens * prompt.longest_share))
         record.choices = prompt.choices
 
         targets = targets_for(config, asked.model, record.route, record.headers)
-        home = config.home_for(
-            prediction.tokens, prompt.tokens + (prompt.max_tokens or prediction.p90), targets
-        )
+        home = config.home_for(prediction.tokens, longest + (prompt.max_tokens or prediction.p90), targets)
         record.home = home.name
         target = home.target
         if target != config.target and config.target in targets and not self.workers.serves(target):
@@ -59,20 +64,30 @@ class Tickets:
             home=home.name,
             predicted=prediction.tokens,
             p90=prediction.p90,
-            prompt_tokens=prompt.tokens,
+            prompt_tokens=tokens,
+            longest_tokens=longest if longest < tokens else 0,
+            streamed=asked.stream,
             priority=priority,
             choices=prompt.choices,
             max_tokens=prompt.max_tokens or 0,
-            prefix=prompt.prefix,
+            prefix=self._prefix(asked, tokens),
             zone=self.zone,
             tenant=record.tenant,
             deadline_s=deadline_s,
             continuable=asked.continuable,
         )
 
+    def _prefix(self, asked: Asked, tokens: int) -> Prefix:
+        """In the model's own tokens. An engine caches a prompt apart for each adapter, hence the name."""
+        name = asked.model or next(iter(self.catalog.cards), "")
+        salt, scale = zlib.crc32(name.encode(errors="replace")), tokens / asked.prompt.tokens
+        return [(key ^ salt, int(length * scale)) for key, length in asked.prompt.prefix]
+
     def learn(self, record: Record) -> None:
         """An answer that its client cut off still gives a least length."""
         finished = record.ending is Ending.COMPLETED
+        if record.prompt and record.summary.prompt_tokens and record.attempts == 1:
+            self.sizes.observe(record.prompt, record.summary.prompt_tokens)
         if not (record.route.generates and (finished or record.ending in _CUT_BY_THE_CLIENT)):
             return
         if record.prediction and record.summary.output_tokens:

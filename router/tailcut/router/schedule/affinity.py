@@ -1,59 +1,34 @@
-"""Which replicas probably hold a prompt's prefix, judged from what each has been sent."""
+"""Which replicas may hold a prompt's prefix, so that a large fleet's caches need not all be searched."""
 
 from tailcut.core.prompt import Prefix
 from tailcut.router.schedule.replica import Replica
 
-_ASSUMED_KV_TOKENS = 400_000
-_MAX_KEYS = 4096
+_EVERY = 4
+"""Only so many-th a key is indexed."""
 _MAX_HOLDERS = 4
-
-
-def cached_tokens(replica: Replica, prefix: Prefix) -> int:
-    found = 0
-    for key, tokens in prefix:
-        if key not in replica.cached:
-            break
-        found = tokens
-    return found
+_KEYS_IN_A_GENERATION = 100_000
 
 
 class Affinity:
-    """Mirrors each engine's prefix cache: least recently used out first, within the size of its KV cache."""
+    """An index of what was sent where. It may be stale: each replica's own `cache` has the last word."""
 
     def __init__(self) -> None:
-        self._holders: dict[int, list[Replica]] = {}
+        self._recent: dict[int, tuple[Replica, ...]] = {}
+        self._older: dict[int, tuple[Replica, ...]] = {}
 
-    def holders(self, prefix: Prefix) -> tuple[list[Replica], int]:
-        """The latest replicas to have been sent the longest known part of `prefix`, and its length."""
-        for key, tokens in reversed(prefix):
-            if holders := self._holders.get(key):
-                return holders, tokens
-        return [], 0
+    def holders(self, prefix: Prefix) -> tuple[Replica, ...]:
+        """The latest replicas to have been sent the longest known part of `prefix`."""
+        for key, _ in reversed(prefix[::_EVERY]):
+            if holders := self._recent.get(key) or self._older.get(key):
+                return holders
+        return ()
 
     def remember(self, replica: Replica, prefix: Prefix) -> None:
-        cached, index = replica.cached, self._holders
-        # From the end, so that a prompt is forgotten from its end, as in the engine.
-        for at in range(len(prefix) - 1, -1, -1):
-            key, tokens = prefix[at]
-            if key in cached:
-                cached.move_to_end(key)
-            else:
-                cached[key] = size = tokens - (prefix[at - 1][1] if at else 0)
-                replica.cached_tokens += size
-            if (holders := index.get(key)) is None:
-                index[key] = [replica]
-            elif replica not in holders:
-                holders[:] = *holders[1 - _MAX_HOLDERS :], replica
-        self._shrink(replica, replica.kv_tokens or _ASSUMED_KV_TOKENS)
-
-    def forget(self, replica: Replica) -> None:
-        self._shrink(replica, 0)
-
-    def _shrink(self, replica: Replica, to_tokens: int) -> None:
-        while replica.cached_tokens > to_tokens or len(replica.cached) > _MAX_KEYS:
-            key, size = replica.cached.popitem(last=False)
-            replica.cached_tokens -= size
-            if replica in (holders := self._holders.get(key, [])):
-                holders.remove(replica)
-                if not holders:
-                    del self._holders[key]
+        recent, alone = self._recent, (replica,)
+        for key, _ in prefix[::_EVERY]:
+            holders = recent.setdefault(key, alone)
+            if replica not in holders:
+                recent[key] = (*holders[1 - _MAX_HOLDERS :], replica)
+        if len(recent) > _KEYS_IN_A_GENERATION:
+            self._older = recent
+            self._recent = {}

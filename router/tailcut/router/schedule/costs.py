@@ -1,76 +1,123 @@
-"""How long requests take. Order, placement, shedding, demand and the watchdog all ask here."""
+"""How long work takes, learned in service. Order, placement, shedding and demand all ask here.
 
+The meters of `meter.py` give rows: a span of time, and what an engine computed in it. A `Timing` is fitted to
+each pool's rows, and another to all of them. A pool goes by its own only where that is clearly the better,
+since chance differences between like pools would tilt placement towards one of them.
+"""
+
+import math
+import operator
+from collections.abc import Mapping
+
+from tailcut.core.fit import Fit
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.timing import PRIOR, Timing
 
-ASSUMED_TOKEN_S = 0.02
+DELAY_PER_PREFILL_SECOND = 8.0
+"""How long a request gives way for each second of its prefill, which holds up every answer beside it."""
+GRACE_S = 0.5
+"""Nobody minds a delay this small, however small the request."""
+_LEAD_MEMORY = 100
+_CLEARLY_BETTER = 0.03
 _ANSWERS_TO_REFUSE_BY = 20
 
-# Placement weighs load in KV tokens, the unit in which a decode step grows. For an 8B model on an H100:
-SEQUENCE_COST = 600
-"""For each running answer."""
-PREFILL_COST = 3
-"""For each prompt token that has yet to be computed."""
 
+class _Ratio:
+    """One recent sum over another."""
 
-class _Pace:
-    """Recent seconds over recent tokens."""
+    def __init__(self, at_first: float, memory: int) -> None:
+        self.value = at_first
+        self._keep = 1 - 1 / memory
+        self._above = 0.0
+        self._below = 0.0
 
-    def __init__(self, keep: float) -> None:
-        self._keep = keep
-        self._seconds = 0.0
-        self._tokens = 0.0
-        self.answers = 0
-
-    def observe(self, seconds: float, tokens: float) -> None:
-        self._seconds = self._keep * self._seconds + seconds
-        self._tokens = self._keep * self._tokens + tokens
-        self.answers += 1
-
-    @property
-    def token_s(self) -> float:
-        return self._seconds / self._tokens if self._tokens else ASSUMED_TOKEN_S
+    def observe(self, above: float, below: float) -> None:
+        self._above = self._keep * self._above + above
+        self._below = self._keep * self._below + below
+        self.value = self._above / self._below
 
 
 class Costs:
-    """Seconds, learned from the answers served."""
+    """Sane from the first request: until there are rows, the prior stands."""
 
-    def __init__(self, pools: list[str]) -> None:
-        self._true = _Pace(0.99)
-        self._predicted = _Pace(0.99)
-        self._by_home = {pool: _Pace(0.998) for pool in pools}
+    def __init__(self, slots: Mapping[str, int]) -> None:
+        """`slots` are those of one replica, by pool."""
+        self._slots = slots
+        self.timings = dict.fromkeys(slots, PRIOR)
+        """By pool."""
+        self._shared = Fit(PRIOR)
+        self._own = {pool: Fit(PRIOR) for pool in self.timings}
+        self._leads = dict.fromkeys(self.timings, 0.0)
+        """How much nearer each pool's own fit has lately been than the shared one, as a share."""
+        self._token_s = _Ratio(0.02, 100)
+        self._length = _Ratio(1.0, 300)
+        self._slot_s = {pool: _Ratio(0.02, 500) for pool in self.timings}
+        self._answers = 0
 
-    def scheduled(self, ticket: Ticket, seconds: float, tokens: int) -> None:
+    def observe(self, pool: str, terms: Timing, seconds: float) -> None:
+        """`terms` holds how many there were of each thing that a `Timing` prices."""
+        shared_s = sum(map(operator.mul, terms, self._shared.coefficients))
+        own_s = sum(map(operator.mul, terms, self._own[pool].coefficients))
+        lead = (abs(shared_s - seconds) - abs(own_s - seconds)) / max(seconds, shared_s, own_s, 1e-9)
+        self._leads[pool] += (lead - self._leads[pool]) / _LEAD_MEMORY
+        changed = [fit.observe(terms, seconds) for fit in (self._shared, self._own[pool])]
+        if any(changed):
+            for name in self.timings:
+                self.timings[name] = Timing(*self._fit_of(name).coefficients)
+
+    def _fit_of(self, pool: str) -> Fit:
+        return self._own[pool] if self._leads[pool] > _CLEARLY_BETTER else self._shared
+
+    def error(self, pool: str) -> float | None:
+        """The median relative error of the pool's timing, on what it had not yet learned from."""
+        return self._fit_of(pool).error
+
+    def price(self, ticket: Ticket, cached_tokens: float) -> float:
+        """Writes a ticket's expected length, GPU time and weight. Returns the time of its prefill."""
+        timing = self.timings[ticket.home]
+        ticket.cached_tokens = cached_tokens
+        ticket.expected = min(self.expected_tokens(max(1, ticket.predicted)), ticket.max_tokens or math.inf)
+        prefill_s = timing.prompt * (ticket.prompt_tokens - cached_tokens) + timing.pair * ticket.pairs(
+            cached_tokens
+        )
+        added_s = timing.answer * ticket.choices + timing.context * ticket.context_tokens
+        # With its slots' share of the steps, which is all that it takes from an engine that is short of
+        # slots.
+        slots_s = timing.step * ticket.choices / self._slots[ticket.home]
+        ticket.work_s = prefill_s + ticket.expected * (added_s + slots_s)
+        uncached_s = timing.prompt * ticket.prompt_tokens + timing.pair * ticket.pairs(0)
+        ticket.weight = 1 / (GRACE_S + uncached_s + ticket.predicted * (timing.step + added_s))
+        return prefill_s
+
+    def answered(self, ticket: Ticket, seconds: float, tokens: int) -> None:
         """Learns from a whole answer that this router's scheduler placed."""
-        self._true.observe(seconds, tokens / ticket.choices)
-        self._predicted.observe(seconds, ticket.predicted)
+        self._answers += 1
+        self._token_s.observe(seconds, tokens / ticket.choices)
+        self._length.observe(tokens / ticket.choices, max(1, ticket.predicted))
 
     def relayed(self, ticket: Ticket, seconds: float) -> None:
         """Learns from a whole answer that went through this router."""
-        self._by_home[ticket.home].observe(seconds, ticket.predicted)
+        self._slot_s[ticket.home].observe(seconds, max(1, ticket.predicted))
 
     @property
     def token_s(self) -> float:
-        return self._true.token_s
+        """How long a token has lately held a slot, with the load that there was."""
+        return self._token_s.value
 
-    def surely_s(self, predicted: float) -> float:
-        """The slot time of so many predicted tokens. Zero until enough is known to refuse a request by."""
-        return (
-            predicted * self._predicted.token_s if self._predicted.answers >= _ANSWERS_TO_REFUSE_BY else 0.0
-        )
+    @property
+    def is_sure(self) -> bool:
+        """Whether enough is known to refuse a request by."""
+        return self._answers >= _ANSWERS_TO_REFUSE_BY
+
+    def expected_tokens(self, predicted: float) -> float:
+        """A prediction is a median, and work follows the mean."""
+        return predicted * self._length.value
 
     def demand_s(self, home: str) -> float:
         """The slot time of one predicted token."""
-        return self._by_home[home].token_s
-
-    @staticmethod
-    def order_delay_s(prompt_tokens: int) -> float:
-        """A prefill holds up every answer beside it, so it weighs more than its own time."""
-        return 2e-4 * prompt_tokens
-
-    @staticmethod
-    def fastest_prefill_s(prompt_tokens: int) -> float:
-        return prompt_tokens / 80_000 + 0.02
+        return self._slot_s[home].value
 
     @staticmethod
     def slowest_s(prompt_tokens: int, output_tokens: int) -> float:
+        """Beyond any engine that is well. What is learned is no guide to that: it may be learning a hang."""
         return 0.002 * prompt_tokens + 0.25 * output_tokens

@@ -60,12 +60,12 @@ class Dispatcher:
         self._holders.pop(ticket).refused(refusal)
 
     def prefilled(self, holder: Holder) -> None:
-        self.scheduler.prefilled(holder.ticket)
+        self.scheduler.prefilled(holder.ticket, self._now())
         self.dispatch()
 
-    def finish(self, holder: Holder, tokens: int) -> None:
+    def finish(self, holder: Holder, tokens: int, cached_share: float | None) -> None:
         if self._holders.pop(holder.ticket, None):
-            self.scheduler.finish(holder.ticket, self._now(), tokens)
+            self.scheduler.finish(holder.ticket, self._now(), tokens, cached_share)
             self.dispatch()
 
     def withdraw(self, holders: Iterable[Holder]) -> None:

@@ -33,7 +33,7 @@ class Lessor(Protocol):
 
     def submit(self, lease: "Lease", /) -> None: ...
     def prefilled(self, lease: "Lease", /) -> None: ...
-    def finish(self, lease: "Lease", tokens: int, /) -> None: ...
+    def finish(self, lease: "Lease", tokens: int, cached_share: float | None, /) -> None: ...
 
 
 class Lease:
@@ -88,18 +88,18 @@ class Lease:
             self.state = State.DECODING
             self._lessor.prefilled(self)
 
-    def complete(self, tokens: int, first_token_at: float | None) -> None:
+    def complete(self, tokens: int, first_token_at: float | None, cached_share: float | None = None) -> None:
         """Ends with a whole answer. After a retry, `tokens` and `first_token_at` cover earlier leases too."""
         self._ledger.completed(self.ticket, self._now(), first_token_at, tokens)
-        self._close(0 if self.ticket.requeued else tokens)
+        self._close(0 if self.ticket.requeued else tokens, cached_share)
 
     def end(self) -> None:
         """Ends in any other way. It does nothing to a lease that has ended."""
         if self.state is not State.ENDED:
-            self._close(0)
+            self._close(0, None)
 
-    def _close(self, tokens: int) -> None:
+    def _close(self, tokens: int, cached_share: float | None) -> None:
         self.state = State.ENDED
         self._changed = None  # it refers back to this object
         self._ledger.stopped(self.ticket, self._now())
-        self._lessor.finish(self, tokens)
+        self._lessor.finish(self, tokens, cached_share)

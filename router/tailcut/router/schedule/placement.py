@@ -1,43 +1,53 @@
-"""Tailcut's policy: filter the replicas that can run a request, then pick the cheapest.
+"""Tailcut's policy: where a request runs, and whether it should wait here first.
 
-1. A request runs as soon as any replica has a free slot and KV room.
-2. While short requests are arriving, the short pool keeps a few slots for them and takes no very long prompt.
-3. Once a request has waited `maxDelay`, rule 2 no longer applies to it and it no longer waits for KV room,
-   so that smaller requests cannot starve it.
+1. It goes to the replica where it adds the least weighted delay (`delay.py`), with small preferences for its
+   home pool and the router's zone. Slots and KV are limits, not the measure of load.
+2. A session's turn stays with its cache unless moving gains a great deal, since its later turns would follow.
+3. It waits while that replica has prefill ahead. In the router, a more urgent request can still pass it.
+4. A large prompt also waits, for a time in proportion to it, while it would stall many small requests.
+5. While short requests are arriving, the short pool keeps a few slots for them.
+6. Once a request has waited `maxDelay`, none of 3 to 5 applies to it and it no longer waits for KV room, so
+   that smaller requests cannot starve it.
 
-Load is in KV tokens: 15,000 of them make a step of an 8B model on an H100 a tenth slower.
+The constants were chosen in the simulator, on the traffic of docs/performance.md.
 """
 
 import math
-from collections.abc import Sequence
-from operator import attrgetter
+from collections import Counter
 
-from tailcut.router.schedule.affinity import Affinity, cached_tokens
-from tailcut.router.schedule.costs import PREFILL_COST, SEQUENCE_COST, Costs
+from tailcut.router.schedule.affinity import Affinity
+from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
+from tailcut.router.schedule.delay import busyness, delay_on
 from tailcut.router.schedule.policy import Policy
 from tailcut.router.schedule.pools import Pools
-from tailcut.router.schedule.replica import PREFILL_QUEUE_TOKENS, Replica
+from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.reserve import Reserve
+from tailcut.router.schedule.shortlist import Shortlist
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.schedule.trust import Trust
 
-HOME_MARGIN = 15_000
-"""How much more loaded the home pool may be than an idle replica, and still be chosen."""
-MARGINS_GONE_AT = 50_000
-"""On a busy fleet any imbalance slows many answers, so the margins fade as its lightest load nears this."""
-ZONE_MARGIN = 10_000
-LONG_PROMPT_MARGIN = 150_000
-"""How much more loaded another pool may be, and still take a very long prompt off the short pool."""
-BACKED_UP_COST = 10_000_000
-AFFINITY_GAIN = 30
-"""The load that one cached token outweighs, beyond HOME_MARGIN."""
-AFFINITY_MIN_TOKENS = 128
+# Shares by which a replica counts as dearer. Larger ones act as walls, and lengthen the tail.
+_AWAY_FROM_HOME = 0.02
+_OTHER_ZONE = 0.05
+_LONG_PROMPT_IN_SHORT_POOL = 0.1
+_ALL_SLOTS_TAKEN = 0.02
+"""It settles ties where more answers do not slow an engine: the fewest in flight then wins."""
 
-_load = attrgetter("load")
+_MOST_PREFILL_AHEAD_S = 0.15
+"""Enough to keep an engine busy until the router next looks. On a slow engine, two steps."""
+_MOST_STALL = 3.0
+"""A prompt's prefill times the weights of the requests that it would stall."""
+_LOOK_AGAIN_S = 0.02
+
+_SESSION_SHARE = 0.75
+"""A prompt with this much cached, and in use by no running request, is taken for a session's next turn."""
+_SESSION_MISS = 30.0
+"""What a second of prefill costs for such a turn: a moved session also evicts others, which then move too."""
+_NO_ROOM = 1e6
 
 
 class Placement(Policy):
-    """Keeps the replicas that have a free slot at hand, so that a decision need not look at the others."""
+    """Applies the rules above."""
 
     keeps_to_slots = True
 
@@ -50,14 +60,15 @@ class Placement(Policy):
         self._affinity = affinity
         self._max_delay_s = max_delay_s
         self._reserve = Reserve()
-        self._free: dict[str, dict[str, dict[Replica, None]]] = {pool: {} for pool in pools.names}
-        """By pool and zone."""
-        self._most_room: dict[str, float | None] = dict.fromkeys(pools.names)
+        self._shortlist = Shortlist(pools.names)
+        self._priorities: Counter[int] = Counter()
+        """Of the requests that wait or run."""
 
-    def can_place_any(self) -> bool:
-        return any(self._free.values())
+    def can_place_any(self, now: float) -> bool:
+        return self._shortlist.any_open(now)
 
     def arrived(self, ticket: Ticket, now: float) -> None:
+        self._priorities[ticket.priority] += 1
         if self.pools.is_short(ticket):
             self._reserve.arrived(ticket.predicted, now)
 
@@ -65,82 +76,104 @@ class Placement(Policy):
         self._reserve.running += self.pools.is_short(ticket)
 
     def ended(self, ticket: Ticket) -> None:
-        self._reserve.running -= self.pools.is_short(ticket)
-
-    def choose(self, ticket: Ticket, now: float) -> Replica | None:
-        pools, shortest = self.pools.allowed(ticket), self.pools.shortest
-        overdue = now - ticket.arrival >= self._max_delay_s
-        long_prompt = self.pools.has_long_prompt(ticket)
-        if len(pools) > 1 and shortest in pools and not overdue and not self.pools.is_short(ticket):
-            token_s = self._costs.token_s * self._trust.value
-            lends = self._reserve.can_lend(now, self.pools.slots[shortest], token_s)
-            if not lends or (long_prompt and self._reserve.is_wanted(now)):
-                pools = tuple(pool for pool in pools if pool != shortest)
-        replica = self._cheapest(ticket, pools, long_prompt)
-        return self._roomiest(ticket, pools) if overdue and replica is None else replica
+        self._priorities[ticket.priority] -= 1
+        if not self._priorities[ticket.priority]:
+            del self._priorities[ticket.priority]
+        if ticket.replica:
+            self._reserve.running -= self.pools.is_short(ticket)
 
     def refresh(self, replica: Replica) -> None:
         if replica.pool == self.pools.shortest:
             self._reserve.note_free_slots(replica)
-        used = replica.kv_charged * replica.kv_scale
-        replica.load = used + SEQUENCE_COST * replica.in_flight + PREFILL_COST * replica.prefill_tokens
-        if replica.queued_reports > 1:
-            replica.load += BACKED_UP_COST
-        zones = self._free[replica.pool]
-        self._most_room[replica.pool] = None
-        behind = replica.queues_for_prefill and replica.prefill_tokens >= PREFILL_QUEUE_TOKENS
-        if replica.serving and replica.in_flight < replica.limit and not behind:
-            zones.setdefault(replica.zone, {})[replica] = None
-        elif replica in (free := zones.get(replica.zone, {})):
-            del free[replica]
-            if not free:
-                del zones[replica.zone]
+        timing = self._costs.timings[replica.pool]
+        step_s = timing.step_s(replica.in_flight, replica.running_context)
+        share_taken = _ALL_SLOTS_TAKEN * replica.in_flight / max(1, replica.slots)
+        replica.load = busyness(step_s, timing, replica.meter.latest_prefill_share) + share_taken
+        opens_at = replica.meter.prefill_until - self._most_ahead_s(replica)
+        self._shortlist.refresh(replica, None if self._takes_another_prompt(replica) else opens_at)
 
-    def _room_in(self, pool: str) -> float:
-        if (room := self._most_room[pool]) is None:
-            rooms = (max(map(attrgetter("room"), free)) for free in self._free[pool].values())
-            room = self._most_room[pool] = max(rooms, default=-math.inf)
-        return room
+    def _most_ahead_s(self, replica: Replica) -> float:
+        return max(_MOST_PREFILL_AHEAD_S, 2 * self._costs.timings[replica.pool].step)
 
-    def _cheapest(self, ticket: Ticket, pools: Sequence[str], long_prompt: bool) -> Replica | None:
-        """The best replica in `pools` with a free slot and KV room."""
+    def _takes_another_prompt(self, replica: Replica) -> bool:
+        return len(replica.meter.prefills) < self.pools.routes[replica.pool].prefills_at_once
 
-        def can_run(replica: Replica) -> bool:
-            fits = replica.room >= ticket.kv_tokens and ticket.target in replica.serves
-            return fits and replica.url not in ticket.avoid
-
-        def cost(replica: Replica) -> float:
-            return (
-                replica.load
-                + fade * HOME_MARGIN * (replica.pool != ticket.home)
-                + fade * ZONE_MARGIN * (replica.zone != ticket.zone)
-                + LONG_PROMPT_MARGIN * (long_prompt and replica.pool == self.pools.shortest)
-            )
-
-        candidates = []
-        # From the longest pool down, so that a tie among lenders spares the short pool.
-        for pool in reversed(pools):
-            known_room = self._most_room[pool]
-            for free in (
-                self._free[pool].values() if known_room is None or known_room >= ticket.kv_tokens else ()
-            ):
-                if can_run(lightest := min(free, key=_load)):
-                    candidates.append(lightest)
-                elif self._room_in(pool) >= ticket.kv_tokens:
-                    candidates += filter(can_run, free)
-        if not candidates:
+    def choose(self, ticket: Ticket, now: float) -> Replica | None:
+        waited_s = now - ticket.arrival
+        if waited_s >= self._max_delay_s:
+            return self._cheapest(ticket, ticket.pools, now, overdue=True)[0]
+        # A quick first look, so that requests which wait for KV cost little.
+        if now < ticket.held_until or ticket.kv_tokens - ticket.cached_tokens > self._shortlist.most_room():
             return None
-        fade = max(0.01, 1 - min(map(_load, candidates)) / MARGINS_GONE_AT)
-        best = min(candidates, key=cost)
-        holders, tokens = self._affinity.holders(ticket.prefix)
-        if holders and (saved := tokens - cached_tokens(best, ticket.prefix)) >= AFFINITY_MIN_TOKENS:
-            bound = best.load + fade * HOME_MARGIN + AFFINITY_GAIN * saved
-            usable = [r for r in holders if r.pool in pools and r.in_flight < r.limit and r.load <= bound]
-            best = min(filter(can_run, usable), key=cost, default=best)
-        return best
+        replica, prefill_s = self._cheapest(ticket, self._without_reserve(ticket, now), now, overdue=False)
+        if replica is None or not replica.has_room_for(ticket):
+            return None
+        is_behind = replica.meter.prefill_until - now > self._most_ahead_s(replica)
+        if is_behind and not self._takes_another_prompt(replica):
+            return None
+        stalls_many = prefill_s * replica.weight > _MOST_STALL
+        outranks_some = ticket.priority < max(self._priorities) if stalls_many else False
+        if stalls_many and not outranks_some and waited_s < DELAY_PER_PREFILL_SECOND * prefill_s:
+            ticket.held_until = now + _LOOK_AGAIN_S
+            return None
+        return replica
 
-    def _roomiest(self, ticket: Ticket, pools: Sequence[str]) -> Replica | None:
-        """The replica with a free slot that is nearest to having KV room, unless it is already overfull."""
-        most = max((self._room_in(pool) for pool in pools), default=0)
-        free = (r for pool in pools for zone in self._free[pool].values() for r in zone) if most > 0 else ()
-        return next((r for r in free if r.room == most and r.url not in ticket.avoid), None)
+    def _without_reserve(self, ticket: Ticket, now: float) -> tuple[str, ...]:
+        pools, shortest = ticket.pools, self.pools.shortest
+        if len(pools) == 1 or shortest not in pools or self.pools.is_short(ticket):
+            return pools
+        if self._reserve.can_lend(now, self.pools.slots[shortest], self._costs.token_s * self._trust.value):
+            return pools
+        return tuple(pool for pool in pools if pool != shortest)
+
+    def _candidates(self, ticket: Ticket, pools: tuple[str, ...]) -> list[Replica]:
+        shortlist = self._shortlist
+        # From the longest pool down, so that a tie among lenders spares the short pool.
+        if shortlist.is_small() or ticket.avoid:
+            found = shortlist.everything(reversed(pools))
+        else:
+            found = shortlist.of(reversed(pools))
+            found += [
+                r for r in self._affinity.holders(ticket.prefix) if r.pool in pools and shortlist.is_free(r)
+            ]
+        return [r for r in found if ticket.target in r.serves and r.url not in ticket.avoid]
+
+    def _is_session_turn(self, ticket: Ticket) -> bool:
+        """A prefix that running requests hold is shared, like a system prompt, and worth having in more
+        places."""
+        if ticket.cached_tokens <= _SESSION_SHARE * ticket.prompt_tokens:
+            return False
+        holders = self._affinity.holders(ticket.prefix)
+        return all(replica.cache.find_held(ticket.prefix) < ticket.cached_tokens / 2 for replica in holders)
+
+    def _cheapest(
+        self, ticket: Ticket, pools: tuple[str, ...], now: float, *, overdue: bool
+    ) -> tuple[Replica | None, float]:
+        """With the request's prefill there. One without KV room comes last, unless it has the session's
+        cache."""
+        is_turn = self._is_session_turn(ticket)
+        spared = self.pools.shortest if self.pools.has_long_prompt(ticket) else None
+        best, least, best_prefill_s = None, math.inf, 0.0
+        for replica in self._candidates(ticket, pools):
+            timing = self._costs.timings[replica.pool]
+            weighted, prefill_s = delay_on(replica, ticket, timing, now)
+            cost = weighted * (
+                1
+                + _AWAY_FROM_HOME * (replica.pool != ticket.home)
+                + _OTHER_ZONE * (replica.zone != ticket.zone)
+                + _LONG_PROMPT_IN_SHORT_POOL * (replica.pool == spared)
+                + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
+            )
+            if is_turn:
+                cost += _SESSION_MISS * prefill_s
+            if not replica.has_room_for(ticket):
+                if overdue and replica.room <= 0:
+                    continue
+                if is_turn and replica.cached_tokens(ticket) > ticket.prompt_tokens / 2:
+                    step_s = timing.step_s(replica.in_flight, replica.running_context)
+                    cost += ticket.weight * ticket.expected * step_s  # until an answer there ends
+                else:
+                    cost += _NO_ROOM * (2 - replica.room / ticket.kv_tokens)
+            if cost < least:
+                best, least, best_prefill_s = replica, cost, prefill_s
+        return best, best_prefill_s

@@ -18,7 +18,7 @@ class Policy:
         """None leaves the request waiting."""
         raise NotImplementedError
 
-    def can_place_any(self) -> bool:
+    def can_place_any(self, now: float) -> bool:
         return True
 
     def arrived(self, ticket: Ticket, now: float) -> None:

@@ -11,7 +11,7 @@ class Pools:
     """What the scheduler and its policy both need to know of the fleet."""
 
     def __init__(self, config: RouterConfig) -> None:
-        self._routes = config.pools
+        self.routes = {pool.name: pool for pool in config.pools}
         self._long_prompt_tokens = config.routing.long_prompt_tokens
         self.names = [pool.name for pool in config.pools]
         self.shortest = config.shortest.name
@@ -40,8 +40,11 @@ class Pools:
 
     def allowed(self, ticket: Ticket) -> tuple[str, ...]:
         """Pools of its target whose context fits. If none ever could, the largest: the engine will answer."""
-        same = [pool.name for pool in self._routes if pool.target == ticket.target]
+        same = [pool.name for pool in self.routes.values() if pool.target == ticket.target]
         largest = max((self.context[pool] or self._planned_context[pool] for pool in same), default=0)
-        need = max(1, min(ticket.prompt_tokens + (ticket.max_tokens or ticket.p90), largest))
+        need = max(
+            1,
+            min((ticket.longest_tokens or ticket.prompt_tokens) + (ticket.max_tokens or ticket.p90), largest),
+        )
         pools = tuple(pool for pool in same if self.context[pool] >= need)
         return (ticket.home,) if ticket.home_only and ticket.home in pools else pools

@@ -33,12 +33,9 @@ class Reserve:
     def arrived(self, predicted: int, now: float) -> None:
         self._tokens, self._seen_at = self._recent_tokens(now) + predicted, now
 
-    def is_wanted(self, now: float) -> bool:
-        return now - self._seen_at <= MEMORY_S
-
     def can_lend(self, now: float, slots: int, seconds_per_token: float) -> bool:
         """It keeps as many slots as short traffic keeps busy, less those that short traffic has now."""
-        if not self.is_wanted(now):
+        if now - self._seen_at > MEMORY_S:
             return True
         busy = self._recent_tokens(now) * seconds_per_token / MEMORY_S
         return self._free_slots > min(math.ceil(busy) - self.running, int(RESERVE_SHARE * slots))

@@ -1,18 +1,21 @@
 """Keeps the queue and the count of what runs where, and asks a policy where each request should go.
 
-Requests go in order of priority. Among equals, the tenant that has the fewest slots goes first. A tenant's
-requests go by due time: arrival plus a delay that grows with their size, up to `maxDelay`.
+A ticket is priced when it arrives: its weight, its GPU time, and when it is due. It is due later the larger
+it is, by at most `maxDelay`, and that bounds how far later requests can pass it.
 
 After any call that could free or claim a slot, call `dispatch`. While requests wait, call it on a timer too.
 """
 
+import functools
+import heapq
+import itertools
 import math
-from collections import Counter
 
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
-from tailcut.router.schedule.affinity import Affinity, cached_tokens
-from tailcut.router.schedule.costs import Costs
+from tailcut.router.schedule.affinity import Affinity
+from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
+from tailcut.router.schedule.meter import Meter
 from tailcut.router.schedule.placement import Placement
 from tailcut.router.schedule.policy import Policy
 from tailcut.router.schedule.pools import Pools
@@ -23,52 +26,60 @@ from tailcut.router.schedule.shedding import Refusal, Shedding
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.schedule.trust import Trust
 
-DELAY_PER_SERVICE_SECOND = 2.0
+_DELAY_PER_DECODE_SECOND = 2.0
 
 
-def _kv_tokens(ticket: Ticket) -> int:
-    """Rounded up to one of four sizes in each doubling, so that requests of about one size share a lane."""
-    tokens = ticket.prompt_tokens + ticket.predicted * ticket.choices
-    step = 1 << max(8, tokens.bit_length() - 3)
-    return -(-tokens // step) * step
+def _size_class(tokens: float) -> int:
+    """One of two in each doubling."""
+    return int(2 * math.log2(max(256.0, tokens)))
 
 
 class Scheduler:
     """The state of one schedule. Every method is told the time."""
 
-    def __init__(self, config: RouterConfig, policy: type[Policy] | None = None) -> None:
-        """`policy` stands in for the one that `config` names."""
+    def __init__(self, config: RouterConfig) -> None:
         self._max_queue = config.routing.max_queue
         self._max_delay_s = seconds(config.routing.max_delay)
         self._outage_s = config.outage_s
         self.pools = Pools(config)
         self.replicas = self.pools.replicas
-        self.costs = Costs(self.pools.names)
+        self.costs = Costs({pool.name: pool.slots for pool in config.pools})
         self.trust = Trust()
         self.queue = Queue()
         self.running: dict[Ticket, None] = {}
         self._affinity = Affinity()
-        if policy := policy or RIVALS.get(config.routing.policy):
-            self._policy = policy(self.pools)
+        self._policy: Policy
+        if rival := RIVALS.get(config.routing.policy):
+            self._policy = rival(self.pools)
         else:
             self._policy = Placement(self.pools, self.costs, self.trust, self._affinity, self._max_delay_s)
         self._shedding = Shedding(self.queue, self.costs, seconds(config.routing.queue_timeout))
         self._ramping: set[Replica] = set()
         self._last_served_at = -math.inf
-        self._held: Counter[str] = Counter()
-        """Slots, by tenant."""
+        self._unseen_prefills: list[tuple[float, int, Ticket]] = []
+        """A heap of when the prefills of unstreamed requests should end, since nothing will show it."""
+        self._order = itertools.count()
 
     def add_replica(self, replica: Replica, now: float) -> None:
         """A replica that comes back keeps the count of what still runs on it."""
         self.remove_replica(replica.url)
-        self.replicas[replica.url] = replica
+        self.replicas[replica.url] = self._metered(replica)
         for ticket in [t for t in self.running if t.replica and t.replica.url == replica.url]:
-            self._release(ticket)
-            self._charge(ticket, replica)
+            assert ticket.replica is not None
+            was_prefilled = ticket not in ticket.replica.meter.prefills
+            replica.start(ticket, self.costs.timings[replica.pool], now)
+            if was_prefilled:
+                replica.prefilled(ticket, now)
         replica.serving = True
         self._ramping.add(replica)
         self._set_limit(replica, now)
         self._fleet_changed()
+
+    def _metered(self, replica: Replica) -> Replica:
+        replica.meter = Meter(
+            self.pools.routes[replica.pool].step_tokens, functools.partial(self.costs.observe, replica.pool)
+        )
+        return replica
 
     def remove_replica(self, url: str) -> None:
         """Gives it no more work. What runs on it goes on."""
@@ -77,7 +88,7 @@ class Scheduler:
             replica.limit = 0
             self._ramping.discard(replica)
             self._refresh(replica)
-            self._affinity.forget(replica)
+            replica.cache.evict_to(0)
             self._fleet_changed()
 
     def report(
@@ -86,30 +97,38 @@ class Scheduler:
         """Takes an engine's own figures."""
         if replica := self.replicas.get(url):
             replica.kv_tokens = kv_tokens or replica.kv_tokens
-            replica.take_report(waiting, kv_used)
+            replica.take_report(waiting, kv_used, now)
             self._set_limit(replica, now)
 
-    def submit(self, ticket: Ticket, now: float) -> None:
-        decode_delay_s = min(
-            self._max_delay_s, DELAY_PER_SERVICE_SECOND * ticket.predicted * self.costs.token_s
+    def _price(self, ticket: Ticket) -> None:
+        holders = self._affinity.holders(ticket.prefix)
+        prefill_s = self.costs.price(
+            ticket, max([replica.cached_tokens(ticket) for replica in holders], default=0)
         )
-        delay_s = self.trust.value**2 * decode_delay_s + self.costs.order_delay_s(ticket.prompt_tokens)
+        decode_delay_s = min(
+            self._max_delay_s, _DELAY_PER_DECODE_SECOND * ticket.predicted * self.costs.token_s
+        )
+        delay_s = self.trust.value**2 * decode_delay_s + DELAY_PER_PREFILL_SECOND * prefill_s
         ticket.due = ticket.arrival + min(self._max_delay_s, delay_s)
-        ticket.kv_tokens = _kv_tokens(ticket)
+
+    def submit(self, ticket: Ticket, now: float) -> None:
+        self._price(ticket)
         self._policy.arrived(ticket, now)
         self._enqueue(ticket)
         self._shedding.watch(ticket, now)
 
     def resume(self, ticket: Ticket, url: str, now: float) -> None:
         """Counts a ticket that already runs, perhaps on a replica that is leaving or not yet known."""
-        ticket.kv_tokens = _kv_tokens(ticket)
-        self._start(ticket, self.replicas.get(url) or Replica(url, ticket.home, 0, frozenset()), now)
+        self._price(ticket)
+        self._policy.arrived(ticket, now)
+        replica = self.replicas.get(url) or self._metered(Replica(url, ticket.home, 0, frozenset()))
+        self._start(ticket, replica, now)
 
     def refusal_on_arrival(self, ticket: Ticket, now: float) -> tuple[Ticket, Refusal] | None:
         """For a ticket that `dispatch` has left waiting: whom to refuse, if anyone, and why."""
         if ticket.requeued:
             return None
-        if self._shedding.is_hopeless(ticket, now, len(self.running)):
+        if self._shedding.is_hopeless(ticket, now, sum(self.pools.slots.values()), len(self.replicas)):
             return ticket, Refusal.LATE
         excess = len(self.queue) + self._queued_in_engines() - self._max_queue
         if excess > 0 and excess > self._slots_behind_prefills():
@@ -120,9 +139,7 @@ class Scheduler:
         """A burst that only waits for prefills to pass has slots ready, and does not fill the queue."""
         if not self._policy.keeps_to_slots:
             return 0
-        return sum(
-            r.limit - r.in_flight for r in self.replicas.values() if r.queues_for_prefill and r.room > 0
-        )
+        return sum(r.limit - r.in_flight for r in self.replicas.values() if r.meter.prefills and r.room > 0)
 
     def expired(self, now: float) -> list[tuple[Ticket, Refusal]]:
         """Waiting tickets that should now be refused, and why."""
@@ -137,10 +154,11 @@ class Scheduler:
         """Gives a replica to every waiting ticket that can have one now, and returns those tickets."""
         for replica in list(self._ramping):
             self._set_limit(replica, now)
+        self._end_unseen_prefills(now)
         started: list[Ticket] = []
 
         def can_place_any() -> bool:
-            return self._policy.can_place_any() and self._queued_in_engines(1) <= self._max_queue
+            return self._policy.can_place_any(now) and self._queued_in_engines(1) <= self._max_queue
 
         def take(ticket: Ticket) -> bool:
             replica = self._policy.choose(ticket, now)
@@ -150,65 +168,71 @@ class Scheduler:
             return replica is not None
 
         if self.queue and can_place_any():
-            self.queue.offer(take, can_place_any, self._held)
+            self.queue.offer(take, can_place_any)
         return started
 
     def _start(self, ticket: Ticket, replica: Replica, now: float) -> None:
         ticket.started = now
-        ticket.prefill_tokens = max(0, ticket.prompt_tokens - cached_tokens(replica, ticket.prefix))
-        self._charge(ticket, replica)
+        replica.start(ticket, self.costs.timings[replica.pool], now)
+        self._refresh(replica)
         self.running[ticket] = None
         self._policy.started(ticket)
-        self._held[ticket.tenant] += ticket.choices
-        if replica.serving:
-            self._affinity.remember(replica, ticket.prefix)
+        self._affinity.remember(replica, ticket.prefix)
+        if not ticket.streamed:
+            heapq.heappush(self._unseen_prefills, (replica.meter.prefill_until, next(self._order), ticket))
 
-    def prefilled(self, ticket: Ticket) -> None:
-        if ticket.replica and ticket in self.running:
-            ticket.replica.prefill_tokens -= ticket.prefill_tokens
-            ticket.prefill_tokens = 0
-            self._refresh(ticket.replica)
+    def _end_unseen_prefills(self, now: float) -> None:
+        while self._unseen_prefills and self._unseen_prefills[0][0] <= now:
+            self.prefilled(heapq.heappop(self._unseen_prefills)[2], now)
 
-    def finish(self, ticket: Ticket, now: float, tokens: int = 0) -> None:
-        """Ends a ticket, waiting or running. `tokens` is the length of its answer, if that is known."""
+    def prefilled(self, ticket: Ticket, now: float) -> None:
+        if (replica := ticket.replica) and ticket in replica.meter.prefills:
+            replica.prefilled(ticket, now)
+            self._refresh(replica)
+
+    def finish(self, ticket: Ticket, now: float, tokens: int = 0, cached_share: float | None = None) -> None:
+        """Ends a ticket, waiting or running. The other two are known only of a whole answer."""
         if ticket in self.queue:
             self.queue.remove(ticket)
+            self._policy.ended(ticket)
         elif ticket in self.running:
+            replica = ticket.replica
+            assert replica is not None
+            if tokens:
+                self.prefilled(ticket, now)
+                self._learn(ticket, replica, now, tokens, cached_share)
             del self.running[ticket]
             self._policy.ended(ticket)
-            self._held[ticket.tenant] -= ticket.choices
-            if not self._held[ticket.tenant]:
-                del self._held[ticket.tenant]
-            self._release(ticket)
-            if tokens:
-                self.costs.scheduled(ticket, now - ticket.started, tokens)
-                self.trust.observe(ticket.predicted, tokens // ticket.choices)
+            replica.stop(ticket, now)
+            self._refresh(replica)
+
+    def _learn(
+        self, ticket: Ticket, replica: Replica, now: float, tokens: int, cached_share: float | None
+    ) -> None:
+        assert ticket.reading is not None
+        length = max(1, tokens // ticket.choices)
+        replica.meter.answered(ticket.reading, length, now, streamed=ticket.streamed)
+        self.costs.answered(ticket, now - ticket.started, tokens)
+        self.trust.observe(ticket.predicted, length)
+        if cached_share is not None:
+            replica.take_cache_report(ticket, cached_share)
 
     def _enqueue(self, ticket: Ticket) -> None:
-        kind = (self.pools.is_short(ticket), self.pools.has_long_prompt(ticket), ticket.tenant)
-        pools = self.pools.allowed(ticket)
+        pools = ticket.pools = self.pools.allowed(ticket)
         if ticket.avoid and all(r.url in ticket.avoid for r in self.replicas.values() if r.pool in pools):
             ticket.avoid = ()  # or it would wait for ever
-        self.queue.push(ticket, (kind, ticket.kv_tokens, pools, ticket.avoid))
+        # Tickets share a lane when they are of one kind and size, and have their cache in the same place.
+        kind = self.pools.is_short(ticket), self.pools.has_long_prompt(ticket)
+        sizes = _size_class(ticket.kv_tokens), _size_class(ticket.prompt_tokens) // 2
+        holders = (
+            self._affinity.holders(ticket.prefix) if ticket.cached_tokens > ticket.prompt_tokens / 2 else ()
+        )
+        self.queue.push(ticket, (kind, sizes, holders, pools, ticket.avoid))
 
     def _queued_in_engines(self, more: int = 0) -> int:
         if self._policy.keeps_to_slots:
             return 0
         return max(0, len(self.running) + more - sum(self.pools.slots.values()))
-
-    def _charge(self, ticket: Ticket, replica: Replica) -> None:
-        ticket.replica = replica
-        replica.kv_charged += ticket.kv_tokens
-        replica.prefill_tokens += ticket.prefill_tokens
-        replica.in_flight += ticket.choices
-        self._refresh(replica)
-
-    def _release(self, ticket: Ticket) -> None:
-        assert ticket.replica is not None
-        ticket.replica.kv_charged -= ticket.kv_tokens
-        ticket.replica.prefill_tokens -= ticket.prefill_tokens
-        ticket.replica.in_flight -= ticket.choices
-        self._refresh(ticket.replica)
 
     def _set_limit(self, replica: Replica, now: float) -> None:
         replica.update_limit(now)

@@ -39,26 +39,35 @@ class Shedding:
         """Sets the latest start that leaves time to finish. A prediction claims at most 3/4 of a deadline."""
         ticket.start_by = (now if ticket.requeued else ticket.arrival) + self._timeout_s
         if ticket.deadline_s:
-            needed_s = min(self._costs.surely_s(ticket.p90), 0.75 * ticket.deadline_s)
+            needed_s = min(self._slot_s(ticket.p90), 0.75 * ticket.deadline_s)
             ticket.start_by = min(ticket.start_by, ticket.arrival + ticket.deadline_s - needed_s)
         if len(self._limits) > 64 + 2 * len(self._queue):
             self._limits = sorted(entry for entry in self._limits if entry[2] in self._queue)
         heapq.heappush(self._limits, (ticket.start_by, next(self._order), ticket))
 
-    def is_hopeless(self, ticket: Ticket, now: float, running: int) -> bool:
+    def _slot_s(self, predicted: float) -> float:
+        costs = self._costs
+        return costs.expected_tokens(predicted) * costs.token_s if costs.is_sure else 0.0
+
+    def is_hopeless(self, ticket: Ticket, now: float, slots: int, replicas: int) -> bool:
         """Whether the work that is sure to go first outlasts the time that `ticket` has."""
-        left_s = (ticket.start_by - now) * running
-        if not running or self._costs.surely_s(self._queue.predicted_tokens) <= left_s:
+
+        def outlasts(predicted: int, work_s: float) -> bool:
+            return max(self._slot_s(predicted) / slots, work_s / replicas) > ticket.start_by - now
+
+        if not (
+            replicas and self._costs.is_sure and outlasts(self._queue.predicted_tokens, self._queue.work_s)
+        ):
             return False
-        ahead = sum(
-            other.predicted * other.choices
+        ahead = [
+            other
             for other in self._queue
             if other.priority < ticket.priority
             or (
                 other.priority == ticket.priority and other.tenant == ticket.tenant and other.due < ticket.due
             )
-        )
-        return self._costs.surely_s(ahead) > left_s
+        ]
+        return outlasts(sum(t.predicted * t.choices for t in ahead), sum(t.work_s for t in ahead))
 
     def expired(self, now: float) -> Iterator[tuple[Ticket, Refusal]]:
         while self._limits and self._limits[0][0] <= now:

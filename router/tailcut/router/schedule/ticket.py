@@ -1,10 +1,15 @@
 """A request, as the scheduler sees it."""
 
+import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from tailcut.core.prompt import Prefix
+from tailcut.core.prompt import Prefix, pairs_in
 from tailcut.core.target import Target
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.meter import Reading
+
+if TYPE_CHECKING:
+    from tailcut.router.schedule.replica import Replica
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +32,9 @@ class Ticket:
     tenant: str = ""
     deadline_s: float = 0.0
     """From its arrival. 0 for none."""
+    longest_tokens: int = 0
+    """Of its longest prompt, where it has several. `prompt_tokens` is then their sum."""
+    streamed: bool = True
     continuable: bool = False
     """Whether another replica could go on from a part of its answer."""
     home_only: bool = False
@@ -39,7 +47,37 @@ class Ticket:
     # The scheduler's own. A copy of a ticket starts without them.
     due: float = field(default=0.0, init=False)
     start_by: float = field(default=0.0, init=False)
-    kv_tokens: int = field(default=0, init=False)
-    prefill_tokens: int = field(default=0, init=False)
-    replica: Replica | None = field(default=None, init=False)
+    expected: float = field(default=0.0, init=False)
+    """Output tokens of one choice, on average."""
+    weight: float = field(default=0.0, init=False)
+    """What a second of delay costs it."""
+    work_s: float = field(default=0.0, init=False)
+    """The GPU time that it takes from others."""
+    pools: tuple[str, ...] = field(default=(), init=False)
+    """Those that it may run in."""
+    held_until: float = field(default=-math.inf, init=False)
+    replica: "Replica | None" = field(default=None, init=False)
     started: float = field(default=0.0, init=False)
+    cached_tokens: float = field(default=0.0, init=False)
+    """In the router's picture of the caches: on the best replica while it waits, and then on its own."""
+    reading: Reading | None = field(default=None, init=False)
+
+    @property
+    def context_tokens(self) -> float:
+        """What its choices read in a step, halfway through."""
+        return ((self.longest_tokens or self.prompt_tokens) + self.expected / 2) * self.choices
+
+    @property
+    def kv_tokens(self) -> int:
+        """Several prompts that generate nothing, as for embeddings, hold KV one after another."""
+        if self.longest_tokens and self.max_tokens == 1:
+            return self.longest_tokens
+        return self.prompt_tokens + self.predicted * self.choices
+
+    def pairs(self, cached_tokens: float) -> float:
+        new_tokens = self.prompt_tokens - cached_tokens
+        return (
+            new_tokens * self.longest_tokens / 2
+            if self.longest_tokens
+            else pairs_in(new_tokens, cached_tokens)
+        )

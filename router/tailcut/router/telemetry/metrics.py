@@ -55,6 +55,10 @@ _GAUGES = {
     "tailcut.busy_slots": "Slots in use, by home pool.",
     "tailcut.slots": "Slots of the replicas that are given work.",
     "tailcut.replicas": "Replicas that are given work.",
+    "tailcut.costs.error": "Median relative error of the learned times of steps and prefills, by pool.",
+    "tailcut.costs.step_seconds": "The learned time of a step with one answer of 1,000 tokens, by pool.",
+    "tailcut.costs.prefill_seconds": "The learned time that a prompt of 1,000 tokens adds, by pool.",
+    "tailcut.prompt_size.error": "Median relative error of the estimated tokens of recent prompts.",
     "tailcut.peers.apart": "Routers that answer, but cannot share a queue with this one.",
     "tailcut.objective.seconds": "The p95 objective, by what it measures.",
     "tailcut.predictor.tau": "Kendall tau of recent predictions.",
@@ -132,6 +136,7 @@ class Metrics:
 
     def _read(self) -> Iterator[tuple[str, float | None, Mapping[str, str]]]:
         overview, stats = self._overview, self._overview.stats()
+        costs = overview.scheduler.costs
         serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
         for route in overview.config.pools:
             pool, labels = stats.pools[route.name], {"pool": route.name}
@@ -140,6 +145,11 @@ class Metrics:
             yield "busy_slots", pool.running, labels
             yield "replicas", serving[route.name], labels
             yield "slots", serving[route.name] * route.slots, labels
+            if (error := costs.error(route.name)) is not None:  # only the router that leads learns them
+                yield "costs.error", error, labels
+                yield "costs.step_seconds", costs.timings[route.name].step_s(1, 1000), labels
+                yield "costs.prefill_seconds", costs.timings[route.name].prefill_s(1000), labels
+        yield "prompt_size.error", overview.sizes.error, {}
         for (home, ending), count in self.endings.items():
             yield "requests", count, {"pool": home, "ending": ending}
         for stage, total_s in self._stage_s.items():

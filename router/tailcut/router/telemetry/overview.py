@@ -10,6 +10,7 @@ from tailcut.router.fleet.watchdog import Watchdog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.peers.mesh import Mesh
 from tailcut.router.predict.live import LivePredictor
+from tailcut.router.predict.size import Sizes
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.scheduler import Scheduler
 
@@ -24,6 +25,7 @@ class Overview:
     workers: Workers
     watchdog: Watchdog
     predictor: LivePredictor
+    sizes: Sizes
     mesh: Mesh
     identity: str = field(default_factory=lambda: os.urandom(8).hex())
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tailcut.core.endings import Ending
+from tailcut.core.prompt import Prompt
 from tailcut.core.timeline import Timeline
 from tailcut.router.admit.access import safe_word
 from tailcut.router.admit.routes import CHAT, Route
@@ -28,7 +29,10 @@ class Record:
     tenant: str = ""
     ending: Ending = Ending.INTERNAL
     prediction: Prediction | None = None
+    prompt: Prompt | None = None
     prompt_tokens: int | None = None
+    """As estimated."""
+    repeated_share: float = 0.0
     choices: int = 1
     home: str = ""
     pool: str = ""
@@ -114,6 +118,7 @@ class Record:
 
     def timeline(self) -> Timeline:
         prediction = self.prediction
+        prompt_tokens = self.summary.prompt_tokens or self.prompt_tokens
         return Timeline(
             timestamp=round(time.time() - time.monotonic() + self.received_at, 6),
             id=self.id,
@@ -129,7 +134,9 @@ class Record:
             attempts=self.attempts,
             predicted_tokens=prediction.tokens if prediction else None,
             predicted_p90=prediction.p90 if prediction else None,
-            prompt_tokens=self.summary.prompt_tokens or self.prompt_tokens,
+            prompt_tokens=prompt_tokens,
+            repeated_tokens=prompt_tokens and round(prompt_tokens * self.repeated_share),
+            cached_tokens=self.summary.cached_tokens,
             output_tokens=self.summary.output_tokens,
             choices=self.choices,
             finish_reason=self.summary.finish_reason,

@@ -5,6 +5,7 @@ import asyncio
 from tailcut.router.telemetry.metrics import Metrics
 from tailcut.router.telemetry.overview import Overview
 from tailcut.router.telemetry.record import Record
+from tailcut.router.telemetry.repeats import Repeats
 from tailcut.router.telemetry.requestlog import RequestLog
 from tailcut.router.telemetry.traces import Traces
 
@@ -16,6 +17,7 @@ class Recorder:
         self.log = log
         self.metrics = Metrics(overview)
         self._traces = Traces()
+        self.repeats = Repeats()
         self.in_progress = 0
 
     def began(self, record: Record) -> bytes:

@@ -18,6 +18,7 @@ from tailcut.router.fleet.watchdog import Watchdog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.peers.mesh import Mesh
 from tailcut.router.predict.live import LivePredictor
+from tailcut.router.predict.size import Sizes
 from tailcut.router.request.path import RequestPath
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.tickets import Tickets
@@ -61,6 +62,8 @@ class Router:
         log = RequestLog(files.request_log, files.log_features)
         self.predictor = LivePredictor(config, files.predictor, files.state)
 
+        sizes = Sizes()
+
         self.scheduler = Scheduler(config)
         self._dispatcher = Dispatcher(config, self.scheduler, time.monotonic, _call_later)
         ledger = Ledger(list(self._slots), self.scheduler.costs)
@@ -70,7 +73,7 @@ class Router:
         self.mesh = Mesh(config, self._dispatcher, self._on_suspect)
 
         self.overview = Overview(
-            config, self.scheduler, ledger, self.workers, self._watchdog, self.predictor, self.mesh
+            config, self.scheduler, ledger, self.workers, self._watchdog, self.predictor, sizes, self.mesh
         )
         self.recorder = Recorder(self.overview, log)
         self.readiness = Readiness(self.catalog)
@@ -79,7 +82,7 @@ class Router:
             access=self.access,
             admitter=Admitter(),
             catalog=self.catalog,
-            tickets=Tickets(config, self.predictor, self.workers),
+            tickets=Tickets(config, self.predictor, self.workers, self.catalog, sizes),
             lessor=self.mesh.follower,
             ledger=ledger,
             workers=self.workers,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from tailcut.core.prompt import Prefix, pairs_in
 from tailcut.workers.sim.profile import Profile
 from tailcut.workers.sim.steps import Sequence, Steps
 
@@ -64,6 +65,9 @@ class Continuous:
             min(self._steps, engine.steps_to_cover(self._world.now - self._since)) if self._steps > 1 else 0
         )
         return len(engine.waiting), engine.kv_tokens + done * len(engine.decoding)
+
+    def cached_tokens(self, prefix: Prefix) -> int:
+        return self._engine.cache.find(prefix)
 
     def _interrupt(self) -> None:
         if (
@@ -156,7 +160,7 @@ class Padded:
     def _start(self, group: list[Sequence]) -> None:
         world, size, self._running = self._world, len(group), group
         prompt, output = max(s.prompt_tokens for s in group), max(s.output_tokens for s in group)
-        prefill_s = self._profile.step_s(0, size * prompt, size * prompt)
+        prefill_s = self._profile.step_s(0, size * prompt, 0, size * pairs_in(prompt, 0))
         step_s = self._profile.step_s(size, 0, size * (prompt + output / 2))
         by_class = [0, 0, 0]
         for sequence in group:

@@ -72,7 +72,9 @@ class Fleet:
         engine: Continuous | Padded
         if self._batching.kind == "continuous":
             engine = Continuous(self._world, profile, slots, self._batching)
-            replica = Replica(url, pool, slots, serves, context_tokens=context, kv_tokens=profile.kv_tokens)
+            replica = Replica(
+                url, pool, slots, serves, context_tokens=context, kv_tokens=profile.kv_tokens, exact=engine
+            )
         else:
             engine = Padded(self._world, profile, slots, self._batching)
             replica = Replica(url, pool, slots * Padded.DEPTH, serves, context_tokens=context)

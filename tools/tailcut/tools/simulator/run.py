@@ -15,13 +15,12 @@ from tailcut.core.spec.service import Spec
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
 from tailcut.router.schedule.ledger import Ledger
-from tailcut.router.schedule.policy import Policy
 from tailcut.router.schedule.rebalance import rest_of
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.fleet import Fleet, Scaling
-from tailcut.tools.simulator.workload import Request
+from tailcut.tools.simulator.workload import Request, sizes
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.report import Outcomes, thirds
 from tailcut.workers.sim import steps
@@ -46,7 +45,6 @@ class Simulation:
         replicas: Sequence[int],
         batching: Batching | None = None,
         scaling: Scaling | None = None,
-        policy: type[Policy] | None = None,
     ) -> None:
         self.now = 0.0
         self.padded_tokens = 0
@@ -58,7 +56,7 @@ class Simulation:
         self._gaps, self._gap_counts = array("d"), array("d")
         self._cached_tokens = self._moved = 0
         self._targets = {pool.target for pool in self._config.pools}
-        scheduler = Scheduler(self._config, policy)
+        scheduler = self.scheduler = Scheduler(self._config)
         self._dispatcher = Dispatcher(self._config, scheduler, self._time, self._call_later)
         self._ledger = Ledger(scheduler.pools.names, scheduler.costs)
         self.fleet = Fleet(self, spec, replicas, batching or Batching(), scaling, scheduler, self._ledger)
@@ -66,35 +64,42 @@ class Simulation:
     def run(
         self, requests: Sequence[Request], arrivals: Floats, progress: Callable[[int], object] = int
     ) -> Outcomes:
+        """A later turn of a session ignores its time in `arrivals`."""
         self._requests = requests
-        prompt, output = np.array([(r.prompt_tokens, r.output_tokens) for r in requests], float).T
-        self._classes = thirds(output).tolist()
+        self._arrivals = arrivals.copy()
+        self._next_turns: dict[int, list[int]] = {}
+        for index, request in enumerate(requests):
+            if request.after:
+                self._next_turns.setdefault(index - request.after, []).append(index)
+        prompt, output = sizes(requests)
+        # Against the service's own engine settings, so that pools tuned differently meet the same bar.
+        unloaded = profile_of(self._spec.engine).unloaded_s(prompt, output)
+        self._classes = thirds(unloaded).tolist()
         self._started_at, self._first_at, self._ended_at = ([math.inf] * len(requests) for _ in range(3))
         self._watch(0)
         for index, arrival in enumerate(arrivals.tolist()):
+            if requests[index].after:
+                continue
             while self._events and self._events[0][0] <= arrival:
                 self._next()
             self.now = arrival
-            self._arrive(index, requests[index])
+            self._in_progress += 1
+            self._arrive(index)
             if not index % 1024:
                 progress(index)
         self.more_to_come = False
         while self._in_progress:
             self._next()
-        # Against the service's own engine settings, so that pools tuned differently meet the same bar.
-        alone = profile_of(self._spec.engine)
-        fixed_s, per_token_s = alone.step_s(1, 0, 0), alone.kv_ms / 1e6
-        unloaded = prompt * alone.prefill_ms / 1000 + output * (fixed_s + per_token_s * (prompt + output / 2))
         more = self.fleet.totals() | {
             "padding_waste": round(self.padded_tokens / (self.padded_tokens + output.sum()), 4),
             "prefix_hit_rate": round(self._cached_tokens / prompt.sum(), 4),
             "moved": self._moved,
         }
         waits, firsts, totals = (
-            np.array(t) - arrivals for t in (self._started_at, self._first_at, self._ended_at)
+            np.array(t) - self._arrivals for t in (self._started_at, self._first_at, self._ended_at)
         )
         gaps, counts = np.array(self._gaps), np.array(self._gap_counts).reshape(-1, 3)
-        return Outcomes(arrivals, output, unloaded, waits, firsts, totals, gaps, counts, more)
+        return Outcomes(self._arrivals, output, unloaded, waits, firsts, totals, gaps, counts, more)
 
     def at(self, time: float, action: Callable[[int], None], value: int) -> None:
         heapq.heappush(self._events, (time, next(self._order), action, value))
@@ -110,7 +115,9 @@ class Simulation:
     def _call_later(self, delay_s: float, action: Callable[[], None]) -> None:
         self.at(self.now + delay_s, lambda _: action(), 0)
 
-    def _arrive(self, index: int, request: Request) -> None:
+    def _arrive(self, index: int) -> None:
+        request = self._requests[index]
+        self._arrivals[index] = self.now
         home = self._config.home_for(request.predicted, request.prompt_tokens + request.p90, self._targets)
         ticket = Ticket(
             self.now,
@@ -119,16 +126,21 @@ class Simulation:
             request.predicted,
             request.p90,
             request.prompt_tokens,
-            prefix=request.prefix,
+            prefix=request.prefix if self._config.routing.policy == "tailcut" else request.blocks,
             continuable=True,
             tenant=request.tenant,
             deadline_s=request.deadline_s,
         )
-        self._in_progress += 1
         flight = _Flight(index)
         self._open_lease(flight, ticket)
         if request.deadline_s:
             self._call_later(request.deadline_s, functools.partial(self._hang_up, flight))
+
+    def _ended(self, flight: _Flight) -> None:
+        self._in_progress -= 1
+        for index in self._next_turns.pop(flight.index, ()):
+            self._in_progress += 1
+            self.at(self.now + self._requests[index].think_s, self._arrive, index)
 
     def _hang_up(self, flight: _Flight) -> None:
         """As a client does at its deadline."""
@@ -137,7 +149,7 @@ class Simulation:
             self.fleet.engine_at(flight.lease.url).take_out(flight.sequence)
         elif flight.lease.state is State.WAITING:
             flight.lease.end()
-            self._in_progress -= 1
+            self._ended(flight)
 
     def _open_lease(self, flight: _Flight, ticket: Ticket) -> None:
         changed = functools.partial(self._lease_changed, flight)
@@ -147,7 +159,7 @@ class Simulation:
     def _lease_changed(self, flight: _Flight, lease: Lease) -> None:
         if lease.state is State.REFUSED:
             lease.end()
-            self._in_progress -= 1
+            self._ended(flight)
         elif lease.state is State.PREFILLING:
             request, size_class = self._requests[flight.index], self._classes[flight.index]
             left = request.output_tokens - flight.generated
@@ -183,10 +195,14 @@ class Simulation:
         flight.sequence = None
         if sequence.generated >= sequence.output_tokens:
             self._ended_at[flight.index] = self.now
-            self._in_progress -= 1
-            flight.lease.complete(flight.generated, self._first_at[flight.index])
+            self._ended(flight)
+            flight.lease.complete(
+                flight.generated,
+                self._first_at[flight.index],
+                sequence.cached_tokens / sequence.prompt_tokens,
+            )
         elif flight.abandoned:
-            self._in_progress -= 1
+            self._ended(flight)
             flight.lease.end()
         else:
             self._moved += 1

@@ -1,6 +1,7 @@
 """Opens whatever a user gives as a workload, and says where its predictions come from."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from tailcut.core.files.prompts import read_rows
 from tailcut.core.files.text import BadRows
 from tailcut.router.predict.model import Predictor
 from tailcut.tools.simulator import workload
-from tailcut.tools.traffic.arrivals import Floats
+from tailcut.tools.traffic.arrivals import Floats, poisson, spread
 from tailcut.tools.traffic.prompts import drawn, made_up
-from tailcut.tools.traffic.trace import is_trace, read_trace
+from tailcut.tools.traffic.sessions import read_sessions
+from tailcut.tools.traffic.trace import kind_of, read_trace
 
 
 @dataclass
@@ -25,10 +27,14 @@ class Source:
     predictions: str
     bad: BadRows
 
+    @property
+    def has_sessions(self) -> bool:
+        return any(request.after for request in self.requests)
+
     def stream(self, count: int | None, seed: int) -> list[workload.Request]:
-        """A trace in its own order, and prompts shuffled."""
+        """A trace or sessions in their own order, and prompts shuffled."""
         size = len(self.requests)
-        if self.times is None:
+        if self.times is None and not self.has_sessions:
             return workload.repeated(self.requests, drawn(size, count or 10_000, seed))
         return workload.repeated(self.requests, [index % size for index in range(count or size)])
 
@@ -47,9 +53,15 @@ def opened(
     cap: int | None = None,
     seed: int = 0,
 ) -> Source:
-    if path and is_trace(path):
+    kind = kind_of(path) if path else "prompts"
+    if path and kind == "sessions":
+        bad = BadRows(path)
+        requests = workload.of_sessions(read_sessions(path, bad), cap)
+        source = Source(requests, None, "", bad)
+        predictions = predictions or str(workload.DEFAULT_TAU)
+    elif path and kind == "trace":
         entries, bad = read_trace(path)
-        times = np.array([entry.at_s for entry in entries])
+        times = spread(np.array([entry.at_s for entry in entries]), seed)
         source = Source(workload.of_trace(entries, cap), times, "predictions as logged", bad)
         if not all(entry.prediction for entry in entries):
             predictions = predictions or str(workload.DEFAULT_TAU)
@@ -68,3 +80,24 @@ def opened(
         source.requests = workload.with_errors(source.requests, _tau(predictions), seed)
         source.predictions = f"predictions modelled at Kendall tau {_tau(predictions):g}"
     return source
+
+
+def mixed(sources: Sequence[Source], seed: int) -> Source:
+    """Several applications on one service. Each is stretched over the span of the longest trace."""
+    if sessions := next((source for source in sources if source.has_sessions), None):
+        raise InputError(f"{sessions.bad.path} holds sessions, which have no times to mix by: give it alone")
+    spans_s = [source.times[-1] for source in sources if source.times is not None]
+    requests, times = [], []
+    for number, source in enumerate(sources):
+        own = (
+            poisson(len(source.requests), 1, seed + number, bursts=False)
+            if source.times is None
+            else source.times
+        )
+        times.append(own / max(own[-1], 1e-9) * max(spans_s, default=1))
+        requests += [workload.unrelated(request, number) for request in source.stream(len(own), seed)]
+    order = np.argsort(merged := np.concatenate(times), kind="stable")
+    predictions = ", ".join(dict.fromkeys(source.predictions for source in sources))
+    return Source(
+        [requests[at] for at in order], merged[order] if spans_s else None, predictions, BadRows(Path())
+    )

@@ -1,7 +1,7 @@
 """The requests of a simulated run, and what the router is told about their lengths."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,9 @@ from scipy.stats import rankdata
 from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
 from tailcut.router.predict.model import Predictor
+from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.prompts import drawn
+from tailcut.tools.traffic.sessions import Turn
 from tailcut.tools.traffic.trace import BLOCK_TOKENS, Entry
 from tailcut.workers.sim.profile import Profile
 
@@ -34,6 +36,10 @@ class Request:
     prompt: Prompt | None = None
     tenant: str = ""
     deadline_s: float = 0.0
+    after: int = 0
+    """For a later turn of a session: how many requests back is the one whose end it waits for."""
+    think_s: float = 0.0
+    """How long it then waits."""
 
 
 def of_rows(rows: Sequence[Row], predictor: Predictor, cap: int | None = None) -> list[Request]:
@@ -60,6 +66,24 @@ def of_trace(entries: Sequence[Entry], cap: int | None = None) -> list[Request]:
     return requests
 
 
+def of_sessions(sessions: Iterable[Sequence[Turn]], cap: int | None = None) -> list[Request]:
+    """With predictions of 0: `with_errors` must follow."""
+    return [
+        Request(
+            turn.prompt_tokens,
+            min(turn.output_tokens, cap or 1 << 30),
+            0,
+            0,
+            turn.prefix,
+            turn.prefix,
+            after=turn.after,
+            think_s=turn.think_s,
+        )
+        for turns in sessions
+        for turn in turns
+    ]
+
+
 def with_errors(requests: Sequence[Request], tau: float, seed: int) -> list[Request]:
     """A calibrated predictor of this Kendall tau: it sees each length's rank through Gaussian noise."""
     true = np.array([request.output_tokens for request in requests])
@@ -83,24 +107,31 @@ def foreseen(requests: Sequence[Request]) -> list[Request]:
     return [replace(r, predicted=r.output_tokens, p90=r.output_tokens) for r in requests]
 
 
+def unrelated(request: Request, number: int) -> Request:
+    """The same request, sharing its prompt only with others that are given the same number."""
+    if not (number and request.blocks):
+        return request
+    prefix, blocks = (
+        [(hash((key, number)), n) for key, n in keys] for keys in (request.prefix, request.blocks)
+    )
+    return replace(request, prefix=prefix, blocks=blocks)
+
+
 def repeated(requests: Sequence[Request], order: Sequence[int]) -> list[Request]:
     """A request that comes again is a new one: no cache knows its prompt."""
-    result = []
-    for position, index in enumerate(order):
-        request, lap = requests[index], position // len(requests)
-        if lap and request.blocks:
-            prefix, blocks = (
-                [(k + (lap << 64), n) for k, n in keys] for keys in (request.prefix, request.blocks)
-            )
-            request = replace(request, prefix=prefix, blocks=blocks)
-        result.append(request)
-    return result
+    return [unrelated(requests[index], position // len(requests)) for position, index in enumerate(order)]
+
+
+def sizes(requests: Sequence[Request]) -> tuple[Floats, Floats]:
+    """Prompt tokens and output tokens."""
+    prompt, output = np.array([(r.prompt_tokens, r.output_tokens) for r in requests], float).T
+    return prompt, output
 
 
 def capacity(requests: Sequence[Request], profile: Profile, slots: int) -> float:
     """Requests a second that one replica serves with full, continuous batches and no cache hit."""
-    prompt, output = np.array([(r.prompt_tokens, r.output_tokens) for r in requests], float).T
+    prompt, output = sizes(requests)
     resident = float(np.average(prompt + output / 2, weights=output))
-    batch = max(1, min(slots, profile.kv_tokens / resident))
-    decode_s = output.mean() * profile.step_s(batch, 0, batch * resident) / batch
-    return float(1 / (decode_s + prompt.mean() * profile.prefill_ms / 1000))
+    running = max(1, min(slots, profile.kv_tokens / resident))
+    steps_s = output.mean() / running * profile.step_ms / 1000
+    return float(1 / (profile.work_s(prompt, output).mean() + steps_s))

@@ -21,6 +21,14 @@ def poisson(count: int, rate: float, seed: int, *, bursts: bool) -> Floats:
     return np.asarray(period * BURST_EVERY_S + warped)
 
 
+def spread(times: Floats, seed: int) -> Floats:
+    """Where a trace's clock is so coarse that most arrivals share a tick, spreads each over its tick."""
+    ticks = np.unique(times)
+    if not 1 < len(ticks) < len(times) / 2:
+        return times
+    return np.sort(times + np.random.default_rng([seed, 3]).random(len(times)) * np.median(np.diff(ticks)))
+
+
 def replayed(times: Floats, count: int, rate: float | None) -> Floats:
     """A trace's own arrivals, repeated until there are `count`, and hurried or slowed to a mean `rate`."""
     span_s = max(float(times[-1] - times[0]), 1e-3) * len(times) / max(1, len(times) - 1)

@@ -47,11 +47,13 @@ def _outcomes(rows: Sequence[Row], answers: Sequence[Answer], sent: Floats) -> O
     first = np.array([math.inf if a.error else a.reads[0] if a.reads else a.ended_at for a in answers]) - sent
     waits = np.array([math.inf if answer.error else answer.queue_wait_s for answer in answers])
     gaps = [np.diff(answer.reads) for answer in answers]
-    counts = np.eye(3)[np.repeat(thirds(tokens), [len(each) for each in gaps])]
     # The server's unloaded speed is taken from the fastest twentieth of this run.
     done, unloaded = np.isfinite(total), np.zeros(len(rows))
     if (paced := done & (tokens >= np.median(tokens)) & (tokens > 1)).any():
         unloaded += tokens * np.quantile((total[paced] - first[paced]) / (tokens[paced] - 1), 0.05)
     if done.any():
-        unloaded += np.quantile(first[done], 0.05)
+        least_s, prompt = np.quantile(first[done], 0.05), np.array([row.prompt.tokens for row in rows])
+        large = done & (prompt >= np.median(prompt[done]))
+        unloaded += least_s + prompt * max(0, np.quantile((first[large] - least_s) / prompt[large], 0.25))
+    counts = np.eye(3)[np.repeat(thirds(unloaded), [len(each) for each in gaps])]
     return Outcomes(sent - sent[0], tokens, unloaded, waits, first, total, np.concatenate(gaps), counts)

@@ -16,14 +16,14 @@ from tailcut.core.stats import in_words
 from tailcut.tools.traffic.arrivals import Floats
 
 CLASSES = ("short", "medium", "long")
-"""Thirds of the requests, by the true length of their answers."""
+"""Thirds of the requests, by the time that each would take alone, prefill included."""
 MEASURES = ("queue_wait", "first_token", "between_tokens", "total")
 QUANTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 Summary = dict[str, Any]
 
 
-def thirds(output_tokens: Floats) -> NDArray[np.int64]:
-    return np.asarray(np.argsort(np.argsort(output_tokens, kind="stable")) * 3 // len(output_tokens))
+def thirds(unloaded: Floats) -> NDArray[np.int64]:
+    return np.asarray(np.argsort(np.argsort(unloaded, kind="stable")) * 3 // len(unloaded))
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Outcomes:
 
     @property
     def on_time(self) -> NDArray[np.bool_]:
-        return self.total <= 0.5 + 2 * self.unloaded
+        return self.total <= 0.5 + 3 * self.unloaded
 
 
 def _quantiles(values: Floats, counts: Floats | None = None) -> dict[str, float | None]:
@@ -59,7 +59,7 @@ def _quantiles(values: Floats, counts: Floats | None = None) -> dict[str, float 
 
 
 def summarise(run: Outcomes) -> Summary:
-    classes, done = thirds(run.output_tokens), np.isfinite(run.total)
+    classes, done = thirds(run.unloaded), np.isfinite(run.total)
     span_s = float((run.arrival + run.total)[done].max() - run.arrival.min()) if done.any() else math.inf
     summary: Summary = {
         "requests": len(done),
@@ -128,9 +128,7 @@ def plot(runs: Mapping[str, Outcomes], title: str, path: Path) -> None:
         figure.subplots(1, 2, sharey=True), ("shortest third", "all requests"), strict=True
     ):
         for name, run in runs.items():
-            times = np.sort(
-                run.total if heading == "all requests" else run.total[thirds(run.output_tokens) == 0]
-            )
+            times = np.sort(run.total if heading == "all requests" else run.total[thirds(run.unloaded) == 0])
             axes.loglog(times, 1 - np.arange(len(times)) / max(1, len(times)), label=name.replace("$", r"\$"))
         axes.axhline(0.01, color="grey", linestyle=":", label="p99")
         axes.set(title=heading, xlabel="total time (s)", ylim=(1e-3, 1.1))

@@ -34,6 +34,8 @@ class Answer:
     error: str = ""
 
 
+MoreHeaders = Callable[[dict[str, Any]], bytes]
+"""Gives the header lines for one request over HTTP."""
 Sender = Callable[[dict[str, Any], Answer], Awaitable[None]]
 
 
@@ -54,7 +56,7 @@ class _Timed(Relay):
             self._answer.reads.append(time.monotonic())
 
 
-async def _http(origin: Origin, model: str | None, api_key: str | None) -> Sender:
+async def _http(origin: Origin, model: str | None, api_key: str | None, more_headers: MoreHeaders) -> Sender:
     headers = b"authorization: Bearer %b\r\n" % "".join(api_key.split()).encode() if api_key else b""
     if not model:
         try:
@@ -69,7 +71,9 @@ async def _http(origin: Origin, model: str | None, api_key: str | None) -> Sende
     async def send(request: dict[str, Any], answer: Answer) -> None:
         relay, path = _Timed(answer), b"/v1/chat/completions" if "messages" in request else b"/v1/completions"
         try:
-            await origin.request(path, relay, [msgspec.json.encode(request | fixed)], headers)
+            await origin.request(
+                path, relay, [msgspec.json.encode(request | fixed)], headers + more_headers(request)
+            )
             relay.result()
         except (TransportError, RequestError) as error:
             answer.error = f"HTTP {error.status}" if isinstance(error, RequestError) else str(error)
@@ -104,7 +108,9 @@ def _grpc(channel: grpc.aio.Channel, model: str | None, api_key: str | None) -> 
 
 
 @contextlib.asynccontextmanager
-async def connected(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator[Sender]:
+async def connected(
+    url: str, model: str | None = None, api_key: str | None = None, more_headers: MoreHeaders = lambda _: b""
+) -> AsyncIterator[Sender]:
     if url.startswith("grpc://"):
         async with grpc.aio.insecure_channel(url[7:], [("grpc.enable_http_proxy", 0)]) as channel:
             probe = pb_grpc.InferenceStub(channel).Predict(pb.GenerateRequest(), timeout=5)  # type: ignore[no-untyped-call]
@@ -113,4 +119,4 @@ async def connected(url: str, model: str | None = None, api_key: str | None = No
             yield _grpc(channel, model, api_key)
     else:
         with contextlib.closing(Origin(url)) as origin:
-            yield await _http(origin, model, api_key)
+            yield await _http(origin, model, api_key, more_headers)

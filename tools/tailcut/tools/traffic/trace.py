@@ -7,7 +7,7 @@ import statistics
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dateutil import parser as dates
 
@@ -112,11 +112,17 @@ def _units_per_second(first: dict[str, Any], entries: list[Entry], path: Path) -
     return 1
 
 
-def is_trace(path: Path) -> bool:
-    """Whether the file has lengths in place of text."""
+def kind_of(path: Path) -> Literal["prompts", "trace", "sessions"]:
+    """A trace has lengths in place of text, and a session has requests of its own."""
     columns = {*_FIELDS, "prompt", "messages"}
     first = next((record for _, record in read_records(path, columns, BadRows(path))), {})
-    return not {"prompt", "messages", "conversations", "request"} & set(map(plain_name, first))
+    if isinstance(first.get("requests"), list):
+        return "sessions"
+    return (
+        "prompts"
+        if {"prompt", "messages", "conversations", "request"} & set(map(plain_name, first))
+        else "trace"
+    )
 
 
 def read_trace(path: Path) -> tuple[list[Entry], BadRows]:

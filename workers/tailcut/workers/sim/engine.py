@@ -8,7 +8,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from tailcut.core.prompt import Prefix, read_prompt, text_of, whole_number
+from tailcut.core.parts import text_of
+from tailcut.core.prompt import Prefix, read_prompt, whole_number
 from tailcut.workers.engine import Job, Load
 from tailcut.workers.sim.lengths import Lengths
 from tailcut.workers.sim.profile import Profile
@@ -99,6 +100,7 @@ class SimEngine:
         if self._steps.plan():
             for sequence in self._steps.started:
                 sequence.owner.queued_s = now - self._jobs[sequence.owner][1]
+                sequence.owner.cached_tokens = sequence.cached_tokens
             # From when the last step was due, not from now: a late timer must not slow the engine.
             faults = self._faults
             slowdown = _COLD_SLOWDOWN if now - self._first_used_at < faults.cold_s else 1

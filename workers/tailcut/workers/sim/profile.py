@@ -4,10 +4,14 @@ import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import yaml
+from numpy.typing import NDArray
 
 from tailcut.core.errors import InputError
 from tailcut.core.spec.engine import EngineSettings, Sim
+
+Floats = NDArray[np.float64]
 
 DEFAULT = "h100-8b"
 DRAFT_ACCEPTANCE = 0.7
@@ -25,14 +29,31 @@ class Profile:
     prefill_ms: float
     """For each prompt token."""
     kv_ms: float
+    """For each 1,000 tokens of KV that those answers read."""
+    pairs_ms: float
+    """For each million pairs of a new prompt token and an earlier one."""
     kv_tokens: int
     gpus: int
     batch_tokens: int = 2048
+    prefill_chunk_tokens: int | None = None
+    """The most of one prompt that a step computes."""
     prefix_caching: bool = True
 
-    def step_s(self, decoding: float, prefill_tokens: float, kv_tokens: float) -> float:
+    def step_s(self, decoding: float, prefill_tokens: float, kv_tokens: float, pairs: float = 0) -> float:
         computing = self.token_ms * decoding + self.prefill_ms * prefill_tokens
-        return (self.step_ms + computing + self.kv_ms * kv_tokens / 1000) / 1000
+        attending = self.kv_ms * kv_tokens / 1e3 + self.pairs_ms * pairs / 1e6
+        return (self.step_ms + computing + attending) / 1000
+
+    def work_s(self, prompt: Floats, output: Floats) -> Floats:
+        """The time that requests add to an engine's steps, with no cache hit."""
+        prefill_ms = self.prefill_ms * prompt + self.pairs_ms * prompt**2 / 2e6
+        decode_ms = (output - 1) * (self.token_ms + self.kv_ms * (prompt + output / 2) / 1e3)
+        return np.asarray((prefill_ms + decode_ms) / 1000)
+
+    def unloaded_s(self, prompt: Floats, output: Floats) -> Floats:
+        """The time that each request takes alone, with no cache hit."""
+        steps = np.ceil(prompt / self.batch_tokens) + output - 1
+        return np.asarray(self.work_s(prompt, output) + steps * self.step_ms / 1000)
 
     def speculating(self, drafted: int) -> "Profile":
         """A step still stands for one token of each answer, and so costs a share of a verifying step."""
@@ -46,24 +67,23 @@ class Profile:
 
 
 @functools.cache
-def _profiles() -> dict[str, Profile]:
+def profiles() -> dict[str, Profile]:
     listed = yaml.safe_load(Path(__file__).with_name("profiles.yaml").read_text())
-    return {name: Profile(prefill_ms=fields["token_ms"], **fields) for name, fields in listed.items()}
-
-
-def profile_names() -> list[str]:
-    return list(_profiles())
+    return {name: Profile(**fields) for name, fields in listed.items()}
 
 
 def profile_of(engine: EngineSettings) -> Profile:
     sim = engine.sim or Sim.model_validate({})
-    if (found := _profiles().get((sim.profile or DEFAULT).lower())) is None:
-        raise InputError(f"there is no GPU profile {sim.profile!r}; there are: {', '.join(_profiles())}")
+    if (found := profiles().get((sim.profile or DEFAULT).lower())) is None:
+        raise InputError(f"there is no GPU profile {sim.profile!r}; there are: {', '.join(profiles())}")
     if sim.tokens_per_second:
-        found = replace(found, step_ms=1000 / sim.tokens_per_second, token_ms=0, prefill_ms=0, kv_ms=0)
+        found = replace(
+            found, step_ms=1000 / sim.tokens_per_second, token_ms=0, prefill_ms=0, kv_ms=0, pairs_ms=0
+        )
     return replace(
         found.speculating(engine.speculative.tokens if engine.speculative else 0),
         kv_tokens=sim.kv_tokens or found.kv_tokens,
         batch_tokens=engine.batch_tokens or found.batch_tokens,
+        prefill_chunk_tokens=engine.prefill_chunk_tokens,
         prefix_caching=engine.prefix_caching is not False,
     )

@@ -2,16 +2,19 @@
 
 A caller asks for a `plan`, lets `duration_s` pass, and then commits it. Between arrivals and endings all
 steps are alike, so one plan can stand for many, and a step costs the same whatever the size of the batch.
+
+When KV runs out, the latest sequence to start is preempted: it waits again, and then recomputes what the
+cache no longer has of it.
 """
 
 import heapq
 import itertools
 import math
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailcut.core.prompt import Prefix
+from tailcut.core.kvcache import KvCache
+from tailcut.core.prompt import Prefix, pairs_in
 from tailcut.workers.sim.profile import Profile
 
 
@@ -32,32 +35,13 @@ class Sequence:
     since_step: int = 0
     order: int = 0
 
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.generated
 
-class PrefixCache:
-    """Blocks of prompts, the least recently used out first."""
-
-    def __init__(self) -> None:
-        self._blocks: OrderedDict[int, int] = OrderedDict()
-        self._tokens = 0
-
-    def find(self, blocks: Prefix) -> int:
-        found = 0
-        for key, tokens in blocks:
-            if key not in self._blocks:
-                break
-            found = tokens
-        return found
-
-    def keep(self, blocks: Prefix, capacity_tokens: int) -> None:
-        for at in range(len(blocks) - 1, -1, -1):
-            key, tokens = blocks[at]
-            if key in self._blocks:
-                self._blocks.move_to_end(key)
-            else:
-                self._blocks[key] = size = tokens - (blocks[at - 1][1] if at else 0)
-                self._tokens += size
-        while self._tokens > capacity_tokens:
-            self._tokens -= self._blocks.popitem(last=False)[1]
+    @property
+    def unshared_tokens(self) -> int:
+        return self.tokens - (self.blocks[-1][1] if self.blocks else 0)
 
 
 class Steps:
@@ -65,7 +49,13 @@ class Steps:
 
     def __init__(self, profile: Profile, slots: int, *, chunked_prefill: bool = True) -> None:
         self._profile, self._slots, self._chunked = profile, slots, chunked_prefill
-        self._cache = PrefixCache()
+        self.cache = KvCache()
+        self._unshared_tokens = 0
+        """KV outside the cache's blocks: the ends of prompts, and what has been generated."""
+        self._context_tokens = 0
+        """What the decoding sequences read in a step."""
+        self._pairs = 0.0
+        self.preemptions = 0
         self._order = itertools.count()
         self._queue: list[tuple[int, int, Sequence]] = []
         self._ends: list[tuple[int, int, Sequence]] = []
@@ -76,11 +66,17 @@ class Steps:
         self.prefilling: dict[Sequence, None] = {}
         self.decoding: dict[Sequence, None] = {}
         self.decoding_by_class = [0, 0, 0]
-        self.kv_tokens = 0
         self.started: list[Sequence] = []
         """Those that the latest plan took from the queue."""
 
+    @property
+    def kv_tokens(self) -> int:
+        """In use by running sequences."""
+        return self.cache.held_tokens + self._unshared_tokens
+
     def add(self, sequence: Sequence) -> None:
+        if not self._profile.prefix_caching:
+            sequence.blocks = []
         sequence.order = sequence.order or next(self._order) + 1
         self.waiting.add(sequence)
         heapq.heappush(self._queue, (sequence.priority, sequence.order, sequence))
@@ -94,19 +90,26 @@ class Steps:
     def remove(self, sequence: Sequence) -> None:
         sequence.generated = self.generated(sequence)
         self.waiting.discard(sequence)
-        if sequence in self.decoding or sequence in self.prefilling:
-            self.decoding_by_class[sequence.size_class] -= sequence in self.decoding
-            self.decoding.pop(sequence, None)
-            self.prefilling.pop(sequence, None)
-            self.kv_tokens -= sequence.prompt_tokens + sequence.generated
+        if sequence in self.decoding:
+            del self.decoding[sequence]
+            self.decoding_by_class[sequence.size_class] -= 1
+            self._context_tokens -= sequence.tokens
+        elif sequence in self.prefilling:
+            del self.prefilling[sequence]
+        else:
+            return
+        self.cache.release(sequence.blocks)
+        self._unshared_tokens -= sequence.unshared_tokens
 
     def plan(self) -> int:
         """Decides the next step. Returns how many times it can repeat, and 0 when there is nothing to do."""
         capacity = self._profile.kv_tokens
         while self.kv_tokens + len(self.decoding) > capacity and len(self.decoding) > 1:
-            latest = next(reversed(self.decoding))  # out of KV: it starts again, and keeps its text
+            latest = next(reversed(self.decoding))
             self.remove(latest)
             self.add(latest)
+            self.preemptions += 1
+        self.cache.evict_to(capacity - self._unshared_tokens)
         self._plan_prefill()
         self._decodes = self._chunked or not self._chunks
         if self._chunks or not self.decoding:
@@ -117,12 +120,18 @@ class Steps:
         return max(1, min(self._ends[0][0] - self._step, until_full))
 
     def _plan_prefill(self) -> None:
-        self._chunks, self.started = [], []
+        self._chunks = []
+        self._pairs = 0.0
+        self.started = []
+        most = self._profile.batch_tokens
+        if len(self.decoding) + len(self.prefilling) + len(self.waiting) > 1:  # as in vLLM, not when alone
+            most = self._profile.prefill_chunk_tokens or most
         budget = max(1, self._profile.batch_tokens - len(self.decoding))
         begun = iter(list(self.prefilling))
         while budget > 0 and (sequence := next(begun, None) or self._start_next()):
-            tokens = min(sequence.to_prefill, budget) if self._chunked else sequence.to_prefill
+            tokens = min(sequence.to_prefill, budget, most) if self._chunked else sequence.to_prefill
             self._chunks.append((sequence, tokens))
+            self._pairs += pairs_in(tokens, sequence.tokens - sequence.to_prefill)
             budget -= tokens
 
     def _start_next(self) -> Sequence | None:
@@ -132,31 +141,32 @@ class Steps:
         if not self._queue or running >= self._slots:
             return None
         sequence = self._queue[0][2]
-        tokens = sequence.prompt_tokens + sequence.generated
-        if running and self.kv_tokens + tokens + running > 0.99 * self._profile.kv_tokens:
+        more_kv = sequence.tokens - self.cache.find_held(sequence.blocks)
+        if running and self.kv_tokens + more_kv + running > 0.99 * self._profile.kv_tokens:
             return None
         heapq.heappop(self._queue)
         self.waiting.remove(sequence)
-        cached = min(self._cache.find(sequence.blocks), sequence.prompt_tokens - 1)
+        cached = min(self.cache.find(sequence.blocks), sequence.prompt_tokens - 1)
         if not sequence.generated:
             sequence.cached_tokens = cached
             self.started.append(sequence)
-        sequence.to_prefill = tokens - cached
-        if self._profile.prefix_caching:
-            self._cache.keep(sequence.blocks, self._profile.kv_tokens)
+        sequence.to_prefill = sequence.tokens - cached
         self.prefilling[sequence] = None
-        self.kv_tokens += tokens
+        self.cache.hold(sequence.blocks)
+        self._unshared_tokens += sequence.unshared_tokens
+        self.cache.evict_to(self._profile.kv_tokens - self._unshared_tokens)
         return sequence
 
     @property
     def decodes(self) -> bool:
-        """False when the planned step is a whole prefill, which every running answer waits for."""
+        """False when the planned step is an unchunked prefill, which every running answer waits for."""
         return self._decodes
 
     def duration_s(self, steps: int) -> float:
         decoding = len(self.decoding) * self._decodes
         prefill = sum([tokens for _, tokens in self._chunks])
-        return steps * self._profile.step_s(decoding, prefill, self.kv_tokens + decoding * (steps - 1) / 2)
+        context = self._context_tokens + decoding * (steps - 1) / 2 if decoding else 0
+        return steps * self._profile.step_s(decoding, prefill, context, self._pairs)
 
     def steps_to_cover(self, span_s: float) -> int:
         """The fewest planned steps that take at least `span_s`."""
@@ -169,7 +179,8 @@ class Steps:
         """Returns the sequences that finished their prefill, and so gave a token, and those that ended."""
         if self._decodes:
             self._step += steps
-            self.kv_tokens += steps * len(self.decoding)
+            self._unshared_tokens += steps * len(self.decoding)
+            self._context_tokens += steps * len(self.decoding)
         prefilled, ended = [], []
         for sequence, tokens in self._chunks:
             sequence.to_prefill -= tokens
@@ -177,8 +188,10 @@ class Steps:
                 del self.prefilling[sequence]
                 self.decoding[sequence] = None
                 self.decoding_by_class[sequence.size_class] += 1
-                self.kv_tokens += 1
-                sequence.generated, sequence.since_step = sequence.generated + 1, self._step
+                sequence.generated += 1
+                sequence.since_step = self._step
+                self._unshared_tokens += 1
+                self._context_tokens += sequence.tokens
                 end = self._step + sequence.output_tokens - sequence.generated
                 heapq.heappush(self._ends, (end, next(self._order), sequence))
                 prefilled.append(sequence)

@@ -1,0 +1,110 @@
+"""The kinds of traffic that engines of real size are judged on, and the figures that are taken of a run.
+
+- **Load** is the share of the fleet's time that would go to tokens if nothing were cached.
+- **Short** is the third of requests with the least unloaded time, prefill included.
+- **Late** is over 0.5 s plus three times the unloaded time.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.inputs import Inputs
+from tailcut.core.files.spec import parse_spec
+from tailcut.core.spec.service import Spec
+from tailcut.tools.simulator import setup, sources, workload
+from tailcut.tools.simulator.run import Simulation
+from tailcut.tools.traffic import report
+from tailcut.tools.traffic.arrivals import Floats, poisson, replayed
+from tailcut.workers.sim.profile import profile_of
+
+TAU = "0.4"
+RIVALS = ["llm-d-weighted", "llm-d-sticky", "dynamo", "lmetric"]
+LOADS = {"Mooncake": 0.6, "blend": 0.5, "Azure code": 0.15, "Azure conversation": 0.45, "prompts": 0.6}
+_FILES = {"Mooncake": "mooncake*", "Azure code": "Azure*_code.csv", "Azure conversation": "Azure*_conv.csv"}
+_CONTEXT_TOKENS = 131_072
+
+
+class Figures(NamedTuple):
+    """Of one run. Times are in seconds."""
+
+    short_p99: float
+    late: float
+    p99: float
+    cache_hits: float
+
+    @classmethod
+    def of(cls, run: report.Outcomes) -> "Figures":
+        short = run.total[report.thirds(run.unloaded) == 0]
+        short_p99, p99 = (float(np.quantile(times, 0.99, method="nearest")) for times in (short, run.total))
+        return cls(short_p99, float(1 - run.on_time.mean()), p99, run.more.get("prefix_hit_rate", 0))
+
+    def __str__(self) -> str:
+        return f"{self.short_p99:.1f} / {100 * self.late:.1f} / {self.p99:.1f}"
+
+
+def source_of(inputs: Inputs, name: str) -> sources.Source | None:
+    if name == "prompts":
+        requests = [replace(r, output_tokens=min(2048, r.output_tokens)) for r in inputs.requests]
+        return replace(sources.opened(None), requests=requests)
+    if name == "agents":
+        return _agents(inputs)
+    if name != "blend":
+        return inputs.trace(_FILES[name], TAU)
+    mooncake, code, conversation = (inputs.trace(pattern, TAU) for pattern in _FILES.values())
+    if not (mooncake and code and conversation) or mooncake.times is None:
+        return None
+    first = replace(mooncake, requests=mooncake.requests[:3000], times=mooncake.times[:3000])
+    return sources.mixed([first, code, conversation], 0)
+
+
+def _agents(inputs: Inputs) -> sources.Source | None:
+    """Each session's first 30 turns, as far as they fit an 8B model's context, with no pause over a
+    minute."""
+    if (source := inputs.trace("coding_agent*", TAU)) is None:
+        return None
+    kept, turns = [], 0
+    for request in source.requests:
+        turns = turns + 1 if request.after else 1
+        if request.prompt_tokens + request.output_tokens > _CONTEXT_TOKENS:
+            turns = 1 << 30
+        if turns <= 30:
+            kept.append(replace(request, think_s=min(60, request.think_s)))
+    return replace(source, requests=kept)
+
+
+@dataclass(frozen=True)
+class Race:
+    """Some traffic, and a fleet of like engines: 256 slots, and 2,048 tokens a step."""
+
+    source: sources.Source
+    load: float
+    replicas: int = 8
+    profile: str = "h100-8b-served"
+    count: int | None = None
+    seed: int = 0
+
+    def spec(self, policy: str, **changes: Any) -> Spec:
+        engine = {"slots": 256, "batchTokens": 2048, "sim": {"profile": self.profile}}
+        return parse_spec(
+            {"model": "m", "engine": engine, "router": {"policy": policy, "maxQueue": 10**6}} | changes
+        )
+
+    def traffic(self) -> tuple[list[workload.Request], Floats]:
+        requests = self.source.stream(self.count or len(self.source.requests), self.seed)
+        work_s = profile_of(self.spec("tailcut").engine).work_s(*workload.sizes(requests))
+        rate = self.load * self.replicas / float(work_s.mean())
+        if self.source.times is None:
+            return requests, poisson(len(requests), rate, self.seed, bursts=not self.source.has_sessions)
+        times = replayed(self.source.times, len(requests), None)
+        return requests, times * len(times) / times[-1] / rate
+
+    def outcomes(self, policy: str, **changes: Any) -> report.Outcomes:
+        """The replicas are shared among the pools by their work."""
+        spec = self.spec(policy, **changes)
+        counts = setup.shared_out(self.replicas, setup.work_by_pool(spec, self.source.requests))
+        return Simulation(spec, counts).run(*self.traffic())
+
+    def run(self, policy: str, **changes: Any) -> Figures:
+        return Figures.of(self.outcomes(policy, **changes))

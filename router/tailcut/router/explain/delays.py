@@ -1,0 +1,146 @@
+"""How much longer each request took than it would have alone, and what it lost that time to.
+
+The engines' timing is learned from the log as the router learns it in service, by playing the log through the
+same meters. A request is ranked by its delay over 0.5 s plus its unloaded time: a long answer is not late.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailcut.core.prompt import pairs_in
+from tailcut.core.spec.service import BATCH_TOKENS
+from tailcut.core.timeline import Timeline
+from tailcut.router.explain.table import Floats, Table
+from tailcut.router.schedule.costs import GRACE_S, Costs
+from tailcut.router.schedule.meter import Meter, Prefill
+from tailcut.router.schedule.timing import Timing
+
+_SHOWN = 5
+_WORTH_NAMING = 0.1
+"""As a share of a request's delay."""
+
+
+@dataclass
+class Loss:
+    """One part of a request's delay."""
+
+    cause: str
+    """router-queue, engine-queue, prefill, cache-miss, client or decode."""
+    seconds: float
+    detail: str
+
+
+@dataclass
+class Delayed:
+    """One of the most delayed requests."""
+
+    id: str
+    total_s: float
+    unloaded_s: float
+    losses: list[Loss]
+
+
+def _timings(table: Table) -> dict[str, Timing]:
+    costs = Costs(dict.fromkeys(set(table.pool), 1))
+    meters = {
+        place: Meter(BATCH_TOKENS, functools.partial(costs.observe, place[1]))
+        for place in set(zip(table.worker, table.pool, strict=True))
+    }
+    count, readings = len(table.total), {}
+    moments = np.concatenate([table.sent, np.minimum(table.flowing, table.ended), table.ended])
+    new, context = np.maximum(1, table.prompt - table.cached), table.prompt + table.output / 2
+    for event in np.argsort(moments, kind="stable").tolist():
+        (stage, row), now = divmod(event, count), float(moments[event])
+        meter, is_seen = meters[table.worker[row], table.pool[row]], bool(table.has_first_token[row])
+        if stage == 0:
+            seconds = costs.timings[table.pool[row]].prefill_s(new[row], table.cached[row])
+            readings[row] = meter.read(now, with_unfinished=True)
+            meter.sent(
+                row, Prefill(new[row], pairs_in(new[row], table.cached[row]), seconds, seconds, is_seen), now
+            )
+        elif stage == 1:
+            meter.prefilled(row, 1, context[row], now)
+            if is_seen:
+                readings[row] = meter.read(now)
+        else:
+            meter.answered(readings.pop(row), max(1, int(table.output[row])), now, streamed=is_seen)
+            meter.add_answers(-1, -context[row], now)
+    return costs.timings
+
+
+class Delays:
+    """Columns beside a table's, in seconds."""
+
+    def __init__(self, answers: Sequence[Timeline], table: Table) -> None:
+        self._answers = answers
+        self._table = table
+        by_pool = _timings(table)
+        # One `Timing` of columns prices every request at once.
+        timing = Timing(*np.array([by_pool[pool] for pool in table.pool]).T)
+
+        def prefill_s(cached: Floats) -> Floats:
+            return np.asarray(timing.prefill_s(table.prompt - cached, cached))  # type: ignore[arg-type]
+
+        self._prefill = prefill_s(table.cached)
+        self._missed = self._prefill - prefill_s(table.repeated)
+        steps = (table.prompt - table.repeated) / BATCH_TOKENS + table.output
+        steps_s = steps * (timing.step + timing.answer + timing.context * (table.prompt + table.output / 2))
+        self.unloaded = np.minimum(table.total, timing.overhead + self._prefill - self._missed + steps_s)
+        self.delay = table.total - self.unloaded
+        self.lateness = self.delay / (GRACE_S + self.unloaded)
+
+    def _stalls(self, row: int, since: float, until: float) -> Floats:
+        """What each other prompt took of the request's worker in that time."""
+        table = self._table
+        began = np.maximum(table.sent, table.flowing - self._prefill)
+        met = np.minimum(until, table.flowing) - np.maximum(since, began)
+        met[row] = 0
+        return np.asarray(np.maximum(0, met) * (table.worker == table.worker[row]))
+
+    def _whose(self, stalls: Floats) -> str:
+        most = int(stalls.argmax())
+        answer, others = self._answers[most], np.count_nonzero(stalls) - 1
+        tenant = f" of tenant {answer.tenant}" if answer.tenant else ""
+        tokens = self._table.prompt[most] - self._table.cached[most]
+        more = f", and {others} more" if others else ""
+        size = f"{tokens:,.0f} new tokens, {stalls[most]:.1f} s"
+        return f"the prefill of request {answer.id}{tenant} ({size}){more}"
+
+    def losses(self, row: int) -> list[Loss]:
+        """Largest first. They add up to no more than its delay."""
+        table, worker = self._table, self._table.worker[row]
+        stalls = self._stalls(row, table.sent[row], table.ended[row])
+        in_engine = float(np.nan_to_num(table.stages["engine_queue"][row]))
+        behind_prompts = self._stalls(row, table.sent[row], table.sent[row] + in_engine).sum()
+        missed = f"{table.repeated[row] - table.cached[row]:,.0f} tokens that had been sent before"
+        left, found = float(self.delay[row]), []
+        for cause, seconds, detail in (
+            (
+                "router-queue",
+                table.parts["wait"][row],
+                f"the router's queue, with pool {table.home[row]} as home",
+            ),
+            ("client", table.parts["client"][row], "its client's sending or reading"),
+            ("cache-miss", self._missed[row], f"a cache miss on {worker}, of {missed}"),
+            ("prefill", stalls.sum(), self._whose(stalls)),
+            ("engine-queue", max(0, in_engine - behind_prompts), f"the queue inside {worker}"),
+            ("decode", left, f"fuller or slower steps on {worker}"),
+        ):
+            found.append(Loss(cause, round(min(left, float(seconds)), 3), detail))
+            left = max(0.0, left - float(seconds))
+        return sorted(found, key=lambda loss: -loss.seconds)
+
+    def worst(self) -> list[Delayed]:
+        return [
+            Delayed(
+                self._answers[row].id,
+                round(float(self._table.total[row]), 3),
+                round(float(self.unloaded[row]), 3),
+                [loss for loss in self.losses(row) if loss.seconds > _WORTH_NAMING * self.delay[row]],
+            )
+            for row in np.argsort(-self.lateness)[:_SHOWN].tolist()
+            if self.delay[row] > GRACE_S / 5
+        ]

@@ -1,0 +1,60 @@
+"""What it would cost everyone to run a request on a replica: seconds of delay, each times a request's weight.
+
+A weight is 1 / (0.5 s + the time that the request would take alone), since the same delay hurts a small
+request more. The cost has three parts:
+
+    its own weight * (prefill ahead of it + its own prefill + its steps * a step there)
+    + the weights there * its prefill, which stalls every one of them
+    + the weights there * the steps that they will share * what it adds to a step
+
+That counts only the requests that are there now. A delay on a busy replica also keeps them longer for the
+next arrivals to meet, so the sum is multiplied by how busy the replica is: by its step over an empty step,
+and by its recent share of time in prefill. Without that, like requests pile up on a few replicas.
+"""
+
+import math
+from typing import NamedTuple
+
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.timing import Timing
+
+_PREFILL_SHARE_GROWTH = 2.5
+"""A replica that has lately spent 30% of its time on prompts costs twice as much as one that has spent
+none."""
+_LEAST_STEP_S = 1e-4
+
+
+class Delay(NamedTuple):
+    """One request on one replica."""
+
+    weighted: float
+    prefill_s: float
+    """Its own."""
+
+
+def busyness(step_s: float, timing: Timing, prefill_share: float) -> float:
+    """1 for a replica that has been idle."""
+    return max(1.0, step_s / max(_LEAST_STEP_S, timing.step)) * math.exp(
+        _PREFILL_SHARE_GROWTH * prefill_share
+    )
+
+
+def delay_on(replica: Replica, ticket: Ticket, timing: Timing, now: float) -> Delay:
+    meter, tokens, others = replica.meter, ticket.expected, replica.weight
+    cached = replica.cached_tokens(ticket)
+    new_tokens = ticket.prompt_tokens - cached
+    prefill_s = timing.prompt * new_tokens + timing.pair * ticket.pairs(cached)
+    step_s = timing.step_s(replica.in_flight, replica.running_context)
+    added_s = timing.answer * ticket.choices + timing.context * ticket.context_tokens
+    prefill_share = meter.prefill_share(now)
+
+    # Prompts that come later will stretch its steps, as they have lately stretched others'.
+    steps_s = (new_tokens / meter.step_tokens + tokens) * (step_s + added_s) * math.exp(prefill_share)
+    own = ticket.weight * (meter.prefill_ahead_s(now) + prefill_s + steps_s)
+    # Lengths are so uncertain that what is left of an answer is about its expected length, however old it is.
+    their_tokens = replica.weighted_tokens / others if others > 0 else 0.0
+    shared_steps = tokens * their_tokens / (tokens + their_tokens)
+    theirs = others * (prefill_s + shared_steps * added_s)
+
+    return Delay((own + theirs) * busyness(step_s, timing, prefill_share), prefill_s)
