@@ -24,8 +24,8 @@ from tailcut.tools.traffic.arrivals import Floats, poisson
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS, LOAD, MOST_PROMPT_TOKENS, MAX_TOKENS = 4, 0.95, 600, 96
-_ENGINE = f"""--served-model-name {MODEL} --host 127.0.0.1 --dtype bfloat16 --enforce-eager --max-model-len 2048
---max-num-seqs {SLOTS} --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1
+_ENGINE = f"""--served-model-name {MODEL} --host 127.0.0.1 --dtype bfloat16 --enforce-eager
+--max-model-len 2048 --max-num-seqs {SLOTS} --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1
 --enable-per-request-metrics --enable-prompt-tokens-details"""
 
 
@@ -65,7 +65,10 @@ def _pairs(rows: list[Row], ours: str, theirs: str, pairs: int, span_s: float) -
     for pair in range(pairs):
         sample = rng.sample(rows, round(rate * span_s))
         arrivals = poisson(len(sample), rate, pair, bursts=False)
-        runs = {url: _sent(url, sample, arrivals, f"{pair} {url}") for url in [ours, theirs][:: (-1) ** pair]}
+        runs = {
+            url: _sent(url, sample, arrivals, f"{pair}-{url == ours}")
+            for url in [ours, theirs][:: (-1) ** pair]
+        }
         short = report.thirds(runs[ours].unloaded + runs[theirs].unloaded) == 0
         p90 = [float(np.quantile(runs[url].total[short], 0.9)) for url in (ours, theirs)]
         every = [float(np.quantile(runs[url].total, 0.99)) for url in (ours, theirs)]

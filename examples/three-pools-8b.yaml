@@ -1,4 +1,4 @@
-# An 8B model in three pools, each tuned for its answers. docs/engines.md gives the reasons.
+# An 8B model in three pools, the long one tuned for its answers. docs/engines.md gives the reasons.
 # Not run on a GPU. vLLM's parser and the API server accept it.
 # First: kubectl create secret generic hugging-face --from-literal=token=...
 apiVersion: serving.tailcut.dev/v1alpha1
@@ -14,13 +14,11 @@ spec:
   scaling: {gpuBudget: 12}
   router: {replicas: 2}
   pools:
-    - {name: short, upToTokens: 64, minReplicas: 1, maxReplicas: 4, engine: {slots: 128, batchTokens: 8192}}
-    - {name: medium, upToTokens: 512, minReplicas: 1, maxReplicas: 6, engine: {slots: 64, batchTokens: 4096}}
+    - {name: short, upToTokens: 64, minReplicas: 1, maxReplicas: 4}
+    - {name: medium, upToTokens: 512, minReplicas: 1, maxReplicas: 6}
     - name: long
       minReplicas: 1
       maxReplicas: 8
       engine:
-        slots: 32
-        batchTokens: 2048
         kvCacheType: fp8
         speculative: {method: eagle3, model: yuhuili/EAGLE3-LLaMA3.1-Instruct-8B, tokens: 3}

@@ -204,6 +204,8 @@ async def test_routers_are_told_the_slots_that_an_engine_of_an_earlier_release_r
     assert slots() == (64, 64)
     cluster.edit(engine={"env": {"NEW": "1"}})
     await cluster.reconcile()
+    assert slots() == (64, 256)
+    await cluster.reconcile()
     assert slots() == (256, 256)
 
 

@@ -57,9 +57,9 @@ class Fleet:
                 self.scheduler.prefilled(ticket, self.now)
         return started
 
-    def order(self, running):
+    def order(self, running, seconds_each=0):
         served = []
-        while started := self.end(running):
+        while started := self.wait(seconds_each) or self.end(running):
             served += started
             running = started[0]
         return served
@@ -202,8 +202,69 @@ def test_tenants_share_gpu_time_and_not_requests():
     for _ in range(30):
         fleet.ask(100, 60_000, tenant="heavy")
         fleet.ask(100, 10, tenant="light")
-    served = [ticket.tenant for ticket in fleet.order(running)]
+    served = [ticket.tenant for ticket in fleet.order(running, 20)]
     assert 1 <= served[:12].count("heavy") <= 4
+
+
+def test_a_higher_prioritys_traffic_does_not_upset_the_shares_below_it():
+    fleet, served = Fleet(MEDIUM), []
+    running = fleet.ask(100)
+    for _ in range(20):
+        fleet.ask(100, 60_000, tenant="heavy", priority=1)
+        fleet.ask(100, 10, tenant="light", priority=1)
+    for _ in range(12):
+        fleet.ask(100, 100_000, tenant="top")
+        for _ in range(2):
+            fleet.wait(20)
+            [running] = fleet.end(running)
+        served.append(running.tenant)
+    assert 1 <= served.count("heavy") <= 4
+
+
+def test_a_tenant_does_not_pay_for_a_huge_prompt_that_the_engine_refused_at_once():
+    fleet = Fleet(MEDIUM)
+    refused = fleet.ask(100, 1_000_000, tenant="unlucky")
+    for tenant in ["unlucky", "other"] * 5:
+        fleet.ask(100, tenant=tenant)
+    served = fleet.end(refused)
+    served += fleet.order(served[0], 20)
+    assert [ticket.tenant for ticket in served[:4]].count("unlucky") == 2
+
+
+def test_many_tenants_whose_requests_can_run_nowhere_hide_nobody():
+    fleet = Fleet(SHORT)
+    for tenant in range(100):
+        fleet.ask(5, tenant=str(tenant)).target = Target("gone") if tenant else TARGET
+    fleet.end(next(iter(fleet.scheduler.running)))
+    small = fleet.ask(5, tenant="last")
+    fleet.wait(0.2)
+    assert not waits(small)
+
+
+def test_an_overdue_request_is_not_hidden_behind_a_later_one_of_its_size():
+    fleet = Fleet(MEDIUM, slots=8, kv_tokens=21_000)
+    fleet.ask(100, 12_000)
+    overdue = fleet.ask(500, 12_000)
+    fleet.wait(6)
+    fleet.ask(65, 12_000)
+    fleet.wait(6)
+    assert waits(fleet.ask(100)) or not waits(overdue)
+
+
+def test_one_wild_hint_and_a_replica_that_came_back_teach_nothing_false():
+    fleet = Fleet(LONG, slots=8)
+    for predicted in [600] * 20 + [1_000_000]:
+        ticket = fleet.ask(predicted)
+        fleet.wait(6)
+        fleet.end(ticket, 600)
+    carried = [fleet.ask(600) for _ in range(8)]
+    fleet.wait(5.9)
+    fleet.scheduler.add_replica(Replica("0", LONG, 8, SERVES), fleet.now)
+    fleet.wait(0.1)
+    for ticket in carried:
+        fleet.end(ticket, 600)
+    assert fleet.scheduler.costs.expected_tokens(600) > 400
+    assert fleet.scheduler.costs.timings[LONG].step_s(8, 2500) == pytest.approx(0.01, rel=0.1)
 
 
 def test_a_request_runs_only_where_its_target_is_served():

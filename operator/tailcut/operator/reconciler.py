@@ -49,6 +49,8 @@ class Reconciler:
         self._status_at = self._scaled_at = -MEASUREMENTS_EVERY_S
         self._scaler: Autoscaler | None = None
         self._generation = self._rendered = 0
+        self._templates: dict[str, str] = {}
+        """The pools' pod templates when the children were last rendered."""
         self._woken = asyncio.Event()
         self._changed = True
         self.update(body)
@@ -85,16 +87,23 @@ class Reconciler:
                     await self._woken.wait()
 
     def _render(self) -> Autoscaler:
-        if self._scaler is None or self._rendered != self._generation:
+        have = self._cache.of(resources.DEPLOYMENTS, self.key).values()
+        by_pool = {each["metadata"]["labels"].get(POOL_LABEL): each for each in have}
+        templates = {
+            pool: each["metadata"].get("annotations", {}).get(manifests.TEMPLATE)
+            for pool, each in by_pool.items()
+        }
+        if self._scaler is None or self._rendered != self._generation or templates != self._templates:
             spec = parse_spec(self._raw_spec)
-            have = self._cache.of(resources.DEPLOYMENTS, self.key).values()
-            by_pool = {each["metadata"]["labels"].get(POOL_LABEL): each for each in have}
             running = rollout.as_running(spec, by_pool)
             self._children = manifests.children(self.owner, spec, self._installation, running)
             self._spec: Spec = running
             self._scaler = self._scaler or Autoscaler(self._spec)
             self._scaler.configure(self._spec)
-            self._rendered, self._scaled_at = self._generation, -SCALE_EVERY_S
+            if self._rendered != self._generation:
+                self._scaled_at = -SCALE_EVERY_S
+            self._rendered = self._generation
+            self._templates = templates
         return self._scaler
 
     def _deployments(self) -> dict[str, Json]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tailcut.core.kube.resources import Json
 from tailcut.core.spec.engine import EngineSettings
 from tailcut.core.spec.service import GROUP, Spec
-from tailcut.operator.manifests import ENGINE_HASH, TEMPLATE, Child, engine_hash
+from tailcut.operator.manifests import ENGINE_HASH, TEMPLATE, Child
 
 READY_BEFORE = f"{GROUP}/ready-before-rollout"
 _SIZE_FLAGS = {"slots": "--max-num-seqs", "batch_tokens": "--max-num-batched-tokens"}
@@ -37,22 +37,18 @@ def is_rolling(deployment: Json) -> bool:
 def as_running(spec: Spec, existing: Mapping[str, Json]) -> Spec:
     """The spec, with the slots and step size that each pool's vLLM was really started with.
 
-    An upgrade restarts no engine, so a pool keeps an earlier release's defaults until its own spec changes.
+    An upgrade restarts no engine, so a pool keeps an earlier release's defaults until its own spec changes
+    and its turn to roll has come.
     """
     running = spec.model_copy(deep=True)
     for pool in running.pools if spec.engine.type == "vllm" else ():
-        have = existing.get(pool.name)
-        if (
-            have
-            and _note(have, ENGINE_HASH) == engine_hash(spec, pool)
-            and (template := _note(have, TEMPLATE))
-        ):
+        if pool.name in existing and (template := _note(existing[pool.name], TEMPLATE)):
             [engine] = [c for c in json.loads(template)["spec"]["containers"] if c["name"] == "engine"]
             after = dict(itertools.pairwise(engine.get("command", ())))
             sizes = {
                 field: int(after[flag])
                 for field, flag in _SIZE_FLAGS.items()
-                if after.get(flag, "").isdecimal()
+                if getattr(spec.engine_of(pool), field) is None and after.get(flag, "").isdecimal()
             }
             pool.engine = (pool.engine or EngineSettings.model_validate({})).model_copy(update=sizes)
     return running

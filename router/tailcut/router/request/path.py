@@ -94,23 +94,24 @@ class RequestPath:
                                 )
                             lease.end()
 
-                        # Finish it here, give up, or go round again.
-                        continuable = transcript if transcript and transcript.can_continue() else None
-                        if continuable and continuable.is_at_cap:
-                            relay.write_finish(continuable.last_event())
+                        # The call failed, and its slot is free. Finish the answer here, give up, or go round
+                        # again.
+                        so_far = transcript if transcript and transcript.can_continue() else None
+                        if so_far and so_far.is_at_cap:
+                            relay.write_finish(so_far.last_event())
                             relay.write_ending()
                             record.summary = relay.summary()
                             return b""
-                        if continuable and recalled:
-                            ticket = rest_of(ticket, continuable.tokens or 1, self.config)
+                        if so_far and recalled:
+                            ticket = rest_of(ticket, so_far.tokens or 1, self.config)
                         else:
-                            can_restart = bool(continuable) or not record.first_token_at
+                            can_restart = bool(so_far) or not record.first_token_at
                             await self._back_off_or_raise(failed, failures, lease, can_restart)
                             ticket = dataclasses.replace(
                                 ticket, requeued=True, avoid=(*ticket.avoid, lease.url)
                             )
-                        if continuable:
-                            sent = [continuable.continuation(b"".join(body))]
+                        if so_far:
+                            sent = [so_far.continuation(b"".join(body))]
         finally:
             self.budget.earn()
             self.tickets.learn(record)
@@ -180,7 +181,7 @@ class RequestPath:
         failures.append(failure)
         if failure is Failure.UNREACHABLE:
             self.workers.eject(lease.url, str(error))
-        elif failure not in (Failure.BUSY, Failure.BAD_REQUEST):
+        elif failure in retry.WORKERS_FAULT:
             self.workers.request_failed(lease.url)
         verdict = retry.decide(
             failures,

@@ -1,6 +1,7 @@
 """Whether a request that a worker has failed is tried again. Retries must never amplify an incident.
 
-`decide` is pure: it is given the failures so far and three facts, and changes nothing.
+`decide` is pure: it is given the failures so far and three facts, and changes nothing. A new kind of
+failure is a member of `Failure`, a case in `Failure.of`, and a place in one of the groups below that class.
 """
 
 import random
@@ -44,7 +45,11 @@ _BY_ENDING = {
     Ending.WORKER_FAILED: Failure.ERROR,
 }
 _STRIKES = (Failure.ERROR, Failure.BROKEN)
+"""They count against the request. The others are declines."""
 _ANSWERED = (Failure.BUSY, Failure.LEAVING, Failure.ERROR)
+"""The worker is there, and said no. They share a budget."""
+WORKERS_FAULT = (Failure.LEAVING, Failure.ERROR, Failure.BROKEN)
+"""They count against the worker."""
 
 
 class Verdict(Enum):

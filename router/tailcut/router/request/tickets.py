@@ -57,7 +57,8 @@ class Tickets:
         record.home = home.name
         target = home.target
         if target != config.target and config.target in targets and not self.workers.serves(target):
-            target = config.target  # the smaller model's pool is still charged with the work, and so wakes
+            # The service's own model stands in. The home stays, so the autoscaler sees demand for that pool.
+            target = config.target
         return Ticket(
             arrival=now,
             target=target,

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Mapping
 
 from tailcut.core.fit import Fit
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import MOST_EXPECTED_TOKENS, Ticket
 from tailcut.router.schedule.timing import PRIOR, Timing
 
 DELAY_PER_PREFILL_SECOND = 8.0
@@ -20,6 +20,11 @@ GRACE_S = 0.5
 _LEAD_MEMORY = 100
 _CLEARLY_BETTER = 0.03
 _ANSWERS_TO_REFUSE_BY = 20
+
+
+def _plausible(ticket: Ticket, tokens: int) -> int:
+    """Its predicted length, cut where one wild hint would outweigh hundreds of other answers."""
+    return max(1, min(ticket.predicted, 2048 + 4 * tokens))
 
 
 class _Ratio:
@@ -76,7 +81,11 @@ class Costs:
         """Writes a ticket's expected length, GPU time and weight. Returns the time of its prefill."""
         timing = self.timings[ticket.home]
         ticket.cached_tokens = cached_tokens
-        ticket.expected = min(self.expected_tokens(max(1, ticket.predicted)), ticket.max_tokens or math.inf)
+        ticket.expected = min(
+            self.expected_tokens(max(1, ticket.predicted)),
+            ticket.max_tokens or math.inf,
+            MOST_EXPECTED_TOKENS,
+        )
         prefill_s = timing.prompt * (ticket.prompt_tokens - cached_tokens) + timing.pair * ticket.pairs(
             cached_tokens
         )
@@ -84,7 +93,8 @@ class Costs:
         # With its slots' share of the steps, which is all that it takes from an engine that is short of
         # slots.
         slots_s = timing.step * ticket.choices / self._slots[ticket.home]
-        ticket.work_s = prefill_s + ticket.expected * (added_s + slots_s)
+        ticket.token_work_s = added_s + slots_s
+        ticket.work_s = prefill_s + ticket.expected * ticket.token_work_s
         uncached_s = timing.prompt * ticket.prompt_tokens + timing.pair * ticket.pairs(0)
         ticket.weight = 1 / (GRACE_S + uncached_s + ticket.predicted * (timing.step + added_s))
         return prefill_s
@@ -93,11 +103,11 @@ class Costs:
         """Learns from a whole answer that this router's scheduler placed."""
         self._answers += 1
         self._token_s.observe(seconds, tokens / ticket.choices)
-        self._length.observe(tokens / ticket.choices, max(1, ticket.predicted))
+        self._length.observe(tokens / ticket.choices, _plausible(ticket, tokens))
 
-    def relayed(self, ticket: Ticket, seconds: float) -> None:
+    def relayed(self, ticket: Ticket, seconds: float, tokens: int) -> None:
         """Learns from a whole answer that went through this router."""
-        self._slot_s[ticket.home].observe(seconds, max(1, ticket.predicted))
+        self._slot_s[ticket.home].observe(seconds, _plausible(ticket, tokens))
 
     @property
     def token_s(self) -> float:

@@ -72,7 +72,7 @@ class Ledger:
         """Call before `stopped`, for a whole answer."""
         account = self._accounts[ticket.home]
         started = account.started[ticket]
-        self._costs.relayed(ticket, now - started)
+        self._costs.relayed(ticket, now - started, tokens)
         observe(account.stats.total, now - ticket.arrival)
         # An answer that is not streamed shows no first token: the end of its queue wait is all that is known.
         observe(account.stats.first_token, (first_token_at or started) - ticket.arrival)

@@ -134,7 +134,10 @@ class Meter:
     def dropped(self, key: object, now: float) -> None:
         """A request has ended before its first token."""
         was_first = next(iter(self.prefills)) == key
-        self.prefill_until -= self.prefills.pop(key).seconds
+        prefill = self.prefills.pop(key)
+        self.prefill_until -= prefill.seconds
+        unspent_s = max(0.0, prefill.work_s - (now - self._prefill_since))
+        self._share = max(0.0, self._share - unspent_s / _SHARE_MEMORY_S)
         del self._late_at[key]
         self._spell = None
         if was_first:

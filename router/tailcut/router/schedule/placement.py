@@ -7,7 +7,7 @@
 4. A large prompt also waits, for a time in proportion to it, while it would stall many small requests.
 5. While short requests are arriving, the short pool keeps a few slots for them.
 6. Once a request has waited `maxDelay`, none of 3 to 5 applies to it and it no longer waits for KV room, so
-   that smaller requests cannot starve it.
+   that smaller requests cannot starve it. The same goes for those ahead of it in its lane.
 
 The constants were chosen in the simulator, on the traffic of docs/performance.md.
 """
@@ -100,7 +100,7 @@ class Placement(Policy):
 
     def choose(self, ticket: Ticket, now: float) -> Replica | None:
         waited_s = now - ticket.arrival
-        if waited_s >= self._max_delay_s:
+        if now - ticket.lane_since >= self._max_delay_s:
             return self._cheapest(ticket, ticket.pools, now, overdue=True)[0]
         # A quick first look, so that requests which wait for KV cost little.
         if now < ticket.held_until or ticket.kv_tokens - ticket.cached_tokens > self._shortlist.most_room():

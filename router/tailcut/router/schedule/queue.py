@@ -1,33 +1,41 @@
 """The router's one queue: by priority, then by the GPU time that a tenant has had, then by due time.
 
 A tenant's tickets of one priority are a *group*. Within it, tickets that would meet the same fate share a
-*lane*: when its head cannot be placed, nothing behind it can. One decision therefore looks at a few heads,
-however many requests and tenants wait.
-
-Shares are start-time fair queueing. A tenant is charged the GPU time of each request that starts, and the one
-that has had least goes next. One that comes back after a rest starts level with the others, and has no
-credit.
+*lane*: when its head cannot be placed, nothing behind it can. A round of offers looks at a few heads, however
+many requests and tenants wait. So that heads which can never be placed hide nobody, some rounds look at all.
 """
 
 import heapq
 import itertools
+import math
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
+from tailcut.router.schedule.shares import Account, Shares
 from tailcut.router.schedule.ticket import Ticket
 
-_MOST_REFUSALS = 32
-"""In one round of offers. Whatever is further back gets its turn as these leave."""
+_MOST_REFUSALS = 24
+_BETWEEN_FULL_ROUNDS_S = 0.1
+_AND_FOR_EACH_REFUSAL_S = 2e-4
+"""About twenty times what one takes, so that full rounds use little of a core."""
 _Entry = tuple[float, int, Ticket, Hashable]
+
+
+@dataclass(slots=True)
+class _Lane:
+    heap: list[_Entry] = field(default_factory=list)
+    tickets: OrderedDict[Ticket, None] = field(default_factory=OrderedDict)
+    """In order of arrival."""
 
 
 @dataclass(slots=True, eq=False)
 class _Group:
-    priority: int
-    tenant: str
+    account: Account
     tickets: dict[Ticket, None] = field(default_factory=dict)
-    """In order of arrival."""
-    lanes: dict[Hashable, list[_Entry]] = field(default_factory=dict)
+    lanes: dict[Hashable, _Lane] = field(default_factory=dict)
+    turn: int = -1
+    """The number of its one entry in the heap of turns that still counts."""
 
 
 class Queue:
@@ -35,13 +43,11 @@ class Queue:
 
     def __init__(self) -> None:
         self._entries: dict[Ticket, _Entry] = {}
-        self._groups: dict[tuple[int, str], _Group] = {}
+        self._groups: dict[Account, _Group] = {}
         self._turns: list[tuple[int, float, int, _Group]] = []
-        """A heap of the groups. One that has emptied stays until it comes to the top."""
         self._order = itertools.count()
-        self._charged_s: dict[str, float] = {}
-        self._level_s = 0.0
-        """What the tenant that was served last had been charged before."""
+        self._shares = Shares()
+        self._full_round_at = -math.inf
         self.predicted_tokens = 0
         self.work_s = 0.0
 
@@ -54,80 +60,87 @@ class Queue:
     def __iter__(self) -> Iterator[Ticket]:
         return iter(self._entries)
 
-    def push(self, ticket: Ticket, lane: Hashable) -> None:
-        if (group := self._groups.get((ticket.priority, ticket.tenant))) is None:
-            group = self._groups[ticket.priority, ticket.tenant] = _Group(ticket.priority, ticket.tenant)
-            self._sweep()
+    def push(self, ticket: Ticket, lane_key: Hashable) -> None:
+        account = ticket.priority, ticket.tenant
+        if (group := self._groups.get(account)) is None:
+            group = self._groups[account] = _Group(account)
             self._await_turn(group)
-        entry = self._entries[ticket] = (ticket.due, next(self._order), ticket, lane)
-        heapq.heappush(group.lanes.setdefault(lane, []), entry)
+        entry = self._entries[ticket] = (ticket.due, next(self._order), ticket, lane_key)
+        lane = group.lanes.get(lane_key) or group.lanes.setdefault(lane_key, _Lane())
+        heapq.heappush(lane.heap, entry)
+        lane.tickets[ticket] = None
         group.tickets[ticket] = None
         self.predicted_tokens += ticket.predicted * ticket.choices
         self.work_s += ticket.work_s
 
     def _await_turn(self, group: _Group) -> None:
-        charged_s = max(self._level_s, self._charged_s.get(group.tenant, 0.0))
-        heapq.heappush(self._turns, (group.priority, charged_s, next(self._order), group))
-
-    def _sweep(self) -> None:
-        """Bounds what is kept of tenants that have gone."""
+        group.turn = next(self._order)
+        heapq.heappush(
+            self._turns, (group.account[0], self._shares.charged_s(group.account), group.turn, group)
+        )
         if len(self._turns) > 64 + 2 * len(self._groups):
-            self._turns = sorted(turn for turn in self._turns if turn[3].tickets)
-        if len(self._charged_s) > 4096 + 2 * len(self._groups):
-            self._charged_s = dict(heapq.nlargest(1024, self._charged_s.items(), key=lambda item: item[1]))
+            self._turns = sorted(turn for turn in self._turns if turn[2] == turn[3].turn)
 
-    def charge(self, tenant: str, seconds: float) -> None:
-        self._charged_s[tenant] = max(self._level_s, self._charged_s.get(tenant, 0.0)) + seconds
+    def settle(self, ticket: Ticket, used_s: float) -> None:
+        """Takes the GPU time that a ticket turned out to use, in place of its estimate."""
+        account = ticket.priority, ticket.tenant
+        self._shares.settle(account, used_s - ticket.work_s)
+        if group := self._groups.get(account):
+            self._await_turn(group)
 
     def least_deserving(self) -> Ticket | None:
         """The newest ticket of the lowest priority, from the tenant that has most of those waiting."""
         ranked = sorted(
-            self._groups.values(), key=lambda group: (group.priority, len(group.tickets)), reverse=True
+            self._groups.values(), key=lambda group: (group.account[0], len(group.tickets)), reverse=True
         )
         return next((t for group in ranked for t in reversed(group.tickets) if not t.requeued), None)
 
     def remove(self, ticket: Ticket) -> None:
-        """A ticket that is not at the head of its lane stays there, dead, until there are many such."""
-        lane = self._entries.pop(ticket)[3]
+        """A ticket that is not at the head of its lane stays in the heap, dead, until there are many such."""
+        lane_key = self._entries.pop(ticket)[3]
         group = self._groups[ticket.priority, ticket.tenant]
-        del group.tickets[ticket]
+        lane = group.lanes[lane_key]
+        del group.tickets[ticket], lane.tickets[ticket]
         self.predicted_tokens -= ticket.predicted * ticket.choices
         self.work_s = self.work_s - ticket.work_s if self._entries else 0.0
-        heap = group.lanes[lane]
-        if len(heap) > 64 + 2 * len(group.tickets):
-            heap[:] = sorted(entry for entry in heap if self._entries.get(entry[2]) is entry)
-        while heap and self._entries.get(heap[0][2]) is not heap[0]:
-            heapq.heappop(heap)
-        if not heap:
-            del group.lanes[lane]
+        if len(lane.heap) > 64 + 2 * len(lane.tickets):
+            lane.heap = sorted(self._entries[each] for each in lane.tickets)
+        while lane.heap and self._entries.get(lane.heap[0][2]) is not lane.heap[0]:
+            heapq.heappop(lane.heap)
+        if not lane.tickets:
+            del group.lanes[lane_key]
         if not group.tickets:
-            del self._groups[ticket.priority, ticket.tenant]
+            group.turn = -1
+            del self._groups[group.account]
 
-    def offer(self, take: Callable[[Ticket], bool], while_: Callable[[], bool]) -> None:
+    def offer(self, take: Callable[[Ticket], bool], while_: Callable[[], bool], now: float) -> None:
         """Offers tickets in order, and removes those that are taken. A refusal skips the rest of its lane."""
+        most_refusals = math.inf if now >= self._full_round_at else _MOST_REFUSALS
         heads: dict[_Group, list[_Entry]] = {}
         passed_over, refusals = [], 0
-        while self._turns and refusals < _MOST_REFUSALS and while_():
-            _, charged_s, _, group = self._turns[0]
-            if group not in heads:
-                heads[group] = [heap[0] for heap in group.lanes.values()]
-                heapq.heapify(heads[group])
-            if not heads[group]:
-                turn = heapq.heappop(self._turns)
-                if group.tickets:
-                    passed_over.append(turn)
+        while self._turns and refusals < most_refusals and while_():
+            _, _, turn, group = self._turns[0]
+            if turn != group.turn:
+                heapq.heappop(self._turns)
                 continue
-            *_, ticket, lane = heapq.heappop(heads[group])
+            if group not in heads:
+                heads[group] = sorted([lane.heap[0] for lane in group.lanes.values()])
+            if not heads[group]:
+                passed_over.append(heapq.heappop(self._turns))
+                continue
+            *_, ticket, lane_key = heapq.heappop(heads[group])
+            lane = group.lanes[lane_key]
+            ticket.lane_since = min(ticket.arrival, next(iter(lane.tickets)).arrival)
             if not take(ticket):
                 refusals += 1
                 continue
             self.remove(ticket)
-            self._level_s = max(self._level_s, charged_s)
-            self.charge(group.tenant, ticket.work_s)
-            heapq.heappop(self._turns)
+            self._shares.served(group.account, ticket.work_s)
             if group.tickets:
                 self._await_turn(group)
-            if heap := group.lanes.get(lane):
-                heapq.heappush(heads[group], heap[0])
-        for turn in passed_over:
-            heapq.heappush(self._turns, turn)
+            if lane.tickets:
+                heapq.heappush(heads[group], lane.heap[0])
+        for entry in passed_over:
+            heapq.heappush(self._turns, entry)
+        if refusals > _MOST_REFUSALS:
+            self._full_round_at = now + _BETWEEN_FULL_ROUNDS_S + _AND_FOR_EACH_REFUSAL_S * refusals

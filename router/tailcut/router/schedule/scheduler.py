@@ -66,6 +66,7 @@ class Scheduler:
         self.replicas[replica.url] = self._metered(replica)
         for ticket in [t for t in self.running if t.replica and t.replica.url == replica.url]:
             assert ticket.replica is not None
+            ticket.seen_from_start = False
             was_prefilled = ticket not in ticket.replica.meter.prefills
             replica.start(ticket, self.costs.timings[replica.pool], now)
             if was_prefilled:
@@ -121,6 +122,7 @@ class Scheduler:
         """Counts a ticket that already runs, perhaps on a replica that is leaving or not yet known."""
         self._price(ticket)
         self._policy.arrived(ticket, now)
+        ticket.seen_from_start = False
         replica = self.replicas.get(url) or self._metered(Replica(url, ticket.home, 0, frozenset()))
         self._start(ticket, replica, now)
 
@@ -168,7 +170,7 @@ class Scheduler:
             return replica is not None
 
         if self.queue and can_place_any():
-            self.queue.offer(take, can_place_any)
+            self.queue.offer(take, can_place_any, now)
         return started
 
     def _start(self, ticket: Ticket, replica: Replica, now: float) -> None:
@@ -198,7 +200,11 @@ class Scheduler:
         elif ticket in self.running:
             replica = ticket.replica
             assert replica is not None
-            if tokens:
+            if ticket.seen_from_start:
+                more_tokens = tokens / ticket.choices - ticket.expected if tokens else 0
+                used_s = ticket.work_s + more_tokens * ticket.token_work_s
+                self.queue.settle(ticket, used_s if tokens else min(used_s, now - ticket.started))
+            if tokens and ticket.seen_from_start:
                 self.prefilled(ticket, now)
                 self._learn(ticket, replica, now, tokens, cached_share)
             del self.running[ticket]

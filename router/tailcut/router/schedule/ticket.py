@@ -11,6 +11,9 @@ from tailcut.router.schedule.meter import Reading
 if TYPE_CHECKING:
     from tailcut.router.schedule.replica import Replica
 
+MOST_EXPECTED_TOKENS = 32_768
+"""A client may hint at any length. None is planned for beyond this."""
+
 
 @dataclass(slots=True, eq=False)
 class Ticket:
@@ -55,12 +58,18 @@ class Ticket:
     """The GPU time that it takes from others."""
     pools: tuple[str, ...] = field(default=(), init=False)
     """Those that it may run in."""
+    lane_since: float = field(default=0.0, init=False)
+    """The arrival of the oldest ticket that waits behind it in its lane, or its own."""
     held_until: float = field(default=-math.inf, init=False)
+    token_work_s: float = field(default=0.0, init=False)
+    """What each token adds to that."""
     replica: "Replica | None" = field(default=None, init=False)
     started: float = field(default=0.0, init=False)
     cached_tokens: float = field(default=0.0, init=False)
     """In the router's picture of the caches: on the best replica while it waits, and then on its own."""
     reading: Reading | None = field(default=None, init=False)
+    seen_from_start: bool = field(default=True, init=False)
+    """False once it has changed leader, or its replica has come back: its times then teach nothing."""
 
     @property
     def context_tokens(self) -> float:
@@ -72,7 +81,7 @@ class Ticket:
         """Several prompts that generate nothing, as for embeddings, hold KV one after another."""
         if self.longest_tokens and self.max_tokens == 1:
             return self.longest_tokens
-        return self.prompt_tokens + self.predicted * self.choices
+        return self.prompt_tokens + min(self.predicted, MOST_EXPECTED_TOKENS) * self.choices
 
     def pairs(self, cached_tokens: float) -> float:
         new_tokens = self.prompt_tokens - cached_tokens

@@ -1,0 +1,42 @@
+"""Tenants' fair shares of GPU time, by start-time fair queueing.
+
+A tenant is charged an estimate when its request starts, and the difference when it ends. The one that has
+been charged least goes next. One that comes back after a rest starts level with the others, and has no
+credit. Each priority keeps its own accounts, since its tenants compete only with each other.
+"""
+
+import heapq
+
+Account = tuple[int, str]
+"""A priority and a tenant."""
+
+_MOST_ACCOUNTS = 20_000
+
+
+class Shares:
+    """Seconds."""
+
+    def __init__(self) -> None:
+        self._charged: dict[Account, float] = {}
+        self._levels: dict[int, float] = {}
+        """What the tenant that was served last had been charged before, by priority."""
+
+    def charged_s(self, account: Account) -> float:
+        return max(self._levels.get(account[0], 0.0), self._charged.get(account, 0.0))
+
+    def served(self, account: Account, seconds: float) -> None:
+        self._levels[account[0]] = self.charged_s(account)
+        self.settle(account, seconds)
+
+    def settle(self, account: Account, seconds: float) -> None:
+        self._charged[account] = self.charged_s(account) + seconds
+        if len(self._charged) > _MOST_ACCOUNTS:
+            self._forget_those_least_ahead()
+
+    def _forget_those_least_ahead(self) -> None:
+        def lead_s(account: Account) -> float:
+            return self._charged[account] - self._levels.get(account[0], 0.0)
+
+        kept = heapq.nlargest(_MOST_ACCOUNTS // 4, self._charged, key=lead_s)
+        self._charged = {account: self._charged[account] for account in kept}
+        self._levels = {priority: self._levels.get(priority, 0.0) for priority, _ in kept}
