@@ -2,6 +2,9 @@
 
 The machine's speed drifts, so the routers take turns on the same requests, and each pair of runs gives a
 ratio. Tailcut keeps what it has learned from one run to the next. Times are in seconds.
+
+So small a model rambles whatever it is asked. Each answer is therefore held to its row's recorded length, up
+to a cap, by fields that the router does not read.
 """
 
 import contextlib
@@ -23,7 +26,9 @@ from tailcut.tools.traffic import load, report, senders
 from tailcut.tools.traffic.arrivals import Floats, poisson
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SLOTS, LOAD, MOST_PROMPT_TOKENS, MAX_TOKENS = 4, 0.95, 600, 96
+SLOTS, LOAD, MOST_PROMPT_TOKENS, MAX_TOKENS = 4, 0.95, 600, 160
+_END_OF_TURN = "2"
+"""This model's token."""
 _ENGINE = f"""--served-model-name {MODEL} --host 127.0.0.1 --dtype bfloat16 --enforce-eager
 --max-model-len 2048 --max-num-seqs {SLOTS} --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1
 --enable-per-request-metrics --enable-prompt-tokens-details"""
@@ -44,13 +49,20 @@ def _engines() -> Iterator[list[str]]:
 
 def _sent(url: str, rows: list[Row], arrivals: Floats, salt: str) -> report.Outcomes:
     """The salt keeps a run from finding an earlier one's prompts in the cache."""
-    fields = {"max_tokens": MAX_TOKENS, "temperature": 0, "cache_salt": salt}
+    fields = {
+        "max_tokens": MAX_TOKENS,
+        "cache_salt": salt,
+        "logit_bias": {_END_OF_TURN: 100},
+        "temperature": 0,
+    }
+    held = [
+        replace(r, request=r.request | fields | {"min_tokens": min(MAX_TOKENS, r.output_tokens or 1)})
+        for r in rows
+    ]
 
     async def drive() -> report.Outcomes:
         async with senders.connected(url, MODEL) as send:
-            return await load.drive(
-                send, [replace(r, request=r.request | fields) for r in rows], arrivals, 300
-            )
+            return await load.drive(send, held, arrivals, 300)
 
     run = lifetime.run(drive())
     assert not run.more["errors"], run.more
@@ -59,9 +71,12 @@ def _sent(url: str, rows: list[Row], arrivals: Floats, salt: str) -> report.Outc
 
 def _pairs(rows: list[Row], ours: str, theirs: str, pairs: int, span_s: float) -> Iterator[list[object]]:
     rng = random.Random(0)
-    _sent(ours, rng.sample(rows, 8), np.zeros(8), "warm")
-    flood = _sent(ours, rng.sample(rows, 120), np.zeros(120), "flood")
-    rate, ratios = LOAD * 108 / float(np.quantile(flood.total, 0.9)), []
+    _sent(ours, rng.sample(rows, 2), np.zeros(2), "warm")
+    flood = _sent(theirs, rng.sample(rows, 48), np.zeros(48), "flood")
+    # The slot time of a token, its share of prefill included, over all the slots.
+    token_s = float((flood.total - flood.queue_wait).sum() / flood.output_tokens.sum()) / (2 * SLOTS)
+    rate = LOAD / token_s / statistics.mean(min(MAX_TOKENS, row.output_tokens or 1) for row in rows)
+    ratios = []
     for pair in range(pairs):
         sample = rng.sample(rows, round(rate * span_s))
         arrivals = poisson(len(sample), rate, pair, bursts=False)
@@ -77,7 +92,7 @@ def _pairs(rows: list[Row], ours: str, theirs: str, pairs: int, span_s: float) -
     yield ["median", "", "", f"{statistics.median(ratios):.2f}x", "", ""]
 
 
-def main(prompts: Path, pairs: int = 4, span_s: float = 70) -> None:
+def main(prompts: Path, pairs: int = 3, span_s: float = 65) -> None:
     rows = [
         row
         for row in Inputs(prompts, None).rows
