@@ -26,7 +26,7 @@ from tailcut.tools.traffic import load, report, senders
 from tailcut.tools.traffic.arrivals import Floats, poisson
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SLOTS, LOAD, MOST_PROMPT_TOKENS, MAX_TOKENS = 4, 0.95, 600, 160
+SLOTS, LOAD, MOST_PROMPT_TOKENS, MAX_TOKENS = 4, 0.95, 200, 64
 _END_OF_TURN = "2"
 """This model's token."""
 _ENGINE = f"""--served-model-name {MODEL} --host 127.0.0.1 --dtype bfloat16 --enforce-eager
@@ -47,6 +47,10 @@ def _engines() -> Iterator[list[str]]:
         yield [server.wait().url for server in servers]
 
 
+def _length(row: Row) -> int:
+    return min(MAX_TOKENS, 1 + (row.output_tokens or 0) // 8)
+
+
 def _sent(url: str, rows: list[Row], arrivals: Floats, salt: str) -> report.Outcomes:
     """The salt keeps a run from finding an earlier one's prompts in the cache."""
     fields = {
@@ -55,10 +59,7 @@ def _sent(url: str, rows: list[Row], arrivals: Floats, salt: str) -> report.Outc
         "logit_bias": {_END_OF_TURN: 100},
         "temperature": 0,
     }
-    held = [
-        replace(r, request=r.request | fields | {"min_tokens": min(MAX_TOKENS, r.output_tokens or 1)})
-        for r in rows
-    ]
+    held = [replace(r, request=r.request | fields | {"min_tokens": _length(r)}) for r in rows]
 
     async def drive() -> report.Outcomes:
         async with senders.connected(url, MODEL) as send:
@@ -72,10 +73,10 @@ def _sent(url: str, rows: list[Row], arrivals: Floats, salt: str) -> report.Outc
 def _pairs(rows: list[Row], ours: str, theirs: str, pairs: int, span_s: float) -> Iterator[list[object]]:
     rng = random.Random(0)
     _sent(ours, rng.sample(rows, 2), np.zeros(2), "warm")
-    flood = _sent(theirs, rng.sample(rows, 48), np.zeros(48), "flood")
+    flood = _sent(ours, rng.sample(rows, 100), np.zeros(100), "flood")
     # The slot time of a token, its share of prefill included, over all the slots.
     token_s = float((flood.total - flood.queue_wait).sum() / flood.output_tokens.sum()) / (2 * SLOTS)
-    rate = LOAD / token_s / statistics.mean(min(MAX_TOKENS, row.output_tokens or 1) for row in rows)
+    rate = LOAD / token_s / statistics.mean(_length(row) for row in rows)
     ratios = []
     for pair in range(pairs):
         sample = rng.sample(rows, round(rate * span_s))
@@ -92,7 +93,7 @@ def _pairs(rows: list[Row], ours: str, theirs: str, pairs: int, span_s: float) -
     yield ["median", "", "", f"{statistics.median(ratios):.2f}x", "", ""]
 
 
-def main(prompts: Path, pairs: int = 3, span_s: float = 65) -> None:
+def main(prompts: Path, pairs: int = 3, span_s: float = 50) -> None:
     rows = [
         row
         for row in Inputs(prompts, None).rows
