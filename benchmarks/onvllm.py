@@ -3,8 +3,8 @@
 The machine's speed drifts, so the routers take turns on the same requests, and each pair of runs gives a
 ratio. Tailcut keeps what it has learned from one run to the next. Times are in seconds.
 
-So small a model rambles whatever it is asked. Each answer is therefore held to its row's recorded length, up
-to a cap, by fields that the router does not read.
+So small a model rambles whatever it is asked. Each answer is therefore held to an eighth of its row's
+recorded length, by fields that the router does not read. Small requests make enough of them for a p90.
 """
 
 import contextlib

@@ -31,31 +31,38 @@ def _headline(races: dict[str, Race]) -> Iterator[list[object]]:
         )
 
 
-def _most_load(race: Race, policy: str) -> float:
-    """The highest load with 98% on time, to within 3%."""
-    low, high = race.load / 4, race.load * 1.4
+def _holds(race: Race, policy: str, load: float) -> bool:
+    return replace(race, load=load).run(policy).late <= 1 - _ON_TIME
+
+
+def _most_load(race: Race, policy: str, low: float) -> float:
+    """The highest load with 98% on time, to within 3%. It is `low` if none above that holds."""
+    high = race.load * 1.4
+    if not _holds(race, policy, low * 1.03):
+        return low
     while high / low > 1.03:
         middle = (low * high) ** 0.5
-        low, high = (
-            (middle, high) if replace(race, load=middle).run(policy).late <= 1 - _ON_TIME else (low, middle)
-        )
+        low, high = (middle, high) if _holds(race, policy, middle) else (low, middle)
     return low
 
 
 def _capacity(races: dict[str, Race]) -> Iterator[list[object]]:
     for name, race in list(races.items())[:3]:
-        ours, theirs = _most_load(race, "tailcut"), max(_most_load(race, policy) for policy in RIVALS)
+        theirs = race.load / 4
+        for policy in reversed(RIVALS):
+            theirs = _most_load(race, policy, theirs)
+        ours = _most_load(race, "tailcut", race.load / 4)
         yield [name, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.0%}"]
 
 
 def _elsewhere(races: dict[str, Race]) -> Iterator[list[object]]:
-    for name, race in races.items():
+    for name, race in [(name, races[name]) for name in ("Mooncake", "Azure conversation") if name in races]:
         varied = [
             replace(race, load=race.load / 3, count=6000),
             replace(race, replicas=2, count=6000),
-            replace(race, replicas=64, count=min(12_000, len(race.source.requests))),
+            replace(race, replicas=64, count=12_000),
             replace(race, profile="h100-70b-fp8", count=6000),
-            replace(race, profile="h100-8b"),
+            replace(race, profile="h100-8b", count=6000),
         ]
         yield [
             name,
@@ -65,9 +72,9 @@ def _elsewhere(races: dict[str, Race]) -> Iterator[list[object]]:
 
 def _agents(inputs: Inputs) -> Iterator[list[object]]:
     if source := source_of(inputs, "agents"):
-        for load in (0.7, 1.2, 1.6, 2.0):
+        for load in (0.7, 1.2, 1.6):
             runs = map(
-                Race(source, load, count=7000).run, ("tailcut", "llm-d-sticky", "llm-d-weighted", "lmetric")
+                Race(source, load, count=3500).run, ("tailcut", "llm-d-sticky", "llm-d-weighted", "lmetric")
             )
             yield [load, *(f"{figures.cache_hits:.1%} / {figures.p99:.0f} s" for figures in runs)]
 

@@ -19,7 +19,7 @@ CHANGES = {
     "scaling.scaleDownAfter, and keep weights and compiled kernels in pod.cacheClaim.",
     "variable-cost": "The slowest requests are the largest, which no order of the "
     "queue shortens. Speed up the long "
-    "pool with pools[].engine.speculative, quantization or fewer slots, or have clients send max_tokens.",
+    "pool with pools[].engine.speculative or quantization, or have clients send max_tokens.",
     "contention": "Something else has the GPU or its host. Look for neighbours, "
     "throttling and periodic jobs there, "
     "and reserve the pod's share with pod.cpu, pod.memory and pod.nodeSelector.",
@@ -104,7 +104,7 @@ def _blame_workers(table: Table, blame: _Blame, everyone: Mask) -> None:
         "prefill-stall",
         ("stalls",),
         plain,
-        "their tokens stop and start, though with no large prompt in sight",
+        "their tokens stop and start, as when prompts are computed beside them",
     )
     load = at_once(table.sent, table.ended, table.flowing)
     if (slow := blame.slow("start", "pace")).any() and (
@@ -132,7 +132,7 @@ def _blame_waits(table: Table, blame: _Blame, wrong: Mask, everyone: Mask) -> No
         "headroom",
         ("wait",),
         everyone,
-        f"{waited:.1%} of requests waited over {in_words(blame.noticeable_s / 2)} for a slot",
+        f"{waited:.1%} of requests waited over {in_words(blame.noticeable_s / 2)} in the router",
     )
 
 
