@@ -206,6 +206,19 @@ def test_tenants_share_gpu_time_and_not_requests():
     assert 1 <= served[:12].count("heavy") <= 4
 
 
+def test_a_light_tenant_goes_ahead_of_a_flood_even_just_after_a_large_request():
+    fleet = Fleet(MEDIUM)
+    running, *_ = [fleet.ask(100, tenant="flood") for _ in range(60)]
+    for _ in range(30):
+        fleet.wait(1)
+        [running] = fleet.end(running)
+    for predicted in (500, 100, 100):
+        light = fleet.ask(predicted, tenant="light")
+        fleet.wait(5)
+        [running] = fleet.end(running)
+        assert running is light
+
+
 def test_a_higher_prioritys_traffic_does_not_upset_the_shares_below_it():
     fleet, served = Fleet(MEDIUM), []
     running = fleet.ask(100)

@@ -1,8 +1,7 @@
 """Tenants' fair shares of GPU time, by start-time fair queueing.
 
 A tenant is charged an estimate when its request starts, and the difference when it ends. The one that has
-been charged least goes next. One that comes back after a rest starts level with the others, and has no
-credit. Each priority keeps its own accounts, since its tenants compete only with each other.
+been charged least goes next. One that uses less than its share builds up a little credit, and no more. Each priority keeps its own accounts, since its tenants compete only with each other.
 """
 
 import heapq
@@ -10,6 +9,8 @@ import heapq
 Account = tuple[int, str]
 """A priority and a tenant."""
 
+_MOST_CREDIT_S = 10.0
+"""Without it, each large request of a light tenant would put its next ones behind a flood."""
 _MOST_ACCOUNTS = 20_000
 
 
@@ -19,13 +20,13 @@ class Shares:
     def __init__(self) -> None:
         self._charged: dict[Account, float] = {}
         self._levels: dict[int, float] = {}
-        """What the tenant that was served last had been charged before, by priority."""
+        """The most that a tenant had been charged when it was served, by priority."""
 
     def charged_s(self, account: Account) -> float:
-        return max(self._levels.get(account[0], 0.0), self._charged.get(account, 0.0))
+        return max(self._levels.get(account[0], 0.0) - _MOST_CREDIT_S, self._charged.get(account, 0.0))
 
     def served(self, account: Account, seconds: float) -> None:
-        self._levels[account[0]] = self.charged_s(account)
+        self._levels[account[0]] = max(self._levels.get(account[0], 0.0), self.charged_s(account))
         self.settle(account, seconds)
 
     def settle(self, account: Account, seconds: float) -> None:
