@@ -65,7 +65,7 @@ def _members(log: IO[bytes]) -> tuple[list[Member], list[Member]]:
     engine = ["worker", "sim", "simulated", "--max-num-seqs", SLOTS, "--tokens-per-second", 200]
     workers = [Member([*engine, "--port", (port := next(ports))], port, log) for _ in POOLS]
     flags = [f"--worker={pool}=127.0.0.1:{worker.port}" for pool, worker in zip(POOLS, workers, strict=True)]
-    flags += [f"--slots={SLOTS}", "--stall-timeout=3s", "--client-timeout=1s"]
+    flags += [f"--slots={SLOTS}", "--stall-timeout=3s", "--client-timeout=4s"]
     peers, routers = [next(ports), next(ports)], []
     for own, other in (peers, peers[::-1]):
         http, rpc, admin = next(ports), next(ports), next(ports)
@@ -144,7 +144,7 @@ class Chaos:
         except TimeoutError:
             return "cancelled" if cancels else "WRONG: never ended"
         except (CutError, aiohttp.ClientError) as error:
-            return f"error: {error}"
+            return f"error around {FAULTS[self.faults.total() % len(FAULTS)]}: {error}"
         tokens, (first, *words) = min(length, cap or length), text.split(" ")
         tag = words[0].partition(".")[0] if words else ""
         expected = (

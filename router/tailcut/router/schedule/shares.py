@@ -1,7 +1,8 @@
 """Tenants' fair shares of GPU time, by start-time fair queueing.
 
 A tenant is charged an estimate when its request starts, and the difference when it ends. The one that has
-been charged least goes next. One that uses less than its share builds up a little credit, and no more. Each priority keeps its own accounts, since its tenants compete only with each other.
+been charged least goes next. One that uses less than its share builds up a little credit, and no more. Each
+priority keeps its own accounts, since its tenants compete only with each other.
 """
 
 import heapq

@@ -1,6 +1,7 @@
 """Takes each request's record to the metrics, its trace and the request log."""
 
 import asyncio
+import time
 
 from tailcut.router.telemetry.metrics import Metrics
 from tailcut.router.telemetry.overview import Overview
@@ -19,10 +20,12 @@ class Recorder:
         self._traces = Traces()
         self.repeats = Repeats()
         self.in_progress = 0
+        self.last_began_at = 0.0
 
     def began(self, record: Record) -> bytes:
         """Returns the header lines for the worker. None of the client's own is passed on, bar its trace."""
         self.in_progress += 1
+        self.last_began_at = time.monotonic()
         return self._traces.began(record)
 
     def ended(self, record: Record) -> None:

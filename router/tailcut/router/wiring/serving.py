@@ -19,6 +19,7 @@ from tailcut.router.wiring.router import Router
 
 LAME_DUCK_S = 1.0
 """How long a router that has said it is not ready still takes requests, for those already on their way."""
+_LONGEST_LAME_DUCK_S = 5.0
 _QUIET_S = 0.25
 
 
@@ -43,7 +44,11 @@ async def _drain(router: Router, http: Server, grpc: GrpcServer) -> None:
     router.readiness.leaving = True
     http.closing = True
     await grpc.set_serving(False)
+    latest_at = time.monotonic() + _LONGEST_LAME_DUCK_S
     await asyncio.sleep(LAME_DUCK_S)
+    # A busy router is behind in accepting gRPC calls, and stopping cancels those that it has not accepted.
+    while time.monotonic() < min(latest_at, router.recorder.last_began_at + 2 * _QUIET_S):
+        await asyncio.sleep(0.02)
     stopping = asyncio.create_task(grpc.close(ROUTER_DRAIN_S))
     router.readiness.closed_at = busy_at = time.monotonic()
     # A client whose answer began earlier was not told to close, and may well send one more request.
