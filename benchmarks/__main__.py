@@ -18,6 +18,7 @@ NAMES = [
     "batching",
     "tuning",
     "autoscaling",
+    "flex",
     "learning",
     "overload",
 ]

@@ -1,105 +1,121 @@
-"""Simulated: six hours from the Azure conversation trace, a 3-minute start, and a queue-wait p95 of 250
-ms."""
+"""Simulated: six hours of each trace with a fourfold swing, a 3-minute start, and a queue-wait p95 of 250 ms.
 
-import itertools
-from collections.abc import Iterator
+Every rule runs behind Tailcut's scheduler, so only the scaling differs. A HorizontalPodAutoscaler's rules are
+tuned on the very run, to Tailcut's GPU-hours, and are told the best fixed size as their maxReplicas.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from scipy.optimize import brentq
 
-from benchmarks.baselines import Hpa
+from benchmarks.baselines import EVERY_S, METRICS, Hpa, Rule
+from benchmarks.day import HOURS, STARTUP_S, TRAFFIC, Day, Result, spec_for
 from benchmarks.inputs import Inputs, print_table
-from tailcut.core.files.spec import parse_spec
-from tailcut.core.scaling.autoscaler import Autoscaler
-from tailcut.tools.simulator import setup, sources
+from benchmarks.traffics import source_of
+from tailcut.core.scaling.autoscaler import Autoscaler, Count, Decision
+from tailcut.core.scaling.windows import Window
+from tailcut.tools.simulator import sources
 from tailcut.tools.simulator.fleet import Scaling
-from tailcut.tools.simulator.run import Simulation
-from tailcut.tools.traffic.arrivals import Floats, replayed
 
-HOURS, STARTUP_S, PEAK_REPLICAS, STEP_AT_H = 6, 180, 15, 4.5
-ENGINE = {"slots": 8, "sim": {"profile": "h200-70b-fp8"}}
+FIRST_REPLICAS = [2, 1, 1]
+SHAPES = [(16, 300), (120, 900)]
+"""Seconds averaged, and seconds before a fall."""
+_NEAR = 0.03
+_FIRST_WAITING = 0.05
 
-
-@dataclass
-class Day:
-    """Six hours of arrivals, to be run under each rule."""
-
-    source: sources.Source
-    arrivals: Floats
-    in_order: bool = False
-    """The trace's lengths drift twofold over its hour. Replayed in order, that is a wave every 13 minutes."""
-
-    @classmethod
-    def of(cls, source: sources.Source) -> "Day":
-        """The trace's gaps, on a clock that runs faster as the load swings from 1 to 4 and back, with a
-        step."""
-        assert source.times is not None
-        spec = parse_spec({"model": "m", "engine": ENGINE})
-        peak_rate = setup.full_rate(spec, [0, 0, PEAK_REPLICAS], source.requests)
-        clock = np.arange(HOURS * 3600.0)
-        rate = peak_rate * (0.625 - 0.375 * np.cos(2 * np.pi * clock / len(clock)))
-        due = (rate * np.where(clock >= STEP_AT_H * 3600, 1.5, 1)).cumsum()
-        # Less the trace's own drift over its hour, which would be a second swing.
-        own = replayed(source.times, int(due[-1]), 1)
-        minutes = np.arange(0, len(own), round(300 * len(source.times) / source.times[-1]))
-        return cls(
-            source,
-            np.interp(np.interp(own, own[minutes], minutes, right=due[-1] + 1), due, clock, right=np.nan),
-        )
-
-    def run(self, rule: str, *settings: Any) -> tuple[str, float, int, int, int]:
-        """Its name, GPU-hours, missed minutes, most replicas, and changes of direction."""
-        pools = [{"name": "all", "minReplicas": 1, "maxReplicas": 60}]
-        if rule == "tailcut":
-            bounds = {"short": 64, "medium": 512, "long": None}
-            pools = [
-                {"name": n, "upToTokens": b, "minReplicas": n == "short", "maxReplicas": 60}
-                for n, b in bounds.items()
-            ]
-        spec = parse_spec({"model": "m", "engine": ENGINE, "pools": pools, "router": {"maxQueue": 10**6}})
-        counts, scaling = setup.shared_out(7, setup.work_by_pool(spec, self.source.requests)), None
-        if rule == "fixed":
-            counts = [settings[0]]
-        elif rule == "tailcut":
-            scaling = Scaling(Autoscaler(spec).decide, STARTUP_S)
-        else:
-            setpoint, mean_s, hold_s = settings
-            hpa = Hpa(setpoint, running=rule == "running", mean_s=mean_s, hold_s=hold_s, most=20)
-            scaling = Scaling(hpa.decide, STARTUP_S, every_s=5)
-        arrivals, simulation = (
-            self.arrivals[~np.isnan(self.arrivals)],
-            Simulation(spec, counts, scaling=scaling),
-        )
-        source = self.source if self.in_order else replace(self.source, times=None)
-        outcome = simulation.run(source.stream(len(arrivals), 0), arrivals)
-        totals = np.array([sum(wanted) for wanted in simulation.fleet.history] or counts)
-        turns = np.count_nonzero(np.diff(np.sign(np.diff(totals)[np.diff(totals) != 0])))
-        missed = setup.minutes_within_objective(spec, outcome).count(False)
-        return (
-            " ".join(map(str, (rule, *settings))),
-            outcome.more["gpu_hours"],
-            missed,
-            int(totals.max()),
-            int(turns),
-        )
+Row = tuple[str, Result]
 
 
-def _table(day: Day) -> Iterator[tuple[str, float, int, int, int]]:
-    cases: list[tuple[Any, ...]] = [("tailcut",), ("waiting", 0.05, 60, 600)]
-    cases += itertools.product(["running"], [5, 5.5, 6], [15, 60], [300, 600])
-    cases += [("fixed", replicas) for replicas in (17, 18, 19)]
-    with ProcessPoolExecutor(2) as pool:
-        yield from (run.result() for run in [pool.submit(day.run, *case) for case in cases])
+class Race:
+    """One trace under each rule."""
+
+    def __init__(self, day: Day) -> None:
+        self._day = day
+        self._one_pool = spec_for(day.profile, pools=False)
+        self._samples: dict[str, list[float]] = {metric: [] for metric in METRICS}
+        """What each rule would have seen during Tailcut's run."""
+        self.ours = self._tailcut()
+
+    def _tailcut(self) -> Result:
+        spec = spec_for(self._day.profile, pools=True)
+        scaler = Autoscaler(spec)
+
+        def decide(
+            now: float, counts: Mapping[str, Count], windows: Mapping[str, Window] | None
+        ) -> Mapping[str, Decision]:
+            if windows and not round(now) % EVERY_S:
+                for metric, of in METRICS.items():
+                    self._samples[metric].append(sum(map(of, windows.values())))
+            return scaler.decide(now, counts, windows)
+
+        return self._day.run(spec, FIRST_REPLICAS, Scaling(decide, STARTUP_S))
+
+    def fixed(self) -> dict[int, Result]:
+        """Sizes on both sides of the smallest that misses no more than Tailcut."""
+        results: dict[int, Result] = {}
+        size = round(1.2 * self.ours.gpu_hours / HOURS)
+        while size and size not in results:
+            results[size] = self._day.run(self._one_pool, [size], None)
+            size += 1 if results[size].missed > self.ours.missed else -1
+        return dict(sorted(results.items()))
+
+    def _setpoint(self, rule: Rule, gpu_hours: float) -> float:
+        """The one that would spend that much, if the samples did not depend on the replicas."""
+
+        def overspent(log_setpoint: float) -> float:
+            hpa, counts = Hpa(rule._replace(setpoint=math.exp(log_setpoint))), [sum(FIRST_REPLICAS)]
+            for step, sample in enumerate(self._samples[rule.metric]):
+                counts.append(hpa.replicas(step * EVERY_S, counts[-1], sample))
+            return float(np.mean(counts)) * HOURS - min(gpu_hours, 0.97 * rule.most * HOURS)
+
+        return math.exp(brentq(overspent, -12, 20, xtol=1e-3))
+
+    def _run(self, rule: Rule) -> tuple[Rule, Result]:
+        scaling = Scaling(Hpa(rule).decide, STARTUP_S, EVERY_S)
+        return rule, self._day.run(self._one_pool, [sum(FIRST_REPLICAS)], scaling)
+
+    def _first(self, rule: Rule) -> tuple[Rule, Result]:
+        return self._run(rule._replace(setpoint=self._setpoint(rule, self.ours.gpu_hours)))
+
+    def _corrected(self, rule: Rule, result: Result) -> Iterator[tuple[Rule, Result]]:
+        """Once more, where the first try spent too much or too little."""
+        over = result.gpu_hours / self.ours.gpu_hours
+        if abs(over - 1) > _NEAR and rule.metric == "waiting":
+            yield self._run(rule._replace(setpoint=rule.setpoint * over**6))
+        elif abs(over - 1) > _NEAR:
+            yield self._run(rule._replace(setpoint=self._setpoint(rule, self.ours.gpu_hours / over)))
+
+    def rules(self, most: int) -> Iterator[tuple[Rule, Result]]:
+        shapes = [self._first(Rule("running", 0, *shape, most)) for shape in SHAPES]
+        yield from shapes
+        best = min(shapes, key=lambda tried: tried[1].missed)
+        yield from self._corrected(*best)
+        for tried in (
+            self._first(best[0]._replace(metric="KV")),
+            self._run(Rule("waiting", _FIRST_WAITING, *SHAPES[-1], most)),
+        ):
+            yield tried
+            yield from self._corrected(*tried)
+
+
+def rows(name: str, source: sources.Source) -> Iterator[Row]:
+    race = Race(Day.of(source, *TRAFFIC[name]))
+    yield "Tailcut", race.ours
+    fixed = race.fixed()
+    yield from ((f"fixed at {size}", result) for size, result in fixed.items())
+    most = min(size for size, result in fixed.items() if result.missed <= race.ours.missed)
+    yield from ((str(rule), result) for rule, result in race.rules(most))
+
+
+def _table(name: str, source: sources.Source) -> list[tuple[object, ...]]:
+    return [(rule, *result) for rule, result in rows(name, source)]
 
 
 def run(inputs: Inputs) -> None:
-    if source := inputs.trace("Azure*_conv.csv"):
-        print(
-            "HPA rules are named: metric, setpoint for each replica, seconds averaged, seconds before a fall."
-        )
-        print("They are also told the best maxReplicas, 20, which Tailcut is not.")
-        heads = ["GPU-hours", "missed minutes of 360", "most replicas", "reversals"]
-        print_table(["lengths shuffled", *heads], _table(Day.of(source)))
-        print_table(["lengths in order", *heads], _table(replace(Day.of(source), in_order=True)))
+    traces = {name: source for name in TRAFFIC if (source := source_of(inputs, name))}
+    with ProcessPoolExecutor(2) as pool:
+        for name, table in zip(traces, pool.map(_table, traces, traces.values()), strict=True):
+            print_table([name, "GPU-hours", "missed minutes", "of", "reversals"], table)

@@ -29,6 +29,23 @@ def test_install_apply_call_scale_and_delete(cluster):
     until(lambda: not cluster.children("sim"))
 
 
+def test_long_prompts_with_short_answers_scale_up_past_a_capped_pool_and_back_down(cluster):
+    """Ten calls at once hold ten of a replica's 256 slots, and all of its time."""
+    pools = [
+        {"name": "short", "upToTokens": 64, "minReplicas": 1, "maxReplicas": 1},
+        {"name": "long", "minReplicas": 0, "maxReplicas": 3},
+    ]
+    engine = {"type": "sim", "slots": 256, "prefixCaching": False}
+    cluster.apply(manifest("prefill", engine=engine, pools=pools, scaling={"scaleDownAfter": "15s"}))
+    cluster.ready("prefill")
+    with cluster.calling("prefill", "The tide came in. " * 4000 + SHORT, streams=10) as answers:
+        until(lambda: "long=3/3" in cluster.kubectl("get", "tcsvc"), 180)
+        assert "its demand goes to long" in cluster.condition("prefill", "ScalingActive")["message"]
+        until(lambda: cluster.get("tcsvc", "prefill")["status"].get("gpuTime", {}).get("standard", 0) > 0.3)
+    assert {(answer["whole"], answer["tokens"] < 20) for answer in answers} == {(True, True)}
+    until(lambda: cluster.replicas("prefill") == {"short": 1, "long": 0}, 180)
+
+
 @pytest.mark.parametrize(("fields", "message"), BAD_SPECS)
 def test_a_bad_spec_is_refused_at_apply(installed, fields, message):
     assert message in installed.apply(manifest("bad", **fields), check=False)

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from tailcut.core.files.spec import parse_spec
-from tailcut.core.scaling.autoscaler import Autoscaler, Count
+from tailcut.core.scaling.autoscaler import Autoscaler, Count, Decision
 from tailcut.core.scaling.windows import Window, Windows
-from tailcut.core.stats import PoolStats, RouterStats, observe, quantile_s
+from tailcut.core.stats import PoolStats, RouterStats, merged, observe, quantile_s
 from tailcut.tools.simulator import workload
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
+from tailcut.tools.traffic.arrivals import poisson
 
 SLOTS = 10
 
@@ -26,16 +27,19 @@ def spec_of(minimum=1, most=50, short=None, **fields):
     return parse_spec({"model": "m", "engine": engine, "pools": pools, **fields})
 
 
-def window(replicas=0.0, wait_s=0.0, **fields):
-    made = Window(slots=replicas * SLOTS, served_slots=replicas * SLOTS, **fields)
-    observe(made.queue_wait, wait_s, round(100 * replicas))
+def window(replicas=0.0, wait_s=0.0, peak=None, **fields):
+    """GPU time is offered, and no slot is seen to be held."""
+    made = Window(replicas=replicas, is_priced=True, requests=round(100 * replicas), **fields)
+    observe(made.queue_wait, wait_s, made.requests)
+    observe(made.load, peak or replicas, made.requests)
     return made
 
 
 class Loop:
-    """Replicas are ready as soon as they are asked for."""
+    """Replicas are ready as soon as they are asked for, as far as a pool has `gpus`."""
 
-    def __init__(self, spec, short=1, long=0):
+    def __init__(self, spec, short=1, long=0, gpus=None):
+        self.gpus = {"short": 1000, "long": 1000} | (gpus or {})
         self.scaler, self.now, self.reasons = Autoscaler(spec), 0, []
         self.counts = {"short": short, "long": long}
 
@@ -43,9 +47,11 @@ class Loop:
         for _ in range(seconds // 2):
             self.now += 2
             windows = {"short": short or window(), "long": long or window()} if signal else None
-            self.decisions = self.scaler.decide(
-                self.now, {k: Count(n, n) for k, n in self.counts.items()}, windows
-            )
+            ready = {name: min(count, self.gpus[name]) for name, count in self.counts.items()}
+            counts = {
+                name: Count(count, ready[name], count - ready[name]) for name, count in self.counts.items()
+            }
+            self.decisions = self.scaler.decide(self.now, counts, windows)
             self.counts = {name: decision.replicas for name, decision in self.decisions.items()}
             self.reasons += [decision.reason for decision in self.decisions.values() if decision.reason]
         return tuple(self.counts.values())
@@ -53,7 +59,7 @@ class Loop:
 
 def test_the_pool_that_waits_is_raised_and_the_reason_is_in_words():
     loop = Loop(spec_of(), long=2)
-    assert loop.run(4, window(0.4), window(2, wait_s=0.84)) == (1, 3)
+    assert loop.run(4, window(0.4), window(2.5, wait_s=0.84)) == (1, 3)
     assert loop.reasons[0].startswith("long 2→3: queue-wait p95 8")
     assert loop.reasons[0].endswith("ms over 250 ms")
 
@@ -90,27 +96,83 @@ def test_the_gpu_budget_goes_where_it_is_needed_and_status_says_that_it_binds():
     assert (short + long, short <= 2, loop.decisions["long"].limited_by) == (8, True, "gpuBudget 8")
 
 
-def test_headroom_rises_while_p95_is_over_target_and_decays_while_it_is_well_under():
+def test_the_first_releases_routers_are_sized_by_their_slots():
+    busy = Window(slots=8 * SLOTS, served_slots=8 * SLOTS)
+    assert sum(Loop(spec_of()).run(120, Window(), busy)) == 11
+
+
+def test_headroom_follows_the_bursts_that_were_measured():
+    def replicas(peak):
+        loop = Loop(spec_of())
+        for _ in range(5):
+            loop.run(20, long=window(8, peak=peak))
+            loop.run(40, long=window(8))
+        return sum(loop.counts.values())
+
+    assert replicas(peak=16) >= 16 > 10 >= replicas(peak=8)
+
+
+def test_headroom_rises_while_p95_is_over_target_and_decays_while_it_is_not():
     loop = Loop(spec_of())
-    loop.run(300, long=window(8, wait_s=0.5))
+    loop.run(40, long=window(8, wait_s=0.5))
     raised = loop.decisions["long"].headroom
     loop.run(7200, long=window(8))
-    assert raised > 0.4 > 0.3 > loop.decisions["long"].headroom
+    assert raised > 0.3 > 0.15 > loop.decisions["long"].headroom
 
 
 def test_a_preset_sets_the_objective():
     def headroom(preset):
         loop = Loop(spec_of(objective={"preset": preset}))
-        loop.run(120, long=window(8, wait_s=5, first_token={100: 9}))
+        loop.run(40, long=window(8, wait_s=5, first_token={100: 9}))
         return loop.decisions["long"].headroom
 
     assert headroom("chat") > 0.25 > headroom("batch")
 
 
+def test_what_a_pool_at_its_maximum_cannot_take_goes_to_one_that_can_serve_it():
+    loop = Loop(spec_of(most=1, short={"maxReplicas": 5}))
+    assert loop.run(20, long=window(4, wait_s=14)) == (4, 1)
+    assert loop.decisions["long"].limited_by == "maxReplicas 1, so its demand goes to short"
+
+
+def test_so_does_what_a_pool_has_no_gpus_for_and_it_goes_back_when_they_come():
+    loop = Loop(spec_of(), gpus={"long": 1})
+    short, long = loop.run(60, long=window(4))
+    assert (short >= 4, long >= 4, "lack of GPUs" in loop.decisions["long"].limited_by) == (True, True, True)
+    assert (loop.run(1800, long=window(4))[0], sum("short" in r[:5] for r in loop.reasons)) == (
+        short,
+        short - 1,
+    )
+    loop.gpus["long"] = 1000
+    assert loop.run(700, long=window(4))[0] == 1
+
+
+def test_a_pool_that_cannot_serve_it_is_not_raised():
+    too_long = window(4, wait_s=14, fitting={"long": 4})
+    assert Loop(spec_of(most=1, short={"maxReplicas": 5})).run(60, long=too_long) == (1, 1)
+
+
+def test_requests_that_would_miss_on_an_idle_replica_buy_none_and_the_reason_is_given():
+    loop, two_seconds = Loop(spec_of(objective={"preset": "chat"})), {}
+    observe(two_seconds, 2, 400)
+    assert sum(loop.run(1800, long=window(4, first_token=two_seconds, alone=two_seconds))) == 5
+    assert "even on idle replicas the time-to-first-token p95" in loop.decisions["long"].unreachable
+
+
+def test_replicas_that_did_not_help_are_given_back_and_the_reason_is_given():
+    loop, totals = Loop(spec_of()), []
+    for _ in range(60):
+        totals.append(sum(loop.run(10, long=window(4, wait_s=0.5))))
+    assert (max(totals) <= 10, totals[-1]) == (True, 5)
+    assert "replicas, as it was with" in loop.decisions["long"].unreachable
+    loop.run(20, long=window(4))
+    assert loop.decisions["long"].unreachable is None
+
+
 def test_a_roomy_engine_that_is_too_slow_gets_replicas_though_nothing_queues():
-    slow = window(2, decode_seconds=50, decode_tokens=1000)
-    assert sum(Loop(spec_of()).run(120, long=slow)) == 3
-    assert sum(Loop(spec_of(objective={"timePerOutputToken": "30ms"})).run(120, long=slow)) > 3
+    slow = window(2.4, decode_seconds=50, decode_tokens=1000)
+    assert sum(Loop(spec_of()).run(80, long=slow)) == 3
+    assert sum(Loop(spec_of(objective={"timePerOutputToken": "30ms"})).run(80, long=slow)) > 3
 
 
 def test_noise_at_the_threshold_does_not_make_it_flap():
@@ -144,7 +206,7 @@ def simulated(spec, replicas, rates, startup_s):
     return [sum(counts) for counts in simulation.fleet.history], run
 
 
-@pytest.mark.parametrize(("before", "after"), [(2, 4), (6, 12)])
+@pytest.mark.parametrize(("before", "after"), [(2, 4), (4, 8)])
 def test_with_a_five_minute_start_the_count_peaks_little_above_where_it_settles(before, after):
     totals, _ = simulated(spec_of(), [1, before], [before] * 15 + [after] * 45, 300)
     settled = np.median(totals[-600:])
@@ -152,7 +214,7 @@ def test_with_a_five_minute_start_the_count_peaks_little_above_where_it_settles(
 
 
 def test_it_learns_the_start_time_and_keeps_ahead_of_a_rising_trend():
-    _, run = simulated(spec_of(), [1, 6], np.linspace(5, 25, 50), 240)
+    _, run = simulated(spec_of(), [1, 3], np.linspace(2, 10, 45), 240)
     assert np.mean(run.queue_wait[run.arrival > 1200] > 0.25) < 0.05
 
 
@@ -160,3 +222,32 @@ def test_with_every_pool_at_zero_a_request_waits_and_wakes_one():
     totals, run = simulated(spec_of(minimum=0), [0, 0], [0, 1 / 60], 30)
     assert (totals[0], max(totals)) == (0, 1)
     assert 30 < run.queue_wait[0] < 40
+
+
+def test_long_prompts_with_short_answers_raise_default_engines_and_let_them_fall():
+    spec = parse_spec({"model": "m", "pools": [{"name": "all", "minReplicas": 1, "maxReplicas": 24}]})
+    arrivals = np.append(poisson(4000, 10, 0, bursts=False), 1500)
+    simulation = Simulation(spec, [1], scaling=Scaling(Autoscaler(spec).decide, 30))
+    run = simulation.run([workload.Request(16_000, 5, 5, 5, [], [])] * len(arrivals), arrivals)
+    assert np.mean(run.queue_wait[run.arrival > 180] > 0.25) < 0.05
+    assert (5 <= max(simulation.fleet.history)[0] <= 9, simulation.fleet.history[-1]) == (True, (1,))
+
+
+def test_waiting_inside_an_engine_shows_in_the_p95():
+    spec, seen = parse_spec({"model": "m", "router": {"policy": "round-robin"}}), []
+
+    def decide(now, counts, windows):
+        seen.extend(window.queue_wait for window in (windows or {}).values())
+        return {name: Decision(count.replicas, None) for name, count in counts.items()}
+
+    requests = [workload.Request(16_000, 5, 5, 5, [], [])] * 100
+    run = Simulation(spec, [0, 0, 1], scaling=Scaling(decide, 30)).run(requests, np.arange(100) / 10)
+    assert quantile_s(merged(seen), 0.95) == pytest.approx(np.quantile(run.queue_wait, 0.95), rel=0.2)
+    assert quantile_s(merged(seen), 0.95) > 10
+
+
+def test_a_few_very_long_answers_buy_no_more_replicas_than_they_can_use():
+    spec = spec_of(engine={"slots": 1})
+    simulation = Simulation(spec, [1, 0], scaling=Scaling(Autoscaler(spec).decide, 4))
+    simulation.run([workload.Request(50, 9000, 9000, 9000, [], [])] * 4, np.full(4, 3.0))
+    assert 4 <= max(map(sum, simulation.fleet.history)) <= 8

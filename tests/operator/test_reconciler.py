@@ -3,6 +3,7 @@
 import json
 import time
 
+import msgspec
 import pytest
 from fakekube import FakeKube
 
@@ -16,7 +17,7 @@ from tailcut.core.kube.resources import (
     SERVICES,
 )
 from tailcut.core.spec import service
-from tailcut.core.stats import PoolStats, ReplicaStats, RouterStats
+from tailcut.core.stats import Offered, PoolStats, ReplicaStats, RouterStats
 from tailcut.operator import signals
 from tailcut.operator.cache import Cache
 from tailcut.operator.installation import Installation
@@ -34,12 +35,14 @@ class Cluster:
     def __init__(self):
         self.kube, self.cache, self.now = FakeKube(), Cache(lambda _: None), 1000.0
         self.replicas, self.unreadable = [], None
+        self.figures = lambda now: {}
         metadata = {"namespace": "ns", "name": "chat", "uid": "1"}
         body = self.kube.store(PATH, {"metadata": metadata, "spec": {"model": "m", "pools": pools(3, 3)}})
         self.reconciler = Reconciler(self.kube, self.cache, Installation("a", "b", "c"), body)
 
     async def report(self, pod):
-        return self.unreadable or RouterStats("r", self.now, {"all": PoolStats.at_start()}, self.replicas)
+        pool = msgspec.structs.replace(PoolStats.at_start(), **self.figures(self.now))
+        return self.unreadable or RouterStats("r", self.now, {"all": pool}, self.replicas)
 
     async def reconcile(self, after_s=2):
         """Returns what was written."""
@@ -96,8 +99,35 @@ async def test_a_service_starts_serves_and_then_gets_only_new_measurements_and_t
     await cluster.serve()
     assert cluster.condition("Ready") == ("True", "Serving")
     await cluster.reconcile(after_s=20)
+    cluster.figures = lambda now: {"tier_seconds": {"standard": now, "flex": 2 * now, "idle": now}}
+    assert await cluster.reconcile(after_s=20) == [("PATCH", "inferenceservices/chat/status")]
+    assert cluster.kube.objects[PATH]["status"]["gpuTime"] == {"standard": 0.25, "flex": 0.5, "idle": 0.25}
+    cluster.figures = lambda now: {"tier_seconds": {"standard": 9 * now, "flex": 2 * now, "idle": now}}
     assert await cluster.reconcile(after_s=10) == []
-    assert await cluster.reconcile(after_s=10) == [("PATCH", "inferenceservices/chat/status")]  # its headroom
+    assert await cluster.reconcile(after_s=10) == [("PATCH", "inferenceservices/chat/status")]
+
+
+async def test_status_says_when_no_number_of_replicas_would_meet_the_objective(cluster):
+    cluster.edit(objective={"timePerOutputToken": "5ms"})
+    await cluster.serve()
+    assert cluster.condition("ObjectiveReachable") == ("True", "Reachable")
+    cluster.figures = lambda now: {"offered": Offered(least_token_s=0.02)}
+    for _ in range(3):
+        await cluster.reconcile(after_s=60)
+    assert cluster.condition("ObjectiveReachable") == ("False", "Unreachable")
+    assert "a token takes 20.0 ms, over 5ms" in json.dumps(cluster.kube.objects[PATH]["status"])
+
+
+async def test_a_pod_that_gets_no_gpu_is_not_taken_for_one_that_loads(cluster):
+    await cluster.serve(in_flight=(0, 0))
+    cluster.put(DEPLOYMENTS, cluster.get(DEPLOYMENTS, "chat-all") | {"status": {"readyReplicas": 2}})
+    metadata = {"namespace": "ns", "name": "p", "labels": {SERVICE_LABEL: "chat", POOL_LABEL: "all"}}
+    unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    cluster.put(PODS, {"metadata": metadata, "status": {"conditions": [unplaced]}})
+    cluster.figures = lambda now: {"offered": Offered(seconds=2.5 * now)}
+    for _ in range(9):
+        await cluster.reconcile()
+    assert "all is held by a lack of GPUs" in json.dumps(cluster.kube.objects[PATH]["status"])
 
 
 async def test_a_child_that_was_edited_is_restored_and_keeps_what_others_may_add(cluster):

@@ -16,7 +16,7 @@ class OneSlot:
         self.scheduler = Scheduler(self.config)
         self.scheduler.add_replica(Replica("a", "long", 1, frozenset([self.config.target])), 0)
         self.dispatcher = Dispatcher(self.config, self.scheduler, lambda: self.now, lambda *_: None)
-        self.ledger = Ledger(["short"], self.scheduler.costs)
+        self.ledger = Ledger(self.config, self.scheduler.costs)
 
     def open(self):
         ticket = Ticket(self.now, self.config.target, "short", 5, 9, 10)

@@ -36,14 +36,15 @@ def test_up_serves_on_loopback_and_finishes_a_stream_before_it_stops():
 
 def test_up_raises_the_pool_that_waits(tmp_path):
     spec = (ROOT / "examples/sim.yaml").read_text().replace("slots: 8", "slots: 1")
+    spec = spec.replace("long, minReplicas: 1, maxReplicas: 3", "long, minReplicas: 1, maxReplicas: 9")
     (tmp_path / "s.yaml").write_text(spec)
     with serving("up", "-f", tmp_path / "s.yaml", *ANY_PORTS, stderr=subprocess.PIPE) as up:
         essay = chat("Write a detailed essay of 9000 words on lighthouses.", stream=True)
         streams = [post(up.ports[0], essay) for _ in range(4)]
-        assert "long 1→" in next(line for line in up.stderr if "→" in line)
-        assert streams[-1].headers["x-tailcut-pool"] == "long"
+        raised = next(line for line in up.stderr if "→" in line)
         for stream in streams:
             stream.close()
+        assert ("long 1→" in raised, streams[-1].headers["x-tailcut-pool"]) == (True, "long")
 
 
 def test_route_learns_the_model_and_logs_requests_without_their_text(tmp_path):

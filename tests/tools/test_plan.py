@@ -1,36 +1,93 @@
 import json
 import random
+import re
 
+import corpus
 import pytest
 from commands import tailcut
 
-from tailcut.core.files.spec import load_spec
+from tailcut.core.files.spec import load_spec, parse_spec
+from tailcut.core.stats import in_words
+from tailcut.tools.simulator import hardware
 
 FLAGS = "--model", "org/Model-8B", "--gpu", "H100=2.50"
 
 
-def trace(path, lengths, rate, count=1500):
-    rng, at = random.Random(0), 0
-    rows = (f"{(at := at + rng.expovariate(rate)):.3f};300;{rng.choice(lengths)}\r\n" for _ in range(count))
+def trace(path, lengths, rate, count, prompt=300, seed=0):
+    rng, at = random.Random(seed), 0
+    rows = (
+        f"{(at := at + rng.expovariate(rate)):.3f};{prompt};{rng.choice(lengths)}\r\n" for _ in range(count)
+    )
     path.write_text(
         "\ufeffTime (s);Input Tokens;Output Tokens\r\n" + "".join(rows) + "soon;1;1\r\n", newline=""
     )
     return path
 
 
-def test_it_prints_a_service_that_loads_and_names_bad_lines(tmp_path):
-    result = tailcut("plan", trace(tmp_path / "t.csv", [5, 40, 900], 50), *FLAGS, "--gpu", "h200=99")
-    (tmp_path / "s.yaml").write_text(result.stdout)
-    spec = load_spec(tmp_path / "s.yaml")
-    assert (spec.model, spec.scaling.gpu_price_per_hour, "line 1502" in result.stderr) == (
-        "org/Model-8B",
-        2.5,
+def simulated(traffic, spec):
+    said = json.loads(tailcut("simulate", traffic, "-f", spec, "--policy", "tailcut", "--json").stdout)
+    return said["method"], said["runs"]["tailcut"]["all"]
+
+
+def test_simulate_agrees_with_the_service_that_it_prints_also_on_other_traffic_of_the_kind(tmp_path):
+    traffic, spec = trace(tmp_path / "t.csv", [5, 40, 400], 12, 500, prompt=3000), tmp_path / "s.yaml"
+    flags = "--model", "org/Model-70B", "--gpu", "h200=3", "--gpu", "h100=99", "--objective", "chat"
+    result = tailcut("plan", traffic, *flags)
+    spec.write_text(result.stdout)
+    method, figures = simulated(traffic, spec)
+    assert (load_spec(spec).scaling.gpu_price_per_hour, "line 502" in result.stderr) == (3, True)
+    assert "70B model in FP8 on one H200" in method
+    [row] = re.findall(r"# this  .*", result.stdout)
+    assert f"{in_words(figures['first_token']['p95'])} (met)" in row
+    assert ("best rival" in result.stdout, "not checked on a GPU" in result.stdout.replace("\n#", "")) == (
         True,
-    )
-    assert ("# one shared pool" in result.stdout, sum(pool.min_replicas for pool in spec.pools) > 1) == (
-        True,
-        True,
-    )
+    ) * 2
+    other = trace(tmp_path / "u.csv", [5, 40, 400], 12, 500, prompt=3000, seed=1)
+    assert simulated(other, spec)[1]["first_token"]["p95"] <= 1
+
+
+def test_where_no_fleet_meets_the_objective_it_prints_no_service_and_says_why(tmp_path):
+    traffic = trace(tmp_path / "t.csv", [5], 1, 100, prompt=30_000)
+    result = tailcut("plan", traffic, "--model", "a-70b", "--gpu", "h200=3", "--objective", "chat", "--json")
+    said = json.loads(result.stdout)
+    assert (result.returncode, said["service"], said["fixed"]["meets_objective"]) == (1, None, False)
+    assert "the first-token p95 reaches" in result.stderr
+
+
+def test_a_request_log_gives_it_the_timing_that_was_measured_there(tmp_path):
+    rng = random.Random(0)
+
+    def answer(number):
+        prompt, output = rng.randrange(100, 1500), rng.randrange(10, 200)
+        first_ms = 2 * 30 + 0.2 * prompt
+        times = {"first_token": first_ms, "total": first_ms + 30 * (output - 1)}
+        sizes = {"prompt_tokens": prompt, "output_tokens": output}
+        return {"timestamp": 1.7e9 + 10 * number, "ending": "completed", "timings_ms": times, **sizes}
+
+    log = corpus.write(tmp_path / "log.jsonl", map(answer, range(300)))
+    said = json.loads(tailcut("plan", log, *FLAGS, "--rate", 1, "--json").stdout)
+    timing = said["service"]["spec"]["engine"]["sim"]["timing"]
+    assert (timing["stepMs"], timing["prefillMs"]) == pytest.approx((30, 0.2), rel=0.25)
+    assert ("measured in this log" in said["trust"], said["fixed"]["p50_s"] > 2.5) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("spec", "named"),
+    [
+        (
+            {"model": "a-70b", "pod": {"nodeSelector": {"gpu": "NVIDIA-H200"}}},
+            "FP8 on one H200 (h200-70b-fp8)",
+        ),
+        ({"model": "a-70b", "engine": {"gpus": 4}}, "2 H100s (h100-70b-fp8), though the spec gives it 4"),
+        ({"model": "a-70b", "engine": {"type": "sim"}}, "an 8B model on one H100"),
+        (
+            {"model": "a-70b", "pools": [{"name": "s", "upToTokens": 9, "model": "b-7b"}, {"name": "l"}]},
+            "b-7b as an 8B model on one H100 (h100-8b) and a-70b as a 70B",
+        ),
+    ],
+)
+def test_a_spec_is_simulated_on_the_nearest_hardware_which_is_named(spec, named):
+    assert named in hardware.described(hardware.with_profiles(parse_spec(spec)))
 
 
 def test_it_says_when_pools_will_not_help(tmp_path):

@@ -179,7 +179,39 @@ spec:
                     properties:
                       profile:
                         type: string
-                        description: 'GPU and model whose timing is simulated. Default: h100-8b.'
+                        description: 'GPU and model whose timing is simulated. Default: h100-8b for the sim engine,
+                          and for any other the nearest to its model and its pods'' nodeSelector.'
+                      timing:
+                        type: object
+                        properties:
+                          stepMs:
+                            exclusiveMinimum: true
+                            type: number
+                            minimum: 0
+                            description: However empty it is.
+                          tokenMs:
+                            minimum: 0
+                            type: number
+                            description: For each answer that advances.
+                          prefillMs:
+                            minimum: 0
+                            type: number
+                            description: For each prompt token.
+                          kvMs:
+                            minimum: 0
+                            type: number
+                            description: For each 1,000 tokens of KV that those answers read.
+                          pairsMs:
+                            minimum: 0
+                            type: number
+                            description: For each million pairs of a new prompt token and an earlier one.
+                        required:
+                        - stepMs
+                        - tokenMs
+                        - prefillMs
+                        - kvMs
+                        - pairsMs
+                        description: Measured timing, instead of the profile's.
                       tokensPerSecond:
                         exclusiveMinimum: true
                         type: number
@@ -219,7 +251,8 @@ spec:
                         pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
                         type: string
                         description: 'Default: 10s.'
-                    description: Settings of the sim engine.
+                    description: Settings of the sim engine, and of `tailcut simulate`. They change nothing in a
+                      real engine.
                   type:
                     enum:
                     - vllm
@@ -409,6 +442,30 @@ spec:
                     type: string
                     description: How long in all a client may hold its answer up by not reading.
                     default: 60s
+                  flex:
+                    type: object
+                    properties:
+                      maxQueue:
+                        maximum: 1000000
+                        minimum: 0
+                        type: integer
+                        description: Flex requests that may wait. One more is refused at once.
+                        default: 4096
+                      queueTimeout:
+                        maxLength: 12
+                        pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                        type: string
+                        description: Longest wait for spare time.
+                        default: 1h
+                      maxSlowdownPercent:
+                        maximum: 1000
+                        minimum: 0
+                        type: integer
+                        description: How much longer other answers may take because of flex work. At 0 it runs only
+                          on idle replicas.
+                        default: 20
+                    description: Work that runs only on spare time.
+                    default: {}
                   replicas:
                     maximum: 64
                     minimum: 1
@@ -657,7 +714,39 @@ spec:
                           properties:
                             profile:
                               type: string
-                              description: 'GPU and model whose timing is simulated. Default: h100-8b.'
+                              description: 'GPU and model whose timing is simulated. Default: h100-8b for the sim
+                                engine, and for any other the nearest to its model and its pods'' nodeSelector.'
+                            timing:
+                              type: object
+                              properties:
+                                stepMs:
+                                  exclusiveMinimum: true
+                                  type: number
+                                  minimum: 0
+                                  description: However empty it is.
+                                tokenMs:
+                                  minimum: 0
+                                  type: number
+                                  description: For each answer that advances.
+                                prefillMs:
+                                  minimum: 0
+                                  type: number
+                                  description: For each prompt token.
+                                kvMs:
+                                  minimum: 0
+                                  type: number
+                                  description: For each 1,000 tokens of KV that those answers read.
+                                pairsMs:
+                                  minimum: 0
+                                  type: number
+                                  description: For each million pairs of a new prompt token and an earlier one.
+                              required:
+                              - stepMs
+                              - tokenMs
+                              - prefillMs
+                              - kvMs
+                              - pairsMs
+                              description: Measured timing, instead of the profile's.
                             tokensPerSecond:
                               exclusiveMinimum: true
                               type: number
@@ -698,7 +787,8 @@ spec:
                               pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
                               type: string
                               description: 'Default: 10s.'
-                          description: Settings of the sim engine.
+                          description: Settings of the sim engine, and of `tailcut simulate`. They change nothing
+                            in a real engine.
                       description: Overrides of the service's engine settings.
                     pod:
                       type: object
@@ -822,7 +912,8 @@ spec:
                     type:
                       type: string
                       description: 'Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive:
-                        statistics arrive. PredictorHealthy: its files can be read and written.'
+                        statistics arrive. ObjectiveReachable: some number of replicas would meet the objective.
+                        PredictorHealthy: its files can be read and written.'
                     status:
                       enum:
                       - 'True'
@@ -850,7 +941,7 @@ spec:
                   - lastTransitionTime
                   - observedGeneration
                 type: array
-                description: Ready, WorkersHealthy, ScalingActive and PredictorHealthy.
+                description: Ready, WorkersHealthy, ScalingActive, ObjectiveReachable and PredictorHealthy.
               endpoint:
                 type: string
                 description: Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000.
@@ -866,6 +957,23 @@ spec:
               costPerHour:
                 type: string
                 description: Those GPUs at scaling.gpuPricePerHour.
+              gpuTime:
+                type: object
+                properties:
+                  standard:
+                    type: number
+                    description: To ordinary requests.
+                  flex:
+                    type: number
+                    description: To flex requests.
+                  idle:
+                    type: number
+                    description: To nothing. Room left in a batch counts as idle.
+                required:
+                - standard
+                - flex
+                - idle
+                description: How much of their time went to each tier, and how much was idle.
               predictor:
                 type: object
                 properties:
@@ -908,13 +1016,18 @@ spec:
                       description: Replicas that the autoscaler wants.
                     demand:
                       type: number
-                      description: Work offered to this pool, in replicas.
+                      description: GPU time offered to this pool, in replicas. Flex work is not counted.
                     headroom:
                       type: number
                       description: Spare capacity kept on top of demand, as a fraction.
+                    margin:
+                      type: number
+                      description: The part of that which the p95 has steered, as a fraction of what the traffic's
+                        bursts need.
                     queueWaitP95:
                       type: string
-                      description: Recent queue-wait p95, counting requests that still wait.
+                      description: Recent queue-wait p95, in the router and the engine, counting requests that still
+                        wait.
                     startupSeconds:
                       type: integer
                       description: How long a replica has been seen to take to start.

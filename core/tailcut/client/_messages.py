@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     stop: Sequence[str]
     seed: int
     priority: int
+    service_tier: str
+    """With "flex", the request runs only on spare time."""
     extra: Mapping[str, Any]
     """Any other field of the engine's request, such as tools, response_format, logprobs or n."""
 

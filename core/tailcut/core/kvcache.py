@@ -10,6 +10,9 @@ from collections.abc import Container
 
 from tailcut.core.prompt import Prefix
 
+USABLE_KV = 0.9
+"""The share of an engine's KV to plan on: the rest is for answers that run longer than predicted."""
+
 
 def _leading_tokens(prefix: Prefix, present: Container[int]) -> int:
     """A prompt is forgotten from its end, so the blocks that are present can be found by bisection."""

@@ -49,6 +49,23 @@ def in_words(value_s: float) -> str:
     return f"{value_s * 1000:.0f} ms" if value_s < 1 else f"{value_s:.1f} s"
 
 
+class Offered(msgspec.Struct):
+    """The work that has come for one pool, in a replica's time. Only the router that leads counts it."""
+
+    seconds: float = 0.0
+    """What was refused is included, and flex work is not."""
+    fitting_seconds: dict[str, float] = {}
+    """The part of it that each pool could have served."""
+    load: Histogram = {}
+    """What each request found on arrival: the replicas that its model would need to keep nobody waiting."""
+    alone: Histogram = {}
+    """What the objective measures, as each request would have it on an idle replica."""
+    # The rest describe the present moment.
+    backlog_seconds: float = 0.0
+    least_token_s: float = 0.0
+    """The time of a token on an idle replica."""
+
+
 class PoolStats(msgspec.Struct):
     """One pool's totals. No figure has a default: a report that lacks one is refused, and replicas hold.
 
@@ -75,6 +92,11 @@ class PoolStats(msgspec.Struct):
     """As predicted."""
     slot_seconds_per_token: float
     """What a predicted token has lately turned out to cost."""
+    offered: Offered | None = None
+    refused: int | None = None
+    """A total: requests that were turned away at once, and so have no queue wait."""
+    tier_seconds: dict[str, float] | None = None
+    """Totals: the time of this pool's replicas, by what it went to. Only the router that leads counts it."""
 
     @classmethod
     def at_start(cls) -> "PoolStats":

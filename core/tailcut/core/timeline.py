@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from tailcut.core.tiers import STANDARD
+
 FORMAT_VERSION = 1
 STAGES = (
     "receive",
@@ -39,6 +41,7 @@ class Timeline(msgspec.Struct, kw_only=True):
     client: str = ""
     """The address that it came from."""
     tenant: str = ""
+    tier: str = STANDARD
     ending: str = ""
     home: str | None = None
     pool: str | None = None

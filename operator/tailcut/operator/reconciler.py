@@ -17,6 +17,7 @@ from tailcut.core.spec.service import API_VERSION, KIND, Spec
 from tailcut.core.spec.status import Status
 from tailcut.operator import manifests, names, rollout, status
 from tailcut.operator.cache import Cache
+from tailcut.operator.gputime import GpuTime
 from tailcut.operator.installation import Installation
 from tailcut.operator.signals import Signals
 from tailcut.operator.writer import NameTakenError, OwnerGoneError, Writer
@@ -44,6 +45,7 @@ class Reconciler:
         self.key = self.owner.namespace, names.client_service(self.owner.name)
         self._writer = Writer(kube, cache, self.owner)
         self._signals = Signals()
+        self._gpu_time = GpuTime()
         self._seen = status.Observed()
         self._status: Json = body.get("status") or {}
         self._status_at = self._scaled_at = -MEASUREMENTS_EVERY_S
@@ -119,8 +121,13 @@ class Reconciler:
         have = self._deployments()
         counts = {}
         for pool in self._spec.pools:
-            replicas = have[pool.name]["spec"]["replicas"] if pool.name in have else pool.min_replicas
-            counts[pool.name] = Count(replicas, min(replicas, rollout.ready_replicas(have.get(pool.name))))
+            if (deployment := have.get(pool.name)) is None:
+                counts[pool.name] = Count(pool.min_replicas, 0)
+                continue
+            replicas = deployment["spec"]["replicas"]
+            ready = min(replicas, rollout.ready_replicas(deployment))
+            unplaced = status.unplaced(deployment, self._pods(POOL_LABEL, pool.name))
+            counts[pool.name] = Count(replicas, ready, min(replicas - ready, unplaced))
         return counts
 
     async def _reconcile(self) -> None:
@@ -162,9 +169,13 @@ class Reconciler:
         for pool in self._status.get("pools", ()):
             if (name := pool["name"]) in counts:
                 replicas = counts[name].replicas if name in have else pool["replicas"]
-                scaler.resume(name, replicas, pool.get("headroom"), pool.get("startupSeconds"))
+                scaler.resume(name, replicas, pool.get("margin"), pool.get("startupSeconds"))
                 seen.reasons.setdefault(name, pool.get("reason"))
         self._scaled_at = time.monotonic()
+        if windows:
+            gpus = {pool.name: self._spec.gpus_of(pool) for pool in self._spec.pools}
+            self._gpu_time.add(self._scaled_at, windows, gpus)
+            seen.gpu_time = self._gpu_time.shares()
         seen.decisions = scaler.decide(self._scaled_at, counts, windows)
         for name, decision in seen.decisions.items():
             if decision.reason:

@@ -14,7 +14,7 @@ Verdict = tuple[bool, str, str]
 """Whether a condition holds, its reason and its message."""
 
 _PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_MEASURED = ("demand", "headroom", "queueWaitP95", "predictor", "upToTokens")
+_MEASURED = ("demand", "headroom", "margin", "gpuTime", "queueWaitP95", "predictor", "upToTokens")
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Observed:
     """Why the children could not be written."""
     no_signal: str | None = "no router has been read yet"
     predictor: PredictorStats | None = None
+    gpu_time: Mapping[str, float] | None = None
 
 
 def pod_is_ready(pod: Json) -> bool:
@@ -59,12 +60,27 @@ def _pod_problem(pod: Json) -> tuple[str, str] | None:
     return None
 
 
+def _refusal(deployment: Json) -> str | None:
+    """Why its pods cannot be made, as when a quota is used up."""
+    for condition in deployment.get("status", {}).get("conditions", ()):
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            return str(condition.get("message"))
+    return None
+
+
+def unplaced(deployment: Json, pods: Iterable[Json]) -> int:
+    """How many of a pool's replicas have nowhere to run."""
+    staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+    conditions = [c for pod in staying for c in pod.get("status", {}).get("conditions", ())]
+    refused = max(0, deployment["spec"]["replicas"] - len(staying)) if _refusal(deployment) else 0
+    return refused + sum(condition.get("reason") == "Unschedulable" for condition in conditions)
+
+
 def stuck(deployments: Iterable[Json], pods: Iterable[Json]) -> tuple[str, str] | None:
     """The reason and the message for the first pod that cannot be made, placed, pulled or kept running."""
     for deployment in deployments:
-        for condition in deployment.get("status", {}).get("conditions", ()):
-            if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-                return "PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message')}"
+        if refusal := _refusal(deployment):
+            return "PodsRefused", f"{deployment['metadata']['name']}: {refusal}"
     for pod in sorted(pods, key=lambda pod: pod["metadata"]["name"]):
         if "deletionTimestamp" not in pod["metadata"] and (problem := _pod_problem(pod)):
             return problem[0], f"pod {pod['metadata']['name']}: {problem[1]}"
@@ -99,6 +115,12 @@ def _scaling(spec: Spec, seen: Observed) -> Verdict:
     return True, "Active", "replicas follow demand"
 
 
+def _reachable(seen: Observed) -> Verdict:
+    if reasons := sorted({d.unreachable for d in seen.decisions.values() if d.unreachable}):
+        return False, "Unreachable", f"no number of replicas would meet the objective: {'; '.join(reasons)}"
+    return True, "Reachable", "nothing shows that more replicas would not help"
+
+
 def conditions(verdicts: Mapping[str, Verdict], previous: Json, generation: int, now: str) -> list[Json]:
     before = {condition["type"]: condition for condition in previous.get("conditions", ())}
     return [
@@ -126,6 +148,7 @@ def status_of(spec: Spec, seen: Observed, previous: Json, endpoint: str, generat
         "Ready": _ready(spec, seen, was_ready),
         "WorkersHealthy": (False, *seen.stuck) if seen.stuck else (True, "Healthy", "no pod is stuck"),
         "ScalingActive": _scaling(spec, seen),
+        "ObjectiveReachable": _reachable(seen),
     }
     if predictor := seen.predictor:
         in_use = True, "InUse", f"the {predictor.model} model is in use"
@@ -140,6 +163,7 @@ def status_of(spec: Spec, seen: Observed, previous: Json, endpoint: str, generat
         "replicas": " ".join(f"{name}={c.ready}/{c.replicas}" for name, c in seen.counts.items()),
         "queueWaitP95": _words(max(waits, default=None)),
         "gpus": gpus,
+        "gpuTime": seen.gpu_time,
         "predictor": predictor
         and {
             "model": predictor.model,
@@ -158,6 +182,7 @@ def status_of(spec: Spec, seen: Observed, previous: Json, endpoint: str, generat
                 "recommendedReplicas": decision.replicas,
                 "demand": None if decision.demand is None else round(decision.demand, 1),
                 "headroom": round(decision.headroom, 2),
+                "margin": round(decision.margin, 2),
                 "queueWaitP95": _words(decision.queue_wait_p95_s),
                 "startupSeconds": None if decision.startup_s is None else round(decision.startup_s),
                 "reason": seen.reasons.get(name),

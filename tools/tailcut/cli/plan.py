@@ -1,9 +1,11 @@
 """plan."""
 
 import json
-import re
+import os
+import textwrap
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -12,37 +14,26 @@ from tailcut.cli.output import progress, usable
 from tailcut.core.errors import InputError
 from tailcut.core.stats import in_words
 
-if TYPE_CHECKING:
-    from tailcut.tools.plan import Fleet
-
 app = Typer()
 
-
-def _figures(fleet: "Fleet") -> dict[str, Any]:
-    return {
-        "replicas": sum(fleet.counts),
-        "cost_per_hour": round(fleet.cost_per_hour, 2),
-        "objective_p95_s": fleet.p95_s,
-        "meets_objective": bool(fleet.meets),
-        "short_p99_s": fleet.tails[0],
-        "p50_s": fleet.summary["all"]["total"]["p50"],
-        "p99_s": fleet.tails[1],
-    }
+_MOST_PROCESSES = 3
 
 
-def _verdict(shared: "Fleet", ours: "Fleet", helps: bool) -> str:
-    missed = "" if ours.meets else "No fleet that was tried meets the objective, and this is the nearest. "
-    if len(ours.counts) == 1:
-        queue = (
-            "Tailcut's ordered queue still does." if helps else "Any load balancer would do about as well."
+def _table(rows: Mapping[str, dict[str, Any]]) -> list[str]:
+    heads = f"{'replicas':>9}{'cost an hour':>14}{'objective p95':>18}{'short p99':>11}{'p50':>9}{'p99':>9}"
+    lines = [" " * 26 + heads]
+    for label, row in rows.items():
+        p95, short, p50, p99 = (
+            in_words(row[key]) for key in ("objective_p95_s", "short_p99_s", "p50_s", "p99_s")
         )
-        return f"{missed}Pools will not help this traffic, so this has one. {queue}"
-    if not helps:  # they did at the peak, but not over all of the traffic
-        return f"{missed}Pools will not help this traffic much: one shared pool does about as well."
-    return (
-        f"{missed}Pools help: {sum(ours.counts)} replicas against "
-        f"{sum(shared.counts)}, and the latencies above."
-    )
+        p95 += " (met)" if row["meets_objective"] else " (missed)"
+        size = f"{row['replicas']:>9}{row['cost_per_hour']:>14.2f}"
+        lines.append(f"{label:26}{size}{p95:>18}{short:>11}{p50:>9}{p99:>9}")
+    return lines
+
+
+def _comments(*paragraphs: str) -> str:
+    return "".join(f"# {line}\n" for paragraph in paragraphs for line in textwrap.wrap(paragraph, 108))
 
 
 @app.command()
@@ -62,15 +53,21 @@ def plan(
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Find what to deploy for some traffic. It prints an InferenceService, with the reasons as comments."""
+    """Find what to deploy for some traffic. It prints an InferenceService, with the reasons as comments.
+
+    If no fleet meets the objective, it prints why, and exits with 1.
+    """
+    from concurrent.futures import ProcessPoolExecutor
+
     import yaml
 
-    from tailcut.tools import plan as planning
-    from tailcut.tools.simulator import setup, sources
+    from tailcut.tools.plan import advice, search
+    from tailcut.tools.plan.gpus import gpu_of, measured_in, with_timing
+    from tailcut.tools.plan.trial import Traffic
+    from tailcut.tools.simulator import hardware, setup, sources
     from tailcut.tools.traffic import report
-    from tailcut.tools.traffic.arrivals import poisson, replayed
 
-    gpus = [planning.gpu_of(text, model) for text in gpu]
+    gpus = [gpu_of(text, model) for text in gpu]
     aim = {
         "queueWaitP95" if objective[:1].isdigit() else "preset": objective.lower(),
         "timePerOutputToken": time_per_token,
@@ -79,53 +76,45 @@ def plan(
     stream = usable(source.stream(None, seed), source.bad)
     if source.times is None and not rate:
         raise InputError(f"{trace} has no arrival times: give --rate")
-    times = (
-        poisson(len(stream), rate or 1, seed, bursts=True)
-        if source.times is None
-        else replayed(source.times, len(stream), rate)
-    )
+    times = source.arrivals(len(stream), rate, seed)
     setup.check_span(times)
-    with progress() as bar:
-        task = bar.add_task("Simulating", total=planning.Planner.steps(gpus))
-        planner = planning.Planner(model, aim, planning.Traffic(stream, times), lambda: bar.advance(task))
-        shared, ours, scaled = planner.search(gpus)
-    name = re.sub(r"[^a-z0-9]+", "-", model.lower().rpartition("/")[2])[:40].strip("-") or "model"
-    service, helps = planning.manifest(name, scaled), planning.helps(ours, shared)
-    rows = {
-        "one shared pool": _figures(shared),
-        "this, at a fixed size": _figures(ours),
-        "this, autoscaled": _figures(scaled),
-    }
-    method = (
-        f"Simulated: {len(planner.all.requests):,} of {len(stream):,} requests on "
-        f"{ours.gpu.profile}; {source.predictions}."
+    if measured := measured_in(trace):
+        gpus = with_timing(gpus, measured)
+    planner = search.Planner(model, aim, gpus, Traffic(stream, times))
+    with ProcessPoolExecutor(min(_MOST_PROCESSES, os.cpu_count() or 1)) as processes, progress() as bar:
+        task = bar.add_task("Simulating", total=search.STAGES)
+        found = planner.search(processes, lambda: bar.advance(task))
+
+    service = advice.service(found)
+    checked = "all" if found.checked == len(stream) else "the busiest"
+    searched = (
+        f"Searched on the busiest {found.searched:,} requests, and checked on each quarter of "
+        f"{checked} {found.checked:,}."
     )
-    verdict = _verdict(shared, ours, helps)
+    said = {
+        "method": f"Simulated: {hardware.described(found.ours.spec)}; {source.predictions}. {searched}",
+        "verdict": advice.verdict(found),
+        "trust": advice.trust(found, gpus[0].profile if measured else None),
+    }
+    fleets = {
+        "shared": found.shared,
+        "rival": found.rival,
+        "fixed": found.ours,
+        "autoscaled": found.autoscaled,
+    }
+    figures = {name: advice.figures(fleet) for name, fleet in fleets.items()}
     if as_json:
-        figures = dict(zip(("shared", "fixed", "autoscaled"), rows.values(), strict=True))
-        said = {
-            "method": method,
-            "verdict": verdict,
-            "pools_help": helps and len(ours.counts) > 1,
-            "gpu": ours.gpu.profile,
-        }
-        print(json.dumps(report.for_json(said | figures | {"service": service})))
-        return
-    lines = [
-        method,
-        "",
-        f"{'':22}{'cost an hour':>13}{'objective p95':>20}{'short p99':>11}{'p50':>9}{'p99':>9}",
-    ]
-    for label, row in rows.items():
-        p95, short, p50, p99 = (
-            in_words(row[key]) for key in ("objective_p95_s", "short_p99_s", "p50_s", "p99_s")
-        )
-        p95 += " (met)" if row["meets_objective"] else " (missed)"
-        lines.append(f"{label:22}{row['cost_per_hour']:>13.2f}{p95:>20}{short:>11}{p50:>9}{p99:>9}")
-    lines += [
-        "",
-        verdict,
-        f"Add a pod.nodeSelector for your {ours.gpu.profile.partition('-')[0].upper()} nodes.",
-    ]
-    print(*(f"# {line}".rstrip() for line in lines), sep="\n")
-    print(yaml.safe_dump(service, sort_keys=False), end="")
+        more = {"pools_help": advice.pools_help(found), "gpu": found.gpu.profile, "service": service}
+        print(json.dumps(report.for_json(said | figures | more)))
+    elif service:
+        rival = f"best rival, {found.rival.spec.router.policy}"
+        labels = "one shared pool", rival, "this", "this, with lower minimums"
+        table = "".join(f"# {line}\n" for line in _table(dict(zip(labels, figures.values(), strict=True))))
+        nodes = f"Add a pod.nodeSelector for your {found.gpu.profile.partition('-')[0].upper()} nodes."
+        advised = _comments(said["verdict"], advice.on_autoscaling(found), said["trust"], nodes)
+        print(_comments(said["method"]), table, advised, sep="#\n", end="")
+        print(yaml.safe_dump(service, sort_keys=False), end="")
+    else:
+        print(_comments(said["method"], said["trust"]), end="")
+    if not service:
+        raise InputError(said["verdict"])

@@ -1,6 +1,7 @@
 """The processes that the chart, the operator and `make` start. Hidden: they are no public interface."""
 
 import asyncio
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -32,6 +33,7 @@ def worker(
     prefix_caching: bool = True,
     speculative_tokens: int = 0,
     profile: str | None = None,
+    timing: str = "null",
     tokens_per_second: float | None = None,
     kv_tokens: int | None = None,
     startup_seconds: float = 0,
@@ -61,11 +63,16 @@ def worker(
             "prefillChunkTokens": long_prefill_token_threshold,
             "prefixCaching": prefix_caching,
             "speculative": {"tokens": speculative_tokens},
-            "sim": {"profile": profile, "tokensPerSecond": tokens_per_second, "kvTokens": kv_tokens},
+            "sim": {
+                "profile": profile,
+                "timing": json.loads(timing),
+                "tokensPerSecond": tokens_per_second,
+                "kvTokens": kv_tokens,
+            },
         }
-        timing = profile_of(parse_spec({"model": "any", "engine": settings}).engine)
+        steps = profile_of(parse_spec({"model": "any", "engine": settings}).engine)
         faults = sim.Faults(batch_window_seconds, cold_seconds, pause_seconds, pause_every_seconds)
-        return sim.SimEngine(timing, max_num_seqs, lengths, max_model_len, faults)
+        return sim.SimEngine(steps, max_num_seqs, lengths, max_model_len, faults)
 
     async def serve(loaded: "Engine") -> None:
         await asyncio.sleep(startup_seconds)

@@ -93,6 +93,11 @@ def route(
     queue_timeout: Annotated[str, Option(help="Longest wait in the queue.")] = "10m",
     stall_timeout: Annotated[str, Option(help="How long a worker may show no progress.")] = "20s",
     client_timeout: Annotated[str, Option(help="How long in all a client may not read.")] = "60s",
+    flex_max_queue: Annotated[int, Option(min=0, help="Flex requests that may wait.")] = 4096,
+    flex_queue_timeout: Annotated[str, Option(help="Longest wait for spare time.")] = "1h",
+    flex_max_slowdown_percent: Annotated[
+        int, Option(min=0, help="How much flex work may slow other answers.")
+    ] = 20,
     learn: Annotated[bool, Option(help="Recalibrate and retrain the predictor on this traffic.")] = True,
     peer: Annotated[
         list[str] | None, Option(metavar="HOST:PORT", help="Another router of the same workers. Repeat it.")
@@ -118,6 +123,11 @@ def route(
 
     routing = {"policy": policy, "maxQueue": max_queue, "maxDelay": max_delay, "rebalance": rebalance}
     routing |= {"queueTimeout": queue_timeout, "stallTimeout": stall_timeout, "clientTimeout": client_timeout}
+    routing["flex"] = {
+        "maxQueue": flex_max_queue,
+        "queueTimeout": flex_queue_timeout,
+        "maxSlowdownPercent": flex_max_slowdown_percent,
+    }
     config, addresses = configure(worker, up_to or [], slots, routing)
     config.learn, peers = learn, peers_of(peer or [], peer_port)
 

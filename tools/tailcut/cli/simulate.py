@@ -37,7 +37,7 @@ def simulate(
         int | None, Option(min=1, max=5000, help="Shared among the pools by their work. Default: 6.")
     ] = None,
     slots: Annotated[int | None, Option(min=1, max=4096, help="Of each replica. Default: 32.")] = None,
-    profile: Annotated[str | None, Option(help="GPU and model. Default: h100-8b.")] = None,
+    profile: Annotated[str | None, Option(help="GPU and model. Default: the file's, or h100-8b.")] = None,
     tokens_per_second: Annotated[float | None, Option(help="A fixed speed, instead of a profile's.")] = None,
     kv_tokens: Annotated[int | None, Option(help="Size of the KV cache. Default: the profile's.")] = None,
     batching: Annotated[Literal["continuous", "dynamic", "static"], Option()] = "continuous",
@@ -78,12 +78,11 @@ def simulate(
 
     from tailcut.core.files.spec import load_spec, parse_spec, with_changes
     from tailcut.core.scaling.autoscaler import Autoscaler
-    from tailcut.tools.simulator import setup, sources
+    from tailcut.tools.simulator import hardware, setup, sources
     from tailcut.tools.simulator.engines import Batching
     from tailcut.tools.simulator.fleet import Scaling
     from tailcut.tools.simulator.run import Simulation
     from tailcut.tools.traffic import report
-    from tailcut.tools.traffic.arrivals import poisson, replayed
 
     report.check_plot(plot)
     if rate and load:
@@ -95,10 +94,13 @@ def simulate(
         duration_s(startup),
     )
     base = load_spec(file) if file else parse_spec({"model": "simulated", "engine": {"slots": 32}})
+    if profile and base.engine.sim:
+        base.engine.sim.timing = None  # it was measured on another GPU
     sim = {"profile": profile, "tokensPerSecond": tokens_per_second, "kvTokens": kv_tokens}
     spec = with_changes(
         base, {"engine": {"slots": slots, "sim": sim}, "router": {"rebalance": rebalance or None}}
     )
+    spec = hardware.with_profiles(spec)
     policies = policy or [spec.router.policy, "least-loaded"]
     specs = {name: with_changes(spec, {"router": {"policy": name}}) for name in policies}
     paths: list[Path | None] = [*workloads] if workloads else [None]
@@ -112,13 +114,9 @@ def simulate(
         counts = setup.shared_out(replicas or 6, setup.work_by_pool(spec, source.requests))
     if not any(counts) and not (autoscale and (rate or source.times is not None)):
         raise InputError("every pool has minReplicas 0: give --replicas, or --autoscale with --rate")
-    own_times = None if arrivals else source.times
-    if not rate and (load or own_times is None):
+    if not rate and (load or arrivals or source.times is None):
         rate = (load or 0.9) * setup.full_rate(spec, counts, source.requests)
-    if own_times is None:
-        times = poisson(len(stream), rate or 1, seed, bursts=arrivals != "steady" and not source.has_sessions)
-    else:
-        times = replayed(own_times, len(stream), rate)
+    times = source.arrivals(len(stream), rate, seed, arrivals)
     setup.check_span(times)
     runs = {}
     with progress() as bar:
@@ -134,7 +132,8 @@ def simulate(
             run.more["minutes_within_objective"] = round(float(held), 4)
     pools = ", ".join(f"{count} {pool.name}" for pool, count in zip(spec.pools, counts, strict=True))
     method = (
-        f"Simulated: replicas {pools}{' at first' * autoscale}; {batching} batching; "
+        f"Simulated: {hardware.described(spec)}; replicas {pools}{' at first' * autoscale}; "
+        f"{batching} batching; "
         f"{len(times) / max(times[-1], 1e-9):.1f} requests a second; {source.predictions}"
     )
     show_runs(runs, method, plot, as_json)

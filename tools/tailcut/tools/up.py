@@ -59,14 +59,18 @@ class _Pools:
         self._router = router
         self._scaler, self._windows = Autoscaler(spec), Windows()
         self._counts = {pool.name: pool.min_replicas for pool in spec.pools}
+        self._unreachable = False
 
     async def step(self) -> Members:
         stats, acts = self._router.overview.stats(), self._spec.scaling.mode == "auto"
         serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
         counts = {name: Count(count, min(count, serving[name])) for name, count in self._counts.items()}
-        for name, decision in self._scaler.decide(
-            time.monotonic(), counts, self._windows.advance([stats])
-        ).items():
+        decisions = self._scaler.decide(time.monotonic(), counts, self._windows.advance([stats]))
+        unreachable = next((each.unreachable for each in decisions.values() if each.unreachable), None)
+        if unreachable and not self._unreachable:
+            log.warning("no number of replicas would meet the objective: %s", unreachable)
+        self._unreachable = bool(unreachable)
+        for name, decision in decisions.items():
             if decision.reason:
                 log.info("%s%s", "" if acts else "recommended: ", decision.reason)
             if acts:

@@ -1,6 +1,7 @@
 """The file of clients' API keys. No error here may quote a key."""
 
 from pathlib import Path
+from typing import Literal
 
 import yaml
 from pydantic import Field, ValidationError
@@ -18,6 +19,7 @@ class Key(Section):
     max_concurrent: int | None = Field(None, ge=1)
     requests_per_minute: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
+    service_tier: Literal["flex"] | None = None
 
 
 class _File(Section):

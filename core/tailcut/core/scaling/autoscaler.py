@@ -1,38 +1,28 @@
 """How many replicas each pool should have, and why. No I/O and no clock: the simulator runs it as it is.
 
-    need = (demand + what a rising trend adds during one start + backlog to drain) * (1 + headroom)
-
-Demand says how much. The p95 can only say "more", so it steers the headroom. Pools lend to each other, so
-the sum of their needs is rounded up, not each of them: needs of 0.3, 1.4 and 2.2 take four replicas, not six.
+1. `sizing.py` says what each model needs: enough for its bursts (`forecast.py`), with a margin that the p95
+   steers (`margin.py`). That is shared among the model's pools by their demand.
+2. A pool needs at least its demand of the moment, with enough over to drain its backlog.
+3. What a pool cannot have goes to others (`spill.py`).
+4. Needs become counts here. Pools lend to each other, so the sum of their needs is rounded up, not each of
+   them: needs of 0.3, 1.4 and 2.2 take four replicas, not six.
 """
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tailcut.core.scaling.demand import History, Startup
+from tailcut.core.scaling.sizing import SHRINK_MARGIN, Sizing, spell_s
+from tailcut.core.scaling.spill import Claim, spill
 from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.section import seconds
-from tailcut.core.spec.service import Pool, Spec
-from tailcut.core.stats import in_words
+from tailcut.core.spec.service import Spec
 
-_MEASURE_NAMES = {"queue_wait": "queue-wait", "first_token": "time-to-first-token", "total": "total-time"}
-
-HEADROOM_START = 0.25
-HEADROOM_MIN = 0.1
-HEADROOM_MAX = 2.0
-HEADROOM_STEP = 0.04
-HEADROOM_DECAY_PER_START = 0.02
-CHANCE_DEVIATIONS = 2.5
-CHANCE_MAX = 0.4
-PATIENT_S = 5.0
-"""A queue that forms by chance clears within this time, so a longer objective needs no headroom for it."""
-EXTRA_SHARE = 0.12
-"""The most that trend and backlog add to demand. More would be bought for minutes and be idle on arrival."""
-LASTING = 1.5
-"""In windows of the p95."""
-SHRINK_MARGIN = 1.03
+LEAST_HEADROOM = 0.1
+_LEAST_DEMAND = 0.01
+LONGEST_START_S = 600.0
 PATIENCE_MAX = 4.0
 PATIENCE_MEMORY = 12
 """Both in units of scaleDownAfter."""
@@ -46,6 +36,8 @@ class Count:
 
     replicas: int
     ready: int
+    stuck: int = 0
+    """Those that cannot be placed, as for lack of a GPU."""
 
 
 @dataclass(frozen=True)
@@ -55,35 +47,51 @@ class Decision:
     replicas: int
     reason: str | None
     """Set when `replicas` has just changed."""
-    demand: float | None
-    headroom: float
-    queue_wait_p95_s: float | None
-    startup_s: float | None
-    limited_by: str | None
+    demand: float | None = None
+    headroom: float = LEAST_HEADROOM
+    margin: float = 0.0
+    queue_wait_p95_s: float | None = None
+    startup_s: float | None = None
+    limited_by: str | None = None
+    unreachable: str | None = None
+    """Why no number of replicas would meet the objective."""
 
 
 class _Pool:
-    def __init__(self, wanted: int, headroom: float | None, startup_s: float | None) -> None:
+    def __init__(self, wanted: int, startup_s: float | None) -> None:
         self.wanted = wanted
-        self.headroom = HEADROOM_START if headroom is None else headroom
         self.startup = Startup(startup_s)
         self.history = History()
-        self.usable_slots = math.inf
-        """Fewer than it has, when a fuller engine misses the objective on time per token."""
-        self.demand = self.need = 0.0
-        self.steered_at = self.lacked_at = -math.inf
-        self.last_backlog = 0.0
+        self.count = Count(wanted, wanted)
+        self.demand = 0.0
+        self.headroom = LEAST_HEADROOM
+        """Of all the pools of its model, when there was last enough demand to compare with."""
+        self.own_need = 0.0
+        self.need = 0.0
+        """With what it takes from pools that cannot meet theirs, and within its own limit."""
+        self.takes_from: list[str] = []
         self.miss = ""
-        self.met_at = math.inf
-        self.loading = 0
         self.limited_by: str | None = None
+        self.is_short_of_replicas = False
+        """A limit keeps some of its need from being met, here or elsewhere."""
+
+    @property
+    def loading(self) -> int:
+        return max(0, self.count.replicas - self.count.ready)
+
+    @property
+    def spare(self) -> float:
+        """Replicas beyond its need, or below zero those that it lacks. One that has no GPU is not spare."""
+        return min(self.wanted - self.need, max(0.0, self.wanted - self.count.stuck - self.need))
 
 
 class Autoscaler:
-    """Remembers each pool's demand and headroom between decisions."""
+    """Remembers each model's traffic and each pool's count between decisions."""
 
     def __init__(self, spec: Spec) -> None:
         self._pools: dict[str, _Pool] = {}
+        self._sizings: dict[str, Sizing] = {}
+        """By model."""
         self._needs: deque[tuple[float, dict[str, float]]] = deque()
         self._read_at: float | None = None
         self._watching_since: float | None = None
@@ -92,19 +100,27 @@ class Autoscaler:
         self.configure(spec)
 
     def configure(self, spec: Spec) -> None:
-        """Takes an edited spec. Counts and all that was learned stay."""
+        """Takes an edited spec. Counts stay, and so does what was learned, bar the margin for an old
+        objective."""
         self._spec = spec
         self._specs = {pool.name: pool for pool in spec.pools}
         self._slots = {pool.name: spec.slots_of(pool) for pool in spec.pools}
         self._gpus = {pool.name: spec.gpus_of(pool) for pool in spec.pools}
+        self._models = {pool.name: spec.model_of(pool) for pool in spec.pools}
         kinds = {pool.name: (spec.model_of(pool), spec.engine_of(pool).context_length) for pool in spec.pools}
         self._alike = {name: [other for other in kinds if kinds[other] == kinds[name]] for name in kinds}
         """The pools that can serve all of a pool's requests, itself among them."""
         self._pools = {name: pool for name, pool in self._pools.items() if name in self._specs}
+        self._sizings = {m: sizing for m, sizing in self._sizings.items() if m in self._models.values()}
+        for sizing in self._sizings.values():
+            sizing.aim_for(spec.objective)
 
-    def resume(self, name: str, replicas: int, headroom: float | None, startup_s: float | None) -> None:
+    def resume(self, name: str, replicas: int, margin: float | None, startup_s: float | None) -> None:
         """Starts a pool from what an earlier autoscaler left, unless this one already has it."""
-        self._pools.setdefault(name, _Pool(replicas, headroom, startup_s))
+        if name not in self._pools:
+            self._pools[name] = _Pool(replicas, startup_s)
+        if self._models[name] not in self._sizings:
+            self._sizings[self._models[name]] = Sizing(self._spec.objective, margin)
 
     def decide(
         self, now: float, counts: Mapping[str, Count], windows: Mapping[str, Window] | None
@@ -115,107 +131,91 @@ class Autoscaler:
         before = {name: pool.wanted for name, pool in self._pools.items()}
         why: dict[str, str] = {}
         for name, pool in self._pools.items():
-            pool.startup.observe(now, counts[name].replicas, counts[name].ready)
-            pool.loading = max(0, counts[name].replicas - counts[name].ready)
+            pool.count = counts[name]
+            pool.startup.observe(now, pool.count.replicas, pool.count.ready)
         self._keep_to_limits(why)
         span_s, self._read_at = now - (now if self._read_at is None else self._read_at), now
         seen = windows is not None and span_s > 0 and all(name in windows for name in self._specs)
         if windows is not None and seen:
-            ready = sum(counts[name].ready for name in self._specs)
-            needed = sum(pool.need for pool in self._pools.values())
-            lacking = ready < needed or any(pool.loading for pool in self._pools.values())
-            for name, pool in self._pools.items():
-                self._assess(self._specs[name], pool, now, span_s, windows[name], lacking)
+            for model in self._sizings:
+                self._assess(model, now, span_s, windows)
+            self._spill()
             self._grow(why)
             self._learn_patience(now, span_s, any(p.wanted > before[n] for n, p in self._pools.items()))
             self._shrink(now, why)
         else:
             self._watching_since = None
         if self._spec.scaling.mode == "auto":
-            for name, pool in self._pools.items():
-                pool.startup.observe(now, pool.wanted, counts[name].ready)
+            for pool in self._pools.values():
+                pool.startup.observe(now, pool.wanted, pool.count.ready)
         return {name: self._decision(name, before[name], why.get(name), seen) for name in self._specs}
 
     def _decision(self, name: str, before: int, why: str | None, seen: bool) -> Decision:
-        pool = self._pools[name]
+        pool, margin = self._pools[name], self._sizings[self._models[name]].margin
         loading = f", {pool.loading} loading" if pool.loading else ""
         return Decision(
             replicas=pool.wanted,
             reason=f"{name} {before}→{pool.wanted}: {why}{loading}" if pool.wanted != before else None,
             demand=pool.demand if seen else None,
             headroom=pool.headroom,
-            queue_wait_p95_s=pool.history.p95_s("queue_wait") if seen else None,
+            margin=margin.value,
+            queue_wait_p95_s=pool.history.queue_wait_p95_s() if seen else None,
             startup_s=pool.startup.seconds,
             limited_by=pool.limited_by,
+            unreachable=margin.unreachable,
         )
 
-    def _assess(
-        self, spec: Pool, pool: _Pool, now: float, span_s: float, window: Window, lacking: bool
-    ) -> None:
-        # Every span follows the start time: there is no use in seeing faster than one can act.
-        start_s = min(600.0, pool.startup.expected_s(now))
-        level_s = min(90.0, max(8.0, start_s / 2))
-        recent_s = max(6.0, level_s / 3)
-        pool.history.add(now, span_s, window, recent_s, keep_s=9 * level_s)
-        pool.miss = ""
-        if lacking:
-            pool.lacked_at = now
-        self._steer_headroom(pool, now, span_s, start_s, recent_s)
-        self._steer_slots(pool, now, recent_s)
-        pool.headroom = max(pool.headroom, self._least_headroom())
-        slots = min(self._slots[spec.name], pool.usable_slots)
-        pool.demand = pool.history.replicas(slots, now, level_s) or 0.0
-        pool.met_at = min(now, pool.met_at) if pool.miss else now
-        # A burst is over before a replica can start, so only a miss that lasts hurries the estimate.
-        if LASTING * recent_s < now - pool.met_at < level_s:
-            pool.demand = max(pool.demand, pool.history.replicas(slots, now, now - pool.met_at) or 0.0)
-        trend = pool.history.rise_per_s(slots, now, 3 * level_s) * (start_s + level_s / 2)
-        backlog = window.backlog_slot_seconds / slots / (DRAIN_STARTS * start_s)
-        need = (pool.demand + min(trend + backlog, max(0.5, EXTRA_SHARE * pool.demand))) * (1 + pool.headroom)
-        pool.limited_by = (
-            f"maxReplicas {spec.max_replicas}" if need > spec.max_replicas <= pool.wanted else None
-        )
-        pool.need = min(need, spec.max_replicas)
+    def _pools_of(self, model: str) -> dict[str, _Pool]:
+        return {name: pool for name, pool in self._pools.items() if self._models[name] == model}
 
-    def _least_headroom(self) -> float:
-        """Chance alone moves the number of busy slots by its square root. No miss is needed to learn that."""
-        busy = sum((pool.demand or 0) * self._slots[name] for name, pool in self._pools.items())
-        is_tight = self._spec.objective.goal()[1] < PATIENT_S
-        return min(CHANCE_MAX, CHANCE_DEVIATIONS / math.sqrt(busy)) if is_tight and busy > 1 else 0.0
+    def _scale_down_after_s(self) -> float:
+        return seconds(self._spec.scaling.scale_down_after) * self._patience
 
-    def _steer_headroom(
-        self, pool: _Pool, now: float, span_s: float, start_s: float, recent_s: float
-    ) -> None:
-        measure, objective_s = self._spec.objective.goal()
-        p95_s, wait_s = pool.history.p95_s(measure) or 0.0, pool.history.p95_s("queue_wait") or 0.0
-        backlog, last_backlog = pool.history.latest.backlog_slot_seconds, pool.last_backlog
-        pool.last_backlog = backlog
-        # More replicas shorten only the queue's part of a latency.
-        if p95_s > objective_s and wait_s > objective_s / 10:
-            pool.miss = f"{_MEASURE_NAMES[measure]} p95 {in_words(p95_s)} over {in_words(objective_s)}"
-            if backlog < last_backlog and now - pool.lacked_at < 2 * recent_s:
-                pool.lacked_at = now
-            # A miss is the headroom's only if all that was asked for was there, and an old backlog is gone.
-            if now - max(pool.lacked_at, pool.steered_at) >= recent_s and not pool.limited_by:
-                step = max(HEADROOM_STEP, 0.25 / max(1, sum(p.wanted for p in self._pools.values()) - 1))
-                pool.headroom, pool.steered_at = min(HEADROOM_MAX, pool.headroom + step), now
-        elif p95_s < objective_s / 2 or wait_s < objective_s / 20:
-            keep = math.exp(-HEADROOM_DECAY_PER_START * span_s / start_s)
-            pool.headroom = HEADROOM_MIN + (pool.headroom - HEADROOM_MIN) * keep
+    def _assess(self, model: str, now: float, span_s: float, windows: Mapping[str, Window]) -> None:
+        sizing, pools = self._sizings[model], self._pools_of(model)
+        starts_s = [pool.startup.seconds for pool in pools.values() if pool.startup.seconds]
+        start_s = min(LONGEST_START_S, max(starts_s or [p.startup.expected_s(now) for p in pools.values()]))
+        ready = sum(pool.count.ready for pool in pools.values())
+        is_coming = any(pool.loading > pool.count.stuck for pool in pools.values())
+        is_held = any(pool.is_short_of_replicas for pool in pools.values())
+        sizing.note_fleet(ready, is_coming=is_coming, is_held=is_held)
+        sizing.add(now, span_s, {name: windows[name] for name in pools}, self._slots, start_s)
+        sizing.size(now, self._scale_down_after_s())
+        miss = sizing.miss
+        for name, pool in pools.items():
+            pool.history.add(now, span_s, windows[name], keep_s=spell_s(start_s))
+            pool.demand = pool.history.demand(self._slots[name])
+            pool.miss = miss
+            to_drain = pool.history.to_drain(self._slots[name], DRAIN_STARTS * start_s)
+            at_least = pool.demand + max(LEAST_HEADROOM * pool.demand, to_drain)
+            pool.own_need = max(at_least, sizing.need * sizing.forecast.shares.get(name, 0.0))
+        if (demand := sum(pool.demand for pool in pools.values())) >= _LEAST_DEMAND:
+            need = sum(pool.own_need for pool in pools.values())
+            for pool in pools.values():
+                pool.headroom = need / demand - 1
 
-    def _steer_slots(self, pool: _Pool, now: float, recent_s: float) -> None:
-        objective, pace_s = self._spec.objective.time_per_output_token, pool.history.seconds_per_token()
-        if objective is None:
-            pool.usable_slots = math.inf
-        elif pace_s and pace_s > seconds(objective):
-            pool.miss = pool.miss or f"{pace_s * 1000:.1f} ms a token over {objective}"
-            # So many at once were too slow. Requests spread over every pool, hence the fleet's mean.
-            busy = sum(p.history.latest.served_slots for p in self._pools.values())
-            running = busy / max(1, sum(p.wanted - p.loading for p in self._pools.values()))
-            if now - max(pool.lacked_at, pool.steered_at) >= recent_s and not pool.limited_by:
-                pool.usable_slots, pool.steered_at = max(1.0, min(pool.usable_slots, running) * 0.95), now
-        elif pace_s and pace_s < 0.85 * seconds(objective) and now - pool.steered_at >= 4 * recent_s:
-            pool.usable_slots, pool.steered_at = pool.usable_slots * 1.05, now
+    def _spill(self) -> None:
+        claims = {
+            name: Claim(
+                pool.own_need,
+                self._specs[name].max_replicas,
+                pool.wanted,
+                pool.count.stuck,
+                pool.history.fitting or dict.fromkeys(self._alike[name], 1.0),
+            )
+            for name, pool in self._pools.items()
+        }
+        spill(claims)
+        for name, claim in claims.items():
+            pool = self._pools[name]
+            pool.need = claim.need
+            pool.takes_from = [other for other in claims if name in claims[other].taken_by]
+            pool.is_short_of_replicas = claim.unmet > 0
+            pool.limited_by = None
+            if (claim.unmet or claim.taken_by) and (claim.stuck or pool.wanted >= claim.most):
+                limit = "a lack of GPUs" if claim.stuck else f"maxReplicas {claim.most}"
+                helpers = f", so its demand goes to {' and '.join(claim.taken_by)}" if claim.taken_by else ""
+                pool.limited_by = limit + helpers
 
     def _gpus_over_budget(self, more: int = 0) -> bool:
         used = sum(pool.wanted * self._gpus[name] for name, pool in self._pools.items())
@@ -240,8 +240,11 @@ class Autoscaler:
             self._pools[name_over].wanted -= 1
             why[name_over] = f"the GPU budget is {self._spec.scaling.gpu_budget}"
 
-    def _sized(self, pool: _Pool) -> str:
-        return f"demand {pool.demand:.1f} replicas with {pool.headroom:.0%} headroom"
+    def _sized(self, name: str) -> str:
+        pool = self._pools[name]
+        taken = f", and what {' and '.join(pool.takes_from)} cannot take" if pool.takes_from else ""
+        kept = f" with {pool.headroom:.0%} headroom" if pool.demand >= _LEAST_DEMAND else ""
+        return f"demand {pool.demand:.1f} replicas{kept}{taken}"
 
     def _needs_own_replica(self, name: str) -> bool:
         """A pool borrows what like pools can spare, until it lacks so much that its requests suffer."""
@@ -249,7 +252,7 @@ class Autoscaler:
         lack = pool.need - pool.wanted
         if lack <= 1e-9:
             return False
-        spare = sum(self._pools[other].wanted - self._pools[other].need for other in self._alike[name])
+        spare = sum(self._pools[other].spare for other in self._alike[name])
         if spare < 0 or lack >= 2:
             return True
         return lack >= 1 and (bool(pool.miss) or pool.wanted == 0)
@@ -276,12 +279,13 @@ class Autoscaler:
                 candidates.remove(name)
             elif not self._gpus_over_budget(self._gpus[name]):
                 pool.wanted += 1
-                why[name] = pool.miss or self._sized(pool)
+                why[name] = pool.miss or self._sized(name)
             elif donor := self._donor_for(name):
                 pools[donor].wanted -= 1
                 why[donor] = f"{name} has more need of the GPU budget"
             else:
                 pool.limited_by = f"gpuBudget {self._spec.scaling.gpu_budget}"
+                pool.is_short_of_replicas = True
                 candidates.remove(name)
 
     def _learn_patience(self, now: float, span_s: float, grew: bool) -> None:
@@ -293,24 +297,35 @@ class Autoscaler:
 
     def _shrink(self, now: float, why: dict[str, str]) -> None:
         """Removes what was not needed at any moment of scaleDownAfter, all of which must have been seen."""
-        after_s = seconds(self._spec.scaling.scale_down_after) * self._patience
+        after_s = self._scale_down_after_s()
         self._needs.append((now, {name: pool.need for name, pool in self._pools.items()}))
         while self._needs[0][0] < now - after_s:
             self._needs.popleft()
         if self._watching_since is None:
             self._watching_since = now
-        if now - self._watching_since < after_s or any(
-            pool.miss and not pool.limited_by for pool in self._pools.values()
-        ):
+        if now - self._watching_since < after_s:
             return
-        peaks = {name: max(needs.get(name, 0.0) for _, needs in self._needs) for name in self._pools}
-        for name in sorted(peaks, key=lambda name: peaks[name] - self._pools[name].wanted):
-            pool, alike = self._pools[name], self._alike[name]
-            peak = max(sum(needs.get(other, 0.0) for other in alike) for _, needs in self._needs)
-            while (
-                pool.wanted > self._specs[name].min_replicas
-                and sum(self._pools[other].wanted for other in alike) - 1 >= peak * SHRINK_MARGIN
-                and peaks[name] - (pool.wanted - 1) < 0.9
-            ):
-                pool.wanted, self._shrunk_at = pool.wanted - 1, now
-                why[name] = f"{self._sized(pool)} for {after_s:.0f} s"
+        spare = [name for name in self._pools if self._can_spare_one(name, self._need_of)]
+        for name in sorted(spare, key=lambda name: self._most_needed([name]) - self._pools[name].wanted):
+            while self._can_spare_one(name, self._most_needed):
+                self._pools[name].wanted -= 1
+                self._shrunk_at = now
+                why[name] = f"{self._sized(name)} for {after_s:.0f} s"
+
+    def _need_of(self, names: Sequence[str]) -> float:
+        return sum(self._pools[name].need for name in names)
+
+    def _most_needed(self, names: Sequence[str]) -> float:
+        """By like pools together, during scaleDownAfter. A forecast that never came true does not count."""
+        most = max(sum(needs.get(name, 0.0) for name in names) for _, needs in self._needs)
+        return max(self._need_of(names), min(most, self._sizings[self._models[names[0]]].ceiling))
+
+    def _can_spare_one(self, name: str, needed: Callable[[Sequence[str]], float]) -> bool:
+        pool, alike = self._pools[name], self._alike[name]
+        has_hope = not (pool.is_short_of_replicas or self._sizings[self._models[name]].margin.unreachable)
+        if pool.wanted <= self._specs[name].min_replicas or (pool.miss and has_hope):
+            return False
+        if pool.takes_from and pool.wanted - 1 < pool.need:
+            return False
+        left = sum(self._pools[other].wanted for other in alike) - 1
+        return left >= needed(alike) * SHRINK_MARGIN and needed([name]) - (pool.wanted - 1) < 0.9

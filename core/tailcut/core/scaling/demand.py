@@ -1,62 +1,49 @@
-"""What the autoscaler knows about one pool: its recent demand and latency, and how long a replica takes."""
+"""What the autoscaler knows about one pool: its recent demand and waits, and how long a replica takes."""
 
 import statistics
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
 
 from tailcut.core.scaling.windows import Window
-from tailcut.core.stats import Histogram, merged, quantile_s
-
-USABLE_KV = 0.9
+from tailcut.core.stats import merged, quantile_s
 
 
 class History:
-    """Recent windows, each with its end and its length."""
+    """A pool's latest windows."""
 
     def __init__(self) -> None:
-        self._windows: deque[tuple[float, Window]] = deque()
-        self._demand: deque[tuple[float, float, float, float]] = deque()
+        self._windows: deque[tuple[float, float, Window]] = deque()
+        """Each with its end and its length."""
         self.latest = Window()
+        self.fitting: dict[str, float] = {}
+        """The share of its latest work that each pool could have served."""
 
-    def add(self, now: float, span_s: float, window: Window, latency_s: float, keep_s: float) -> None:
+    def add(self, now: float, span_s: float, window: Window, keep_s: float) -> None:
         self.latest = window
-        self._windows.append((now, window))
-        while self._windows[0][0] <= now - latency_s:
+        self._windows.append((now, span_s, window))
+        while self._windows[0][0] <= now - keep_s:
             self._windows.popleft()
-        # Waiting requests hold no KV yet: they are taken to be like the running ones.
-        kv = window.kv_tokens * window.slots / window.served_slots if window.served_slots else 0.0
-        by_kv = kv / (USABLE_KV * window.kv_per_replica) if window.kv_per_replica else 0.0
-        self._demand.append((now, span_s, window.slots, by_kv))
-        while self._demand[0][0] < now - keep_s:
-            self._demand.popleft()
+        if offered := sum(each.replicas for _, _, each in self._windows):
+            fitting: Counter[str] = Counter()
+            for _, _, each in self._windows:
+                fitting.update(each.fitting)
+            self.fitting = {pool: replicas / offered for pool, replicas in fitting.items()}
 
-    def replicas(self, slots: float, end: float, span_s: float) -> float | None:
-        """Mean offered work over the span before `end`, in replicas: by slots or by KV, whichever is more."""
-        seen = by_slots = by_kv = 0.0
-        for at, length_s, busy, kv in reversed(self._demand):
-            if at <= end - span_s:
-                break
-            if at <= end:
-                seen += length_s
-                by_slots += length_s * busy / slots
-                by_kv += length_s * kv
-        return max(0.0, by_slots, by_kv) / seen if seen else None
+    def demand(self, slots: int) -> float:
+        """The mean, in replicas."""
+        work_s = sum(span_s * window.demand(slots) for _, span_s, window in self._windows)
+        most = max(window.most_at_once(slots) for _, _, window in self._windows)
+        return max(0.0, min(most, work_s / sum(span_s for _, span_s, _ in self._windows)))
 
-    def rise_per_s(self, slots: float, now: float, span_s: float) -> float:
-        """The lesser rise over three spans in a row. A step shows in only one, so it is no trend."""
-        new, middle, old = (self.replicas(slots, now - back * span_s, span_s) for back in range(3))
-        if new is None or middle is None or old is None:
-            return 0.0
-        return max(0.0, min(new - middle, middle - old)) / span_s
+    def to_drain(self, slots: int, within_s: float) -> float:
+        """The replicas that would clear the backlog in that time. No request can use more than one."""
+        latest = self.latest
+        backlog_s = latest.backlog_s if latest.is_priced else latest.backlog_slot_seconds / slots
+        return min(backlog_s / within_s, sum(latest.waiting_ages.values()))
 
-    def p95_s(self, measure: str) -> float | None:
+    def queue_wait_p95_s(self) -> float | None:
         """Requests that still wait count with their age, or a stuck pool would show nothing."""
-        histograms: Sequence[Histogram] = [getattr(window, measure) for _, window in self._windows]
-        return quantile_s(merged([*histograms, self.latest.waiting_ages]), 0.95)
-
-    def seconds_per_token(self) -> float | None:
-        tokens = sum(window.decode_tokens for _, window in self._windows)
-        return sum(window.decode_seconds for _, window in self._windows) / tokens if tokens else None
+        waits = [window.queue_wait for _, _, window in self._windows]
+        return quantile_s(merged([*waits, self.latest.waiting_ages]), 0.95)
 
 
 class Startup:

@@ -1,9 +1,18 @@
 """How the reports of several routers become one window of time for the autoscaler."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tailcut.core.stats import Histogram, PoolStats, RouterStats, merged
+from tailcut.core.kvcache import USABLE_KV
+from tailcut.core.stats import Histogram, Offered, PoolStats, RouterStats, merged, quantile_s
+
+_OWN_HALF = 0.5
+"""The load that an arrival notes leaves out half of its own, which is at most one replica."""
+
+
+def _since(old: Histogram, new: Histogram) -> Histogram:
+    return {bucket: n - old.get(bucket, 0) for bucket, n in new.items() if n > old.get(bucket, 0)}
 
 
 @dataclass
@@ -11,6 +20,17 @@ class Window:
     """One pool between two readings, over all routers."""
 
     requests: int = 0
+    refused: int = 0
+    replicas: float = 0.0
+    """Offered work, as replicas kept busy. This and the next five are as in `Offered`."""
+    fitting: dict[str, float] = field(default_factory=dict)
+    load: Histogram = field(default_factory=dict)
+    alone: Histogram = field(default_factory=dict)
+    backlog_s: float = 0.0
+    least_token_s: float = 0.0
+    is_priced: bool = False
+    """False from the first release's routers, which count only slots and KV."""
+    tier_seconds: dict[str, float] = field(default_factory=dict)
     slots: float = 0.0
     """Offered work, as slots kept busy: what ran, what was shed, and the growth of the backlog."""
     served_slots: float = 0.0
@@ -39,9 +59,42 @@ class Window:
         self.decode_tokens += new.decode_tokens - old.decode_tokens
         self.waiting_ages = merged((self.waiting_ages, new.waiting_ages))
         for name in ("queue_wait", "first_token", "total"):
-            before = getattr(old, name)
-            since = {b: n - before.get(b, 0) for b, n in getattr(new, name).items() if n > before.get(b, 0)}
-            setattr(self, name, merged((getattr(self, name), since)))
+            setattr(self, name, merged((getattr(self, name), _since(getattr(old, name), getattr(new, name)))))
+        self.refused += (new.refused or 0) - (old.refused or 0)
+        for tier, seconds in (new.tier_seconds or {}).items():
+            more_s = seconds - (old.tier_seconds or {}).get(tier, 0.0)
+            self.tier_seconds[tier] = self.tier_seconds.get(tier, 0.0) + more_s
+        if old.offered and new.offered:
+            self._add_offered(old.offered, new.offered, span_s)
+
+    def demand(self, slots_per_replica: int) -> float:
+        """In replicas. Slots that are really held are a floor, in case the work was priced too low."""
+        if self.is_priced:
+            held_for_arrivals = min(self.served_slots, self.slots)  # and not for a backlog that drains
+            return max(self.replicas, held_for_arrivals / slots_per_replica)
+        by_kv = 0.0
+        if self.served_slots and self.kv_per_replica:
+            # Waiting requests hold no KV yet: they are taken to be like the running ones.
+            by_kv = self.kv_tokens * self.slots / self.served_slots / (USABLE_KV * self.kv_per_replica)
+        return max(self.slots / slots_per_replica, by_kv)
+
+    def most_at_once(self, slots_per_replica: int) -> float:
+        """The replicas that its requests could use. It bounds a mean over less time than an answer takes."""
+        if not self.is_priced:
+            return math.inf
+        load = (quantile_s(self.load, 1) or 0.0) + _OWN_HALF if self.load else 0.0
+        return max(load, self.served_slots / slots_per_replica)
+
+    def _add_offered(self, old: Offered, new: Offered, span_s: float) -> None:
+        self.is_priced = True
+        self.replicas += (new.seconds - old.seconds) / span_s
+        for pool, seconds in new.fitting_seconds.items():
+            more = (seconds - old.fitting_seconds.get(pool, 0.0)) / span_s
+            self.fitting[pool] = self.fitting.get(pool, 0.0) + more
+        self.load = merged((self.load, _since(old.load, new.load)))
+        self.alone = merged((self.alone, _since(old.alone, new.alone)))
+        self.backlog_s += new.backlog_seconds
+        self.least_token_s = max(self.least_token_s, new.least_token_s)
 
 
 class Windows:

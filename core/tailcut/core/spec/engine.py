@@ -9,11 +9,29 @@ from tailcut.core.spec.section import Duration, Quantity, Rule, Section
 _WORD = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
 
 
+class StepTiming(Section):
+    """What a step of an engine takes, in milliseconds. `tailcut plan` fits it to a request log."""
+
+    step_ms: float = Field(gt=0)
+    """However empty it is."""
+    token_ms: float = Field(ge=0)
+    """For each answer that advances."""
+    prefill_ms: float = Field(ge=0)
+    """For each prompt token."""
+    kv_ms: float = Field(ge=0)
+    """For each 1,000 tokens of KV that those answers read."""
+    pairs_ms: float = Field(ge=0)
+    """For each million pairs of a new prompt token and an earlier one."""
+
+
 class Sim(Section):
-    """Settings of the sim engine."""
+    """Settings of the sim engine, which `tailcut simulate` also applies to any other."""
 
     profile: str | None = None
-    """GPU and model whose timing is simulated. Default: h100-8b."""
+    """GPU and model whose timing is simulated. Default: h100-8b for the sim engine, and for any other the
+    nearest to its model and its pods' nodeSelector."""
+    timing: StepTiming | None = None
+    """Measured timing, instead of the profile's."""
     tokens_per_second: float | None = Field(None, gt=0)
     """A fixed speed for each stream, instead of the profile's timing."""
     kv_tokens: int | None = Field(None, ge=1)
@@ -85,7 +103,7 @@ class EngineSettings(Section):
     """How long a leaving replica may take to finish its answers. Default: 10m in every pool, because
     any pool may be lent a long answer. An idle replica leaves at once."""
     sim: Sim | None = None
-    """Settings of the sim engine."""
+    """Settings of the sim engine, and of `tailcut simulate`. They change nothing in a real engine."""
 
 
 class Engine(EngineSettings):

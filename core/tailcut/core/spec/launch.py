@@ -44,6 +44,7 @@ def _sim(engine: Engine) -> dict[str, object]:
         "--speculative-tokens": engine.speculative and engine.speculative.tokens,
         "--no-prefix-caching": engine.prefix_caching is False,
         "--profile": sim.profile,
+        "--timing": sim.timing and sim.timing.model_dump_json(by_alias=True),
         "--tokens-per-second": sim.tokens_per_second,
         "--kv-tokens": sim.kv_tokens,
         "--startup-seconds": sim.startup and seconds(sim.startup),

@@ -105,6 +105,17 @@ class Scaling(Section):
     """How long a replica must have been unneeded before it is removed."""
 
 
+class FlexSettings(Section):
+    """Requests with `service_tier: flex`, which run only on spare time."""
+
+    max_queue: int = Field(4096, ge=0, le=1_000_000)
+    """Flex requests that may wait. One more is refused at once."""
+    queue_timeout: Duration = "1h"
+    """Longest wait for spare time."""
+    max_slowdown_percent: int = Field(20, ge=0, le=1000)
+    """How much longer other answers may take because of flex work. At 0 it runs only on idle replicas."""
+
+
 class Routing(Section):
     """How a router queues and relays."""
 
@@ -127,6 +138,8 @@ class Routing(Section):
     """A worker that has work, and shows no progress at all for this long, is taken to have hung."""
     client_timeout: Duration = "60s"
     """How long in all a client may hold its answer up by not reading."""
+    flex: FlexSettings = FlexSettings.model_validate({})
+    """Work that runs only on spare time."""
 
 
 class Router(Routing):

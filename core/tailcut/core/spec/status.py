@@ -10,7 +10,8 @@ class Condition(Section):
 
     type: str
     """Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive: statistics arrive.
-    PredictorHealthy: its files can be read and written."""
+    ObjectiveReachable: some number of replicas would meet the objective. PredictorHealthy: its files can be
+    read and written."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -37,11 +38,13 @@ class PoolStatus(Section):
     recommended_replicas: int
     """Replicas that the autoscaler wants."""
     demand: float | None = None
-    """Work offered to this pool, in replicas."""
+    """GPU time offered to this pool, in replicas. Flex work is not counted."""
     headroom: float | None = None
     """Spare capacity kept on top of demand, as a fraction."""
+    margin: float | None = None
+    """The part of that which the p95 has steered, as a fraction of what the traffic's bursts need."""
     queue_wait_p95: str | None = None
-    """Recent queue-wait p95, counting requests that still wait."""
+    """Recent queue-wait p95, in the router and the engine, counting requests that still wait."""
     startup_seconds: int | None = None
     """How long a replica has been seen to take to start."""
     reason: str | None = None
@@ -63,13 +66,24 @@ class PredictorStatus(Section):
     """True lengths over the model's, before recalibration."""
 
 
+class GpuTime(Section):
+    """Where the ready replicas' time went in about the last five minutes, in shares that add up to 1."""
+
+    standard: float
+    """To ordinary requests."""
+    flex: float
+    """To flex requests."""
+    idle: float
+    """To nothing. Room left in a batch counts as idle."""
+
+
 class Status(Section):
     """What is running, and why."""
 
     observed_generation: int | None = None
     """The generation of the spec that the operator last acted on."""
     conditions: list[Condition] | None = None
-    """Ready, WorkersHealthy, ScalingActive and PredictorHealthy."""
+    """Ready, WorkersHealthy, ScalingActive, ObjectiveReachable and PredictorHealthy."""
     endpoint: str | None = None
     """Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000."""
     replicas: str | None = None
@@ -80,6 +94,8 @@ class Status(Section):
     """GPUs that the replicas ask for."""
     cost_per_hour: str | None = None
     """Those GPUs at scaling.gpuPricePerHour."""
+    gpu_time: GpuTime | None = None
+    """How much of their time went to each tier, and how much was idle."""
     predictor: PredictorStatus | None = None
     """How well lengths are predicted, on the busiest router."""
     pools: list[PoolStatus] | None = None

@@ -13,10 +13,14 @@ from tailcut.core.endings import Ending, RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.files.keys import Key, parse_keys
 from tailcut.core.files.text import read_text
+from tailcut.core.tiers import FLEX, STANDARD
 from tailcut.router.admit.body import Asked
 
 safe_word = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII).fullmatch
 """Whether a caller's string is fit for a header and a log."""
+
+_User = tuple[str, str]
+"""A tenant, and a tier."""
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +47,8 @@ class Access:
     def __init__(self, path: Path | None = None) -> None:
         self._path, self._text = path, ""
         self._keys: dict[bytes, Key] = {}
-        self._running: Counter[str] = Counter()
-        self._next_free: dict[str, float] = {}
+        self._running: Counter[_User] = Counter()
+        self._next_free: dict[_User, float] = {}
         self._problem = ""
         self._load()
 
@@ -90,28 +94,40 @@ class Access:
             raise RequestError(Ending.FORBIDDEN, message)
         return request.priority
 
+    @staticmethod
+    def tier(key: Key | None, request: Asked) -> str:
+        if not (key and key.service_tier):
+            return FLEX if request.tier == FLEX else STANDARD
+        if request.tier not in (FLEX, "auto"):
+            raise RequestError(Ending.FORBIDDEN, "this key is limited to service_tier flex")
+        return FLEX
+
     @contextlib.contextmanager
     def within_limits(self, key: Key | None, request: Asked, now: float) -> Iterator[None]:
-        """Counts a request against its tenant's limits for as long as the block runs."""
+        """Counts a request against its tenant's limits for as long as the block runs.
+
+        Each tier is counted apart, so that a tenant's batch does not lock its own users out.
+        """
         if key is None:
             yield
             return
-        self._check_limits(key, request, now)
-        self._running[key.tenant] += 1
+        user = key.tenant, self.tier(key, request)
+        self._check_limits(key, user, request, now)
+        self._running[user] += 1
         try:
             yield
         finally:
-            self._running[key.tenant] -= 1
+            self._running[user] -= 1
 
-    def _check_limits(self, key: Key, request: Asked, now: float) -> None:
+    def _check_limits(self, key: Key, user: _User, request: Asked, now: float) -> None:
         if key.max_tokens and not 0 < (request.prompt.max_tokens or 0) <= key.max_tokens:
             raise RequestError(Ending.FORBIDDEN, f"this key needs a max_tokens of at most {key.max_tokens}")
-        if key.max_concurrent and self._running[key.tenant] >= key.max_concurrent:
+        if key.max_concurrent and self._running[user] >= key.max_concurrent:
             message = f"this key's limit is {key.max_concurrent} requests at once"
             raise RequestError(Ending.RATE_LIMITED, message, retry_after_s=1)
         if key.requests_per_minute:
-            free_at = max(now, self._next_free.get(key.tenant, now)) + 60 / key.requests_per_minute
+            free_at = max(now, self._next_free.get(user, now)) + 60 / key.requests_per_minute
             if (early_s := free_at - now - 60) > 1e-6:
                 message = f"this key's limit is {key.requests_per_minute} requests a minute"
                 raise RequestError(Ending.RATE_LIMITED, message, retry_after_s=math.ceil(early_s))
-            self._next_free[key.tenant] = free_at
+            self._next_free[user] = free_at

@@ -1,6 +1,7 @@
 """Checks a request's body, and prepares the one that a worker is sent.
 
-The client's bytes go to the worker as they are, save that a stream is asked to report its usage.
+The client's bytes go to the worker as they are, save that a stream is asked to report its usage, and that
+the flex tier, which no engine knows, is left out.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ import msgspec
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.prompt import Prompt, read_prompt, whole_number
+from tailcut.core.tiers import FLEX
 from tailcut.router.admit.routes import Route, as_openai
 
 MAX_NESTING = 128
@@ -47,6 +49,7 @@ class Asked(msgspec.Struct):
     priority: int | None
     continuable: bool
     """Whether another worker could go on from a part of the answer."""
+    tier: str = "auto"
 
 
 def _typed(request: dict[str, Any], name: str, kind: type, in_words: str) -> Any:
@@ -102,7 +105,10 @@ def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
         wants_usage=bool(options.get("include_usage")),
         priority=whole_number(request, "priority", -(1 << 31), (1 << 31) - 1),
         continuable=stream and route.has_choices and _continuable(request, prompt),
+        tier=(_typed(request, "service_tier", str, "a string") or "auto").strip().lower(),
     )
+    if asked.tier == FLEX:
+        body = msgspec.json.encode({k: v for k, v in _fields.decode(body).items() if k != "service_tier"})
     if not (stream and route.has_choices):
         return asked, body
     if "stream_options" in request:

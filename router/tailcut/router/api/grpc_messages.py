@@ -41,6 +41,7 @@ def body_of(request: pb.GenerateRequest, *, stream: bool, default_model: str) ->
         "model": request.model or default_model,
         "stop": list(request.stop),
         "priority": request.priority,
+        "service_tier": request.service_tier,
     }
     body |= {name: value for name, value in given.items() if value}
     body.pop("stream_options", None)

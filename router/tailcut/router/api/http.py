@@ -38,7 +38,7 @@ def _timeout_s(headers: Mapping[str, str]) -> float | None:
 def _headers(record: Record) -> bytes:
     lines = f"x-request-id: {record.id}\r\n"
     if record.pool:
-        lines += f"x-tailcut-pool: {record.pool}\r\n"
+        lines += f"x-tailcut-pool: {record.pool}\r\nx-tailcut-tier: {record.tier}\r\n"
     if record.prediction:
         stages = ", ".join(
             [f"{stage};dur={ms}" for stage, ms in record.timings_ms().items() if ms is not None]

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tailcut.core.tiers import FLEX
 from tailcut.core.timeline import Timeline
 from tailcut.router.explain.diagnosis import diagnose
 from tailcut.router.explain.page import render
@@ -36,6 +37,7 @@ class LivePage:
         config, stats = self._overview.config, self._overview.stats()
         stage = config.objective[0].removesuffix("_wait")
         since = time.time() - _RECENT_S
+        timelines = [t for t in timelines if t.tier != FLEX]
         for pool in config.pools:
             replicas = [replica for replica in stats.replicas if replica.pool == pool.name]
             recent = (t.timings_ms[stage] for t in timelines if t.home == pool.name and t.timestamp > since)

@@ -43,7 +43,8 @@ class Delayed:
     losses: list[Loss]
 
 
-def _timings(table: Table) -> dict[str, Timing]:
+def timings_in(table: Table) -> dict[str, Timing]:
+    """By pool."""
     costs = Costs(dict.fromkeys(set(table.pool), 1))
     meters = {
         place: Meter(BATCH_TOKENS, functools.partial(costs.observe, place[1]))
@@ -77,7 +78,7 @@ class Delays:
     def __init__(self, answers: Sequence[Timeline], table: Table) -> None:
         self._answers = answers
         self._table = table
-        by_pool = _timings(table)
+        by_pool = timings_in(table)
         # One `Timing` of columns prices every request at once.
         timing = Timing(*np.array([by_pool[pool] for pool in table.pool]).T)
 

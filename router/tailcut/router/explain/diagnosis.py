@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tailcut.core.stats import in_words
+from tailcut.core.tiers import FLEX
 from tailcut.core.timeline import STAGES, Timeline
 from tailcut.router.explain import patterns
 from tailcut.router.explain.causes import Cause, causes_of
@@ -68,6 +69,8 @@ def _shape(table: Table, causes: list[Cause]) -> str:
 
 
 def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
+    """Flex work is left out: it is meant to wait."""
+    timelines = [t for t in timelines if t.tier != FLEX]
     answers = sorted(
         (t for t in timelines if t.ending == "completed" and t.timings_ms.get("total")),
         key=lambda t: t.timestamp,

@@ -44,8 +44,9 @@ class Watchdog:
         self._watched: dict[str, _Busy] = {}
 
     def in_flight(self, url: str) -> int:
-        """Slots that this router's own requests hold."""
-        return sum(call.ticket.choices for call in self._watched[url].calls) if url in self._watched else 0
+        """Slots that this router's own requests hold. Flex work holds none that a scale-down should mind."""
+        calls = self._watched[url].calls if url in self._watched else ()
+        return sum(call.ticket.choices for call in calls if not call.ticket.flex)
 
     def watch(self, url: str, call: Watch) -> None:
         if url not in self._watched:

@@ -48,6 +48,7 @@ class Submit(_Message, tag="submit"):
     home_only: bool = False
     requeued: bool = False
     avoid: tuple[str, ...] = ()
+    flex: bool = False
     running_on: str = ""
     """The replica that an earlier leader granted."""
 

@@ -13,6 +13,7 @@ from tailcut.router.peers import messages
 from tailcut.router.peers.messages import Message
 
 _REFUSALS = ("full", "late", "timed out", "outage")
+_LOWEST_PRIORITY = (1 << 31) - 1
 _TICKET = {
     "predicted": "predicted",
     "p90": "p90",
@@ -48,6 +49,8 @@ class Protocol1:
                 return self._hello
             case messages.Submit():
                 ticket = {theirs: getattr(message, ours) for ours, theirs in _TICKET.items()}
+                if message.flex:  # the nearest that such a leader knows
+                    ticket["priority"] = _LOWEST_PRIORITY
                 ticket["home"] = self._pools.index(message.home)
                 ticket["model"] = "" if message.weights == self._own else message.weights
                 ticket["movable"] = message.continuable and not (ticket["model"] or message.home_only)

@@ -31,6 +31,12 @@ class Summary(msgspec.Struct):
             return None
         return self.cached_tokens / self.prompt_tokens
 
+    @property
+    def engine_wait_s(self) -> float | None:
+        if self.engine is None or self.engine.queue_time_ms is None:
+            return None
+        return max(0.0, self.engine.queue_time_ms / 1000)
+
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
 

@@ -76,7 +76,8 @@ class Transcript:
                     )
         except (msgspec.DecodeError, UnicodeDecodeError):
             self._faithful = False
-        self._text.append("".join(text))
+        if text:
+            self._text.append("".join(text))
         self.raw.clear()
 
     def can_continue(self) -> bool:
@@ -84,6 +85,10 @@ class Transcript:
         # Without max_tokens, a completion may be capped by a default that only the engine knows.
         cap_is_known = self._chat or self._max_tokens or self.tokens > _USUAL_COMPLETION_CAP
         return bool(self._faithful and self._first and cap_is_known)
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self._text)
 
     @property
     def is_at_cap(self) -> bool:

@@ -3,6 +3,7 @@
 | to change | go to |
 |---|---|
 | whether a failed request is tried again | `retry.py`: a kind in `Failure`, and a rule in `decide` |
+| how one worker is called, and given up | `attempt.py` |
 | which routes reach a worker | `admit/routes.py` |
 | where and when a request runs | `schedule/placement.py` |
 | what the scheduler is told of a request | `tickets.py` |

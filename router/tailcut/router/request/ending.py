@@ -15,11 +15,14 @@ _NEAR_THE_DEADLINE_S = 0.05
 """A gRPC client cancels its call at the deadline, a moment before the router's own timer fires."""
 
 
-def error_for(refusal: Refusal, routing: Routing) -> RequestError:
+def error_for(refusal: Refusal, routing: Routing, *, flex: bool) -> RequestError:
+    limits, queue = (routing.flex, "flex queue") if flex else (routing, "queue")
+    lack = "there was no spare time" if flex else "no worker was free"
     ending, message, retry_after_s = {
-        Refusal.FULL: (Ending.QUEUE_FULL, f"the queue is full ({routing.max_queue} waiting)", 1),
-        Refusal.LATE: (Ending.SHED, "the queue is too long for this request to meet its deadline", 1),
-        Refusal.TIMED_OUT: (Ending.UNAVAILABLE, f"no worker was free within {routing.queue_timeout}", 5),
+        Refusal.FULL: (Ending.QUEUE_FULL, f"the {queue} is full ({limits.max_queue} waiting)", 1),
+        Refusal.LATE: (Ending.SHED, f"the {queue} is too long for this request to meet its deadline", 1),
+        Refusal.TIMED_OUT: (Ending.UNAVAILABLE, f"{lack} within {limits.queue_timeout}", 5),
+        Refusal.LEAVING: (Ending.UNAVAILABLE, "this router is shutting down", 1),
         Refusal.OUTAGE: (Ending.UNAVAILABLE, "no worker is serving", 5),
         Refusal.UNKNOWN: (Ending.UNAVAILABLE, "the router that runs the queue refused this request", 1),
     }[refusal]

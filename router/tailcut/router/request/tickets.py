@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.prompt import MAX_OUTPUT_TOKENS, Prefix
 from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.tiers import FLEX
 from tailcut.router.admit.access import caller_of
 from tailcut.router.admit.body import Asked
 from tailcut.router.admit.targets import targets_for
@@ -76,6 +77,7 @@ class Tickets:
             tenant=record.tenant,
             deadline_s=deadline_s,
             continuable=asked.continuable,
+            flex=record.tier == FLEX,
         )
 
     def _prefix(self, asked: Asked, tokens: int) -> Prefix:

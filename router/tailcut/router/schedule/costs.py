@@ -10,6 +10,7 @@ import operator
 from collections.abc import Mapping
 
 from tailcut.core.fit import Fit
+from tailcut.core.kvcache import USABLE_KV
 from tailcut.router.schedule.ticket import MOST_EXPECTED_TOKENS, Ticket
 from tailcut.router.schedule.timing import PRIOR, Timing
 
@@ -27,7 +28,7 @@ def _plausible(ticket: Ticket, tokens: int) -> int:
     return max(1, min(ticket.predicted, 2048 + 4 * tokens))
 
 
-class _Ratio:
+class Ratio:
     """One recent sum over another."""
 
     def __init__(self, at_first: float, memory: int) -> None:
@@ -54,9 +55,9 @@ class Costs:
         self._own = {pool: Fit(PRIOR) for pool in self.timings}
         self._leads = dict.fromkeys(self.timings, 0.0)
         """How much nearer each pool's own fit has lately been than the shared one, as a share."""
-        self._token_s = _Ratio(0.02, 100)
-        self._length = _Ratio(1.0, 300)
-        self._slot_s = {pool: _Ratio(0.02, 500) for pool in self.timings}
+        self._token_s = Ratio(0.02, 100)
+        self._length = Ratio(1.0, 300)
+        self._slot_s = {pool: Ratio(0.02, 500) for pool in self.timings}
         self._answers = 0
 
     def observe(self, pool: str, terms: Timing, seconds: float) -> None:
@@ -86,18 +87,34 @@ class Costs:
             ticket.max_tokens or math.inf,
             MOST_EXPECTED_TOKENS,
         )
-        prefill_s = timing.prompt * (ticket.prompt_tokens - cached_tokens) + timing.pair * ticket.pairs(
-            cached_tokens
-        )
+        prefill_s = ticket.prefill_s(timing, cached_tokens)
         added_s = timing.answer * ticket.choices + timing.context * ticket.context_tokens
         # With its slots' share of the steps, which is all that it takes from an engine that is short of
         # slots.
         slots_s = timing.step * ticket.choices / self._slots[ticket.home]
         ticket.token_work_s = added_s + slots_s
         ticket.work_s = prefill_s + ticket.expected * ticket.token_work_s
-        uncached_s = timing.prompt * ticket.prompt_tokens + timing.pair * ticket.pairs(0)
+        uncached_s = ticket.prefill_s(timing, 0)
         ticket.weight = 1 / (GRACE_S + uncached_s + ticket.predicted * (timing.step + added_s))
         return prefill_s
+
+    def decode_s(self, ticket: Ticket, tokens: float, kv_per_replica: int | None) -> float:
+        """A replica's time for `tokens` of each choice: what they add to steps, and their share of the steps.
+
+        The share is that of its slots or of its KV, whichever would fill a replica first.
+        """
+        timing, context_tokens = self.timings[ticket.home], ticket.context_after(tokens / 2)
+        own_kv = max(0.0, context_tokens - ticket.shared_tokens)
+        by_kv = own_kv / (USABLE_KV * kv_per_replica) if kv_per_replica else 0.0
+        share = min(1.0, max(ticket.choices / self._slots[ticket.home], by_kv))
+        return tokens * (
+            timing.answer * ticket.choices + timing.context * context_tokens + timing.step * share
+        )
+
+    def first_token_alone_s(self, ticket: Ticket, cached_tokens: float, step_tokens: int) -> float:
+        timing = self.timings[ticket.home]
+        steps = math.ceil((ticket.prompt_tokens - cached_tokens) / step_tokens)
+        return timing.overhead + ticket.prefill_s(timing, cached_tokens) + steps * timing.step
 
     def answered(self, ticket: Ticket, seconds: float, tokens: int) -> None:
         """Learns from a whole answer that this router's scheduler placed."""

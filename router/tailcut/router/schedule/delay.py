@@ -44,7 +44,7 @@ def delay_on(replica: Replica, ticket: Ticket, timing: Timing, now: float) -> De
     meter, tokens, others = replica.meter, ticket.expected, replica.weight
     cached = replica.cached_tokens(ticket)
     new_tokens = ticket.prompt_tokens - cached
-    prefill_s = timing.prompt * new_tokens + timing.pair * ticket.pairs(cached)
+    prefill_s = ticket.prefill_s(timing, cached)
     step_s = timing.step_s(replica.in_flight, replica.running_context)
     added_s = timing.answer * ticket.choices + timing.context * ticket.context_tokens
     prefill_share = meter.prefill_share(now)

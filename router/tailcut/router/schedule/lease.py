@@ -4,7 +4,8 @@
        └─refused─▶ REFUSED                                  any state ─end─▶ ENDED
 
 The scheduler causes `granted`, `refused` and `recalled`; the request causes the others. Whoever opens a lease
-must end it, whatever happens: that frees the slot. A retry is a new lease.
+must end it, whatever happens: that frees the slot. A retry is a new lease. Flex work may also be recalled
+before its first token.
 """
 
 from collections.abc import Callable
@@ -75,7 +76,7 @@ class Lease:
             self._become(State.REFUSED)
 
     def recalled(self) -> None:
-        if self.state is State.DECODING:
+        if self.state is State.DECODING or (self.state is State.PREFILLING and self.ticket.flex):
             self._become(State.RECALLED)
 
     def _become(self, state: State) -> None:
@@ -86,11 +87,18 @@ class Lease:
     def prefilled(self) -> None:
         if self.state is State.PREFILLING:
             self.state = State.DECODING
+            self._ledger.prefilled(self.ticket, self._now())
             self._lessor.prefilled(self)
 
-    def complete(self, tokens: int, first_token_at: float | None, cached_share: float | None = None) -> None:
+    def complete(
+        self,
+        tokens: int,
+        first_token_at: float | None,
+        cached_share: float | None = None,
+        engine_wait_s: float | None = None,
+    ) -> None:
         """Ends with a whole answer. After a retry, `tokens` and `first_token_at` cover earlier leases too."""
-        self._ledger.completed(self.ticket, self._now(), first_token_at, tokens)
+        self._ledger.completed(self.ticket, self._now(), first_token_at, tokens, engine_wait_s)
         self._close(0 if self.ticket.requeued else tokens, cached_share)
 
     def end(self) -> None:

@@ -1,14 +1,20 @@
-"""Keeps the statistics that a router publishes. Like the scheduler, it is fed the time."""
+"""Keeps the statistics that a router publishes. Like the scheduler, it is fed the time.
 
-from collections.abc import Sequence
+A queue wait is the wait here plus the wait inside the engine. An engine tells its part only at the end of an
+answer, so a wait is counted then, unless the first token has come too soon for that part to matter.
+"""
 
 import msgspec
 
+from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.stats import PoolStats, observe
 from tailcut.router.schedule.costs import Costs
 from tailcut.router.schedule.ticket import Ticket
 
 _AT_ONCE_S = 0.02
+_TOO_SOON_TO_MATTER_S = 0.05
+_SLOWEST_PREFILL = 3.0
+"""Times its prefill alone. Where an engine reports no wait, a first token that takes longer has waited."""
 
 
 class _Account:
@@ -16,6 +22,9 @@ class _Account:
         self.stats = PoolStats.at_start()
         self.waiting: dict[Ticket, float] = {}
         self.started: dict[Ticket, float] = {}
+        self.open_waits: dict[Ticket, float] = {}
+        """The waits here of requests whose wait in the engine is not yet known."""
+        self.refused = 0
         self.kv_tokens = 0
         self.settled_at = 0.0
 
@@ -23,6 +32,10 @@ class _Account:
         self.stats.slot_seconds += self.stats.running * (now - self.settled_at)
         self.stats.kv_token_seconds += self.kv_tokens * (now - self.settled_at)
         self.settled_at = now
+
+    def waited(self, wait_s: float) -> None:
+        self.stats.queue_wait_seconds += wait_s
+        observe(self.stats.queue_wait, wait_s)
 
     def hold(self, ticket: Ticket, sign: int, now: float) -> None:
         self.settle(now)
@@ -33,46 +46,72 @@ class _Account:
 class Ledger:
     """This router's own requests, by home pool. Only leases write to it."""
 
-    def __init__(self, pools: Sequence[str], costs: Costs) -> None:
+    def __init__(self, config: RouterConfig, costs: Costs) -> None:
         self._costs = costs
-        self._accounts = {pool: _Account() for pool in pools}
+        self._accounts = {pool.name: _Account() for pool in config.pools}
+        self._unpublished = _Account()
+        """Flex work is no demand, and its waits miss no objective."""
+        self._step_tokens = {pool.name: pool.step_tokens for pool in config.pools}
+
+    def _account_of(self, ticket: Ticket) -> _Account:
+        return self._unpublished if ticket.flex else self._accounts[ticket.home]
 
     def queued(self, ticket: Ticket, now: float) -> None:
-        account = self._accounts[ticket.home]
+        account = self._account_of(ticket)
         account.stats.requests += not ticket.requeued
         account.waiting[ticket] = now
 
-    def _left_queue(self, account: _Account, ticket: Ticket, now: float) -> None:
-        wait_s = now - account.waiting.pop(ticket)
-        account.stats.queue_wait_seconds += wait_s
-        observe(account.stats.queue_wait, wait_s)
-
     def started(self, ticket: Ticket, now: float) -> None:
-        account = self._accounts[ticket.home]
-        self._left_queue(account, ticket, now)
+        account = self._account_of(ticket)
+        account.open_waits[ticket] = now - account.waiting.pop(ticket)
         account.started[ticket] = now
         account.hold(ticket, 1, now)
 
+    def prefilled(self, ticket: Ticket, now: float) -> None:
+        account = self._account_of(ticket)
+        if now - account.started[ticket] < max(_TOO_SOON_TO_MATTER_S, account.open_waits[ticket] / 2):
+            account.waited(account.open_waits.pop(ticket))
+
     def stopped(self, ticket: Ticket, now: float) -> None:
         """Ends one stay in the queue or on a replica."""
-        account = self._accounts[ticket.home]
+        account = self._account_of(ticket)
         if ticket in account.waiting:
-            if now - account.waiting[ticket] < _AT_ONCE_S:  # a refusal is no short wait
-                del account.waiting[ticket]
+            if (wait_s := now - account.waiting.pop(ticket)) < _AT_ONCE_S:  # a refusal is no short wait
+                account.refused += 1
             else:
-                self._left_queue(account, ticket, now)
+                account.waited(wait_s)
             account.stats.shed_slot_seconds += (
                 self._costs.demand_s(ticket.home) * ticket.predicted * ticket.choices
             )
         else:
+            if ticket in account.open_waits:
+                account.waited(account.open_waits.pop(ticket))
             del account.started[ticket]
             account.hold(ticket, -1, now)
 
-    def completed(self, ticket: Ticket, now: float, first_token_at: float | None, tokens: int) -> None:
+    def _unexplained_s(self, ticket: Ticket, until_first_token_s: float) -> float:
+        if not self._costs.is_sure:
+            return 0.0
+        alone_s = self._costs.first_token_alone_s(ticket, 0, self._step_tokens[ticket.home])
+        return max(0.0, until_first_token_s - _SLOWEST_PREFILL * alone_s)
+
+    def completed(
+        self,
+        ticket: Ticket,
+        now: float,
+        first_token_at: float | None,
+        tokens: int,
+        engine_wait_s: float | None,
+    ) -> None:
         """Call before `stopped`, for a whole answer."""
-        account = self._accounts[ticket.home]
+        account = self._account_of(ticket)
         started = account.started[ticket]
-        self._costs.relayed(ticket, now - started, tokens)
+        if ticket in account.open_waits:
+            if engine_wait_s is None:
+                engine_wait_s = self._unexplained_s(ticket, (first_token_at or started) - started)
+            account.open_waits[ticket] += min(engine_wait_s, now - started)
+        if not ticket.flex:
+            self._costs.relayed(ticket, now - started, tokens)
         observe(account.stats.total, now - ticket.arrival)
         # An answer that is not streamed shows no first token: the end of its queue wait is all that is known.
         observe(account.stats.first_token, (first_token_at or started) - ticket.arrival)
@@ -86,6 +125,7 @@ class Ledger:
             account.settle(now)
             copies = {h: dict(getattr(account.stats, h)) for h in ("queue_wait", "first_token", "total")}
             stats = pools[name] = msgspec.structs.replace(account.stats, waiting_ages={}, **copies)
+            stats.refused = account.refused
             stats.slot_seconds_per_token = self._costs.demand_s(name)
             for ticket, since in account.waiting.items():
                 observe(stats.waiting_ages, now - since)

@@ -147,6 +147,11 @@ class Meter:
         self._prefill_since = now
         self.prefill_until = now + sum([prefill.seconds for prefill in self.prefills.values()])
 
+    def add_prompt(self, prefill: Prefill) -> None:
+        """The engine has also computed this prompt, which another meter followed."""
+        self._prompt_tokens += prefill.tokens
+        self._pairs += prefill.pairs
+
     def add_answers(self, answers: int, context_tokens: float, now: float) -> None:
         """Both are negative for a request that has ended."""
         self._advance(now)

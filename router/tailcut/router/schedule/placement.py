@@ -8,6 +8,7 @@
 5. While short requests are arriving, the short pool keeps a few slots for them.
 6. Once a request has waited `maxDelay`, none of 3 to 5 applies to it and it no longer waits for KV room, so
    that smaller requests cannot starve it. The same goes for those ahead of it in its lane.
+7. It keeps off replicas that are lent to flex work, unless it would otherwise have to wait.
 
 The constants were chosen in the simulator, on the traffic of docs/performance.md.
 """
@@ -44,6 +45,7 @@ _SESSION_SHARE = 0.75
 _SESSION_MISS = 30.0
 """What a second of prefill costs for such a turn: a moved session also evicts others, which then move too."""
 _NO_ROOM = 1e6
+_LAST_ON_THE_SHORTLIST = 1e6
 
 
 class Placement(Policy):
@@ -89,6 +91,8 @@ class Placement(Policy):
         step_s = timing.step_s(replica.in_flight, replica.running_context)
         share_taken = _ALL_SLOTS_TAKEN * replica.in_flight / max(1, replica.slots)
         replica.load = busyness(step_s, timing, replica.meter.latest_prefill_share) + share_taken
+        if replica in self.pools.lent:
+            replica.load += _LAST_ON_THE_SHORTLIST
         opens_at = replica.meter.prefill_until - self._most_ahead_s(replica)
         self._shortlist.refresh(replica, None if self._takes_another_prompt(replica) else opens_at)
 
@@ -99,13 +103,20 @@ class Placement(Policy):
         return len(replica.meter.prefills) < self.pools.routes[replica.pool].prefills_at_once
 
     def choose(self, ticket: Ticket, now: float) -> Replica | None:
-        waited_s = now - ticket.arrival
         if now - ticket.lane_since >= self._max_delay_s:
-            return self._cheapest(ticket, ticket.pools, now, overdue=True)[0]
+            return self._cheapest(ticket, self._candidates(ticket, ticket.pools), now, overdue=True)[0]
         # A quick first look, so that requests which wait for KV cost little.
         if now < ticket.held_until or ticket.kv_tokens - ticket.cached_tokens > self._shortlist.most_room():
             return None
-        replica, prefill_s = self._cheapest(ticket, self._without_reserve(ticket, now), now, overdue=False)
+        candidates = self._candidates(ticket, self._without_reserve(ticket, now))
+        lent = self.pools.lent
+        if lent and (replica := self._to_start_on(ticket, [r for r in candidates if r not in lent], now)):
+            return replica
+        return self._to_start_on(ticket, candidates, now)
+
+    def _to_start_on(self, ticket: Ticket, candidates: list[Replica], now: float) -> Replica | None:
+        """The cheapest, unless the request should wait for it."""
+        replica, prefill_s = self._cheapest(ticket, candidates, now, overdue=False)
         if replica is None or not replica.has_room_for(ticket):
             return None
         is_behind = replica.meter.prefill_until - now > self._most_ahead_s(replica)
@@ -113,7 +124,7 @@ class Placement(Policy):
             return None
         stalls_many = prefill_s * replica.weight > _MOST_STALL
         outranks_some = ticket.priority < max(self._priorities) if stalls_many else False
-        if stalls_many and not outranks_some and waited_s < DELAY_PER_PREFILL_SECOND * prefill_s:
+        if stalls_many and not outranks_some and now - ticket.arrival < DELAY_PER_PREFILL_SECOND * prefill_s:
             ticket.held_until = now + _LOOK_AGAIN_S
             return None
         return replica
@@ -136,7 +147,7 @@ class Placement(Policy):
             found += [
                 r for r in self._affinity.holders(ticket.prefix) if r.pool in pools and shortlist.is_free(r)
             ]
-        return [r for r in found if ticket.target in r.serves and r.url not in ticket.avoid]
+        return [r for r in found if ticket.may_run_on(r)]
 
     def _is_session_turn(self, ticket: Ticket) -> bool:
         """A prefix that running requests hold is shared, like a system prompt, and worth having in more
@@ -147,14 +158,14 @@ class Placement(Policy):
         return all(replica.cache.find_held(ticket.prefix) < ticket.cached_tokens / 2 for replica in holders)
 
     def _cheapest(
-        self, ticket: Ticket, pools: tuple[str, ...], now: float, *, overdue: bool
+        self, ticket: Ticket, candidates: list[Replica], now: float, *, overdue: bool
     ) -> tuple[Replica | None, float]:
         """With the request's prefill there. One without KV room comes last, unless it has the session's
         cache."""
         is_turn = self._is_session_turn(ticket)
         spared = self.pools.shortest if self.pools.has_long_prompt(ticket) else None
         best, least, best_prefill_s = None, math.inf, 0.0
-        for replica in self._candidates(ticket, pools):
+        for replica in candidates:
             timing = self._costs.timings[replica.pool]
             weighted, prefill_s = delay_on(replica, ticket, timing, now)
             cost = weighted * (

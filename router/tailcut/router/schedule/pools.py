@@ -17,9 +17,13 @@ class Pools:
         self.shortest = config.shortest.name
         self.replicas: dict[str, Replica] = {}
         """By URL."""
+        self.lent: set[Replica] = set()
+        """To flex work. Standard work goes there only when it would otherwise wait."""
         self.slots = dict.fromkeys(self.names, 0)
         self.context = dict.fromkeys(self.names, 0.0)
         """The smallest context window in each pool, and 0 while it has no replica."""
+        self.kv_tokens: dict[str, int] = {}
+        """Of one replica, for each pool in which an engine has said."""
         unplanned = math.inf if any(pool.context_tokens for pool in config.pools) else 0
         self._planned_context = {pool.name: pool.context_tokens or unplanned for pool in config.pools}
 
@@ -42,9 +46,21 @@ class Pools:
         """Pools of its target whose context fits. If none ever could, the largest: the engine will answer."""
         same = [pool.name for pool in self.routes.values() if pool.target == ticket.target]
         largest = max((self.context[pool] or self._planned_context[pool] for pool in same), default=0)
-        need = max(
-            1,
-            min((ticket.longest_tokens or ticket.prompt_tokens) + (ticket.max_tokens or ticket.p90), largest),
-        )
+        need = max(1, min(ticket.window_tokens, largest))
         pools = tuple(pool for pool in same if self.context[pool] >= need)
         return (ticket.home,) if ticket.home_only and ticket.home in pools else pools
+
+    def allow(self, ticket: Ticket) -> None:
+        """Writes where a ticket may run."""
+        pools = ticket.pools = self.allowed(ticket)
+        if ticket.avoid and all(r.url in ticket.avoid for r in self.replicas.values() if r.pool in pools):
+            ticket.avoid = ()  # or it would wait for ever
+
+    def could_serve(self, ticket: Ticket) -> list[str]:
+        """Like `allowed`, but of the pools as they are planned, whether or not they have replicas."""
+        window = ticket.window_tokens
+        return [
+            pool.name
+            for pool in self.routes.values()
+            if pool.target == ticket.target and window <= (pool.context_tokens or window)
+        ]

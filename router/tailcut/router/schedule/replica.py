@@ -89,7 +89,7 @@ class Replica:
         ticket.replica = self
         ticket.cached_tokens = self.cache.find(ticket.prefix)
         cached = ticket.cached_tokens * self.cache_belief
-        tokens, pairs = max(1, ticket.prompt_tokens - cached), ticket.pairs(cached)
+        tokens, pairs = max(1.0, ticket.prompt_tokens - cached), ticket.pairs(cached)
         steps_s = tokens / self.meter.step_tokens * timing.step_s(self.in_flight, self.running_context)
         work_s = timing.prompt * tokens + timing.pair * pairs
         ticket.reading = None if ticket.streamed else self.meter.read(now, with_unfinished=True)

@@ -10,11 +10,15 @@ import functools
 import heapq
 import itertools
 import math
+from collections.abc import Mapping
 
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
+from tailcut.core.stats import PoolStats
 from tailcut.router.schedule.affinity import Affinity
 from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
+from tailcut.router.schedule.demand import Demand
+from tailcut.router.schedule.flex import Flex
 from tailcut.router.schedule.meter import Meter
 from tailcut.router.schedule.placement import Placement
 from tailcut.router.schedule.policy import Policy
@@ -24,6 +28,7 @@ from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.rivals import RIVALS
 from tailcut.router.schedule.shedding import Refusal, Shedding
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.tiers import TierTime
 from tailcut.router.schedule.trust import Trust
 
 _DELAY_PER_DECODE_SECOND = 2.0
@@ -44,6 +49,9 @@ class Scheduler:
         self.pools = Pools(config)
         self.replicas = self.pools.replicas
         self.costs = Costs({pool.name: pool.slots for pool in config.pools})
+        self.demand = Demand(self.pools, self.costs, config.objective)
+        self.flex = Flex(config, self.pools, self.costs, self._refresh)
+        self._tier_time = TierTime(self.pools.names, self.costs)
         self.trust = Trust()
         self.queue = Queue()
         self.running: dict[Ticket, None] = {}
@@ -72,6 +80,8 @@ class Scheduler:
             if was_prefilled:
                 replica.prefilled(ticket, now)
         replica.serving = True
+        self._note_kv(replica)
+        self.flex.add_replica(replica)
         self._ramping.add(replica)
         self._set_limit(replica, now)
         self._fleet_changed()
@@ -88,6 +98,7 @@ class Scheduler:
             replica.serving = False
             replica.limit = 0
             self._ramping.discard(replica)
+            self.flex.remove_replica(replica)
             self._refresh(replica)
             replica.cache.evict_to(0)
             self._fleet_changed()
@@ -98,14 +109,32 @@ class Scheduler:
         """Takes an engine's own figures."""
         if replica := self.replicas.get(url):
             replica.kv_tokens = kv_tokens or replica.kv_tokens
-            replica.take_report(waiting, kv_used, now)
+            self._note_kv(replica)
+            if not self.flex.spares[url].running:  # or the figures would be of flex work too
+                replica.take_report(waiting, kv_used, now)
+            self.flex.take_report(url, waiting, kv_used, now)
             self._set_limit(replica, now)
+
+    def _note_kv(self, replica: Replica) -> None:
+        if replica.kv_tokens:
+            self.pools.kv_tokens[replica.pool] = replica.kv_tokens
+
+    def sample_time(self, span_s: float, now: float) -> None:
+        """Call it about once a second, while this scheduler leads."""
+        self._tier_time.sample(self.flex.spares.values(), span_s, now)
+
+    def add_figures(self, pools: Mapping[str, PoolStats]) -> None:
+        """Adds to a ledger's snapshot what only the scheduler knows."""
+        for name, offered in self.demand.snapshot(self.queue).items():
+            pools[name].offered = offered
+            pools[name].tier_seconds = dict(self._tier_time.seconds[name])
 
     def _price(self, ticket: Ticket) -> None:
         holders = self._affinity.holders(ticket.prefix)
         prefill_s = self.costs.price(
             ticket, max([replica.cached_tokens(ticket) for replica in holders], default=0)
         )
+        ticket.shared_tokens = max([replica.cache.find_held(ticket.prefix) for replica in holders], default=0)
         decode_delay_s = min(
             self._max_delay_s, _DELAY_PER_DECODE_SECOND * ticket.predicted * self.costs.token_s
         )
@@ -114,6 +143,9 @@ class Scheduler:
 
     def submit(self, ticket: Ticket, now: float) -> None:
         self._price(ticket)
+        if not ticket.requeued:
+            self.demand.arrived(ticket, now)
+            self.flex.standard_arrived(ticket, now)
         self._policy.arrived(ticket, now)
         self._enqueue(ticket)
         self._shedding.watch(ticket, now)
@@ -178,6 +210,7 @@ class Scheduler:
         replica.start(ticket, self.costs.timings[replica.pool], now)
         self._refresh(replica)
         self.running[ticket] = None
+        self.flex.standard_started(replica, now)
         self._policy.started(ticket)
         self._affinity.remember(replica, ticket.prefix)
         if not ticket.streamed:
@@ -210,6 +243,7 @@ class Scheduler:
             del self.running[ticket]
             self._policy.ended(ticket)
             replica.stop(ticket, now)
+            self.flex.standard_ended(replica, now)
             self._refresh(replica)
 
     def _learn(
@@ -220,20 +254,22 @@ class Scheduler:
         replica.meter.answered(ticket.reading, length, now, streamed=ticket.streamed)
         self.costs.answered(ticket, now - ticket.started, tokens)
         self.trust.observe(ticket.predicted, length)
+        cached_tokens = ticket.cached_tokens * replica.cache_belief
         if cached_share is not None:
+            cached_tokens = cached_share * ticket.prompt_tokens
             replica.take_cache_report(ticket, cached_share)
+        self.demand.answered(ticket, tokens, cached_tokens)
+        self.flex.standard_answered(ticket, cached_tokens, now)
 
     def _enqueue(self, ticket: Ticket) -> None:
-        pools = ticket.pools = self.pools.allowed(ticket)
-        if ticket.avoid and all(r.url in ticket.avoid for r in self.replicas.values() if r.pool in pools):
-            ticket.avoid = ()  # or it would wait for ever
+        self.pools.allow(ticket)
         # Tickets share a lane when they are of one kind and size, and have their cache in the same place.
         kind = self.pools.is_short(ticket), self.pools.has_long_prompt(ticket)
         sizes = _size_class(ticket.kv_tokens), _size_class(ticket.prompt_tokens) // 2
         holders = (
             self._affinity.holders(ticket.prefix) if ticket.cached_tokens > ticket.prompt_tokens / 2 else ()
         )
-        self.queue.push(ticket, (kind, sizes, holders, pools, ticket.avoid))
+        self.queue.push(ticket, (kind, sizes, holders, ticket.pools, ticket.avoid))
 
     def _queued_in_engines(self, more: int = 0) -> int:
         if self._policy.keeps_to_slots:
@@ -253,6 +289,7 @@ class Scheduler:
     def _fleet_changed(self) -> None:
         context_before = self.pools.context
         self.pools.recount()
+        self.flex.fleet_changed()
         for ticket in [t for t in self.queue if t.avoid or self.pools.context != context_before]:
             self.queue.remove(ticket)
             self._enqueue(ticket)

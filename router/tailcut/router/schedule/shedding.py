@@ -17,6 +17,8 @@ class Refusal(Enum):
     LATE = "late"
     TIMED_OUT = "timed out"
     OUTAGE = "outage"
+    LEAVING = "leaving"
+    """Its own router is shutting down, and does not wait for flex work that has not started."""
     UNKNOWN = "unknown"
     """A newer router gave a reason that this one does not know."""
 

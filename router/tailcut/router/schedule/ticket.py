@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tailcut.core.prompt import Prefix, pairs_in
 from tailcut.core.target import Target
 from tailcut.router.schedule.meter import Reading
+from tailcut.router.schedule.timing import Timing
 
 if TYPE_CHECKING:
     from tailcut.router.schedule.replica import Replica
@@ -46,6 +47,8 @@ class Ticket:
     """It has been in the queue before, so a full queue does not refuse it."""
     avoid: tuple[str, ...] = ()
     """Replicas that have already failed it."""
+    flex: bool = False
+    """It runs only on spare time."""
 
     # The scheduler's own. A copy of a ticket starts without them.
     due: float = field(default=0.0, init=False)
@@ -61,8 +64,14 @@ class Ticket:
     lane_since: float = field(default=0.0, init=False)
     """The arrival of the oldest ticket that waits behind it in its lane, or its own."""
     held_until: float = field(default=-math.inf, init=False)
+    offered_s: float = field(default=0.0, init=False)
+    """What it was counted as in demand."""
+    hoped_cached_tokens: float = field(default=0.0, init=False)
+    """The cache hit that this assumed."""
+    shared_tokens: int = field(default=0, init=False)
+    """Of its prompt, whose KV running requests held when it came."""
     token_work_s: float = field(default=0.0, init=False)
-    """What each token adds to that."""
+    """What each token adds to `work_s`."""
     replica: "Replica | None" = field(default=None, init=False)
     started: float = field(default=0.0, init=False)
     cached_tokens: float = field(default=0.0, init=False)
@@ -76,12 +85,23 @@ class Ticket:
         """What its choices read in a step, halfway through."""
         return ((self.longest_tokens or self.prompt_tokens) + self.expected / 2) * self.choices
 
+    def context_after(self, tokens: float) -> float:
+        return ((self.longest_tokens or self.prompt_tokens) + tokens) * self.choices
+
+    @property
+    def window_tokens(self) -> int:
+        """The context window that it may need."""
+        return (self.longest_tokens or self.prompt_tokens) + (self.max_tokens or self.p90)
+
     @property
     def kv_tokens(self) -> int:
         """Several prompts that generate nothing, as for embeddings, hold KV one after another."""
         if self.longest_tokens and self.max_tokens == 1:
             return self.longest_tokens
         return self.prompt_tokens + min(self.predicted, MOST_EXPECTED_TOKENS) * self.choices
+
+    def may_run_on(self, replica: "Replica") -> bool:
+        return replica.pool in self.pools and self.target in replica.serves and replica.url not in self.avoid
 
     def pairs(self, cached_tokens: float) -> float:
         new_tokens = self.prompt_tokens - cached_tokens
@@ -90,3 +110,7 @@ class Ticket:
             if self.longest_tokens
             else pairs_in(new_tokens, cached_tokens)
         )
+
+    def prefill_s(self, timing: Timing, cached_tokens: float) -> float:
+        """What its prompt adds to an engine's steps."""
+        return timing.prompt * (self.prompt_tokens - cached_tokens) + timing.pair * self.pairs(cached_tokens)

@@ -13,6 +13,7 @@ from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetr
 from prometheus_client import CollectorRegistry, generate_latest
 
 from tailcut.core.target import DISCOVERED
+from tailcut.core.tiers import FLEX
 from tailcut.core.timeline import STAGES, Timeline
 from tailcut.router.telemetry import otlp
 from tailcut.router.telemetry.overview import Overview
@@ -47,12 +48,18 @@ _COUNTERS = {
     "tailcut.requests": "Requests by home pool and ending.",
     "tailcut.retries": "Times that a request was sent to a further worker.",
     "tailcut.demand.slot_seconds": "Work done or shed, by home pool.",
+    "tailcut.demand.replica_seconds": "Work offered, in a replica's time, by home pool.",
+    "tailcut.replica.seconds": "The replicas' time, by pool and by tier: standard, flex or idle.",
+    "tailcut.flex.requests": "Flex requests by ending. They count in no other metric of requests.",
+    "tailcut.flex.recalls": "Times that a flex request had to give way.",
     "tailcut.stage.seconds": "Time that whole answers have spent in each stage.",
     "tailcut.predictor.answers": "Answers by the pool predicted and the pool of their true length.",
 }
 _GAUGES = {
     "tailcut.waiting_requests": "Requests in the queue, by home pool.",
     "tailcut.busy_slots": "Slots in use, by home pool.",
+    "tailcut.flex.waiting_requests": "Flex requests that wait for spare time.",
+    "tailcut.flex.running_requests": "Flex requests on replicas.",
     "tailcut.slots": "Slots of the replicas that are given work.",
     "tailcut.replicas": "Replicas that are given work.",
     "tailcut.costs.error": "Median relative error of the learned times of steps and prefills, by pool.",
@@ -76,6 +83,7 @@ class Metrics:
         self._registry = CollectorRegistry()
         self.endings: Counter[tuple[str, str]] = Counter()
         """By home pool and ending."""
+        self._flex_endings: Counter[str] = Counter()
         readers: list[MetricReader] = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)
         ]
@@ -109,11 +117,16 @@ class Metrics:
         self._duration = histogram("gen_ai.server.request.duration", "From arrival to the end.")
         self._first_token = histogram("gen_ai.server.time_to_first_token", "From arrival to the first token.")
         self._per_token = histogram("gen_ai.server.time_per_output_token", "For each token after the first.")
-        self._queue_wait = histogram("tailcut.queue_wait", "Queue wait, by home pool.")
+        self._queue_wait = histogram(
+            "tailcut.queue_wait", "The wait in the router and the engine, by home pool."
+        )
         self._lag = histogram("tailcut.event_loop.lag", "How late the event loop runs a timer.")
         self._gc_pause = histogram("tailcut.gc.pause", "Garbage collections of the oldest generation.")
 
     def ended(self, timeline: Timeline) -> None:
+        if timeline.tier == FLEX:
+            self._flex_endings[timeline.ending] += 1
+            return
         times, pool = timeline.timings_ms, {"pool": timeline.home or ""}
         labels = {"gen_ai.operation.name": timeline.operation, "gen_ai.provider.name": "tailcut"} | pool
         if (target := self._overview.config.target) != DISCOVERED:
@@ -125,7 +138,7 @@ class Metrics:
         )
         self._retries += max(0, timeline.attempts - 1)
         if timeline.attempts or (times["queue"] or 0) > 20:  # a refusal at once is no short wait
-            self._queue_wait.record((times["queue"] or 0) / 1000, pool)
+            self._queue_wait.record(((times["queue"] or 0) + (times["engine_queue"] or 0)) / 1000, pool)
         if whole:
             for stage in self._stage_s:
                 self._stage_s[stage] += (times[stage] or 0) / 1000
@@ -141,6 +154,9 @@ class Metrics:
         for route in overview.config.pools:
             pool, labels = stats.pools[route.name], {"pool": route.name}
             yield "demand.slot_seconds", pool.slot_seconds + pool.shed_slot_seconds, labels
+            yield "demand.replica_seconds", pool.offered.seconds if pool.offered else None, labels
+            for tier, seconds in (pool.tier_seconds or {}).items():
+                yield "replica.seconds", seconds, labels | {"tier": tier}
             yield "waiting_requests", sum(pool.waiting_ages.values()), labels
             yield "busy_slots", pool.running, labels
             yield "replicas", serving[route.name], labels
@@ -152,6 +168,11 @@ class Metrics:
         yield "prompt_size.error", overview.sizes.error, {}
         for (home, ending), count in self.endings.items():
             yield "requests", count, {"pool": home, "ending": ending}
+        for ending, count in self._flex_endings.items():
+            yield "flex.requests", count, {"ending": ending}
+        yield "flex.recalls", overview.scheduler.flex.recalls, {}
+        yield "flex.waiting_requests", len(overview.scheduler.flex.queue), {}
+        yield "flex.running_requests", len(overview.scheduler.flex.running), {}
         for stage, total_s in self._stage_s.items():
             yield "stage.seconds", total_s, {"stage": stage}
         for (predicted, true), count in overview.predictor.quality.confusion.items():

@@ -40,6 +40,6 @@ class Overview:
                 ReplicaStats(url, pool, slots[pool], self.watchdog.in_flight(url), bool(replica), kv_tokens)
             )
         scheduled = len(self.scheduler.queue) + len(self.scheduler.running)
-        return RouterStats(
-            self.identity, now, self.ledger.snapshot(now), replicas, self.predictor.stats(now), scheduled
-        )
+        pools = self.ledger.snapshot(now)
+        self.scheduler.add_figures(pools)
+        return RouterStats(self.identity, now, pools, replicas, self.predictor.stats(now), scheduled)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tailcut.core.endings import Ending
 from tailcut.core.prompt import Prompt
+from tailcut.core.tiers import STANDARD
 from tailcut.core.timeline import Timeline
 from tailcut.router.admit.access import safe_word
 from tailcut.router.admit.routes import CHAT, Route
@@ -27,6 +28,7 @@ class Record:
     route: Route = CHAT
     id: str = ""
     tenant: str = ""
+    tier: str = STANDARD
     ending: Ending = Ending.INTERNAL
     prediction: Prediction | None = None
     prompt: Prompt | None = None
@@ -126,6 +128,7 @@ class Record:
             operation=self.route.operation,
             client=self.client,
             tenant=self.tenant,
+            tier=self.tier,
             ending=self.ending.label,
             home=self.home or None,
             pool=self.pool or None,

@@ -19,6 +19,7 @@ from tailcut.router.fleet.workers import Workers
 from tailcut.router.peers.mesh import Mesh
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
+from tailcut.router.request.attempt import Backend
 from tailcut.router.request.path import RequestPath
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.tickets import Tickets
@@ -66,7 +67,7 @@ class Router:
 
         self.scheduler = Scheduler(config)
         self._dispatcher = Dispatcher(config, self.scheduler, time.monotonic, _call_later)
-        ledger = Ledger(list(self._slots), self.scheduler.costs)
+        ledger = Ledger(config, self.scheduler.costs)
         self.catalog = Catalog(config)
         self.workers = Workers(self._slots.keys(), self.catalog, self._on_fleet_event)
         self._watchdog = Watchdog(self.workers, self._stall_s)
@@ -83,10 +84,7 @@ class Router:
             admitter=Admitter(),
             catalog=self.catalog,
             tickets=Tickets(config, self.predictor, self.workers, self.catalog, sizes),
-            lessor=self.mesh.follower,
-            ledger=ledger,
-            workers=self.workers,
-            watchdog=self._watchdog,
+            backend=Backend(config.routing, self.mesh.follower, ledger, self.workers, self._watchdog),
             budget=Budget(max(self._slots.values())),
             recorder=self.recorder,
         )
@@ -108,13 +106,18 @@ class Router:
                 self._dispatcher.dispatch()
             case events.Left(url):
                 scheduler.remove_replica(url)
+                self._dispatcher.dispatch()
             case events.Ejected(url):
                 self.mesh.tell_leader_of(url)
 
     async def upkeep(self) -> None:
         while True:
+            before = time.monotonic()
             await asyncio.sleep(min(_UPKEEP_EVERY_S, self._stall_s / 4) or _UPKEEP_EVERY_S)
-            self._watchdog.check(time.monotonic())
+            now = time.monotonic()
+            self._watchdog.check(now)
+            if self.mesh.follower.leader is None:
+                self.scheduler.sample_time(now - before, now)
             self.access.reload()
             if self.tls:
                 self.tls.reload()

@@ -53,6 +53,7 @@ async def _drain(router: Router, http: Server, grpc: GrpcServer) -> None:
     router.readiness.closed_at = busy_at = time.monotonic()
     # A client whose answer began earlier was not told to close, and may well send one more request.
     while (now := time.monotonic()) < min(busy_at + _QUIET_S, router.readiness.closed_at + ROUTER_DRAIN_S):
+        router.mesh.follower.turn_away_flex()
         busy_at = now if router.recorder.in_progress else busy_at
         await asyncio.sleep(0.02)
     await asyncio.gather(

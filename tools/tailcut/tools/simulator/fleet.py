@@ -98,6 +98,7 @@ class Fleet:
             elif not pod.leaving and now >= pod.ready_at:
                 replica.ramp_from = now if second else None
                 self._scheduler.add_replica(replica, now)
+        self._scheduler.sample_time(1, now)
         if self._scaling and not second % self._scaling.every_s:
             self._scale(self._scaling, now)
 
@@ -107,7 +108,9 @@ class Fleet:
         ready = Counter(pod.replica.pool for pod in staying if pod.replica.serving)
         counts = {pool: Count(asked[pool], ready[pool]) for pool in self._pools}
         kinds = [ReplicaStats("", n, 0, 0, True, p.kv_tokens) for n, p in self._profiles.items()]
-        windows = self._windows.advance([RouterStats("", now, self._ledger.snapshot(now), kinds)])
+        pools = self._ledger.snapshot(now)
+        self._scheduler.add_figures(pools)
+        windows = self._windows.advance([RouterStats("", now, pools, kinds)])
         wanted = tuple(decision.replicas for decision in scaling.decide(now, counts, windows).values())
         for pool, count in zip(self._pools, wanted, strict=True):
             for _ in range(count - asked[pool]):

@@ -18,9 +18,10 @@ from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.rebalance import rest_of
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.tools.simulator.backlog import Backlog, Job
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.fleet import Fleet, Scaling
-from tailcut.tools.simulator.workload import Request, sizes
+from tailcut.tools.simulator.workload import Request, sizes, ticket_for
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.report import Outcomes, thirds
 from tailcut.workers.sim import steps
@@ -33,11 +34,15 @@ class _Flight:
     lease: Lease = field(init=False)
     generated: int = 0
     abandoned: bool = False
+    engine_wait_s: float = 0.0
     sequence: steps.Sequence | None = None
 
 
 class Simulation:
-    """`replicas` is the count of each pool at the start. Without `scaling` it stays."""
+    """`replicas` is the count of each pool at the start. Without `scaling` it stays.
+
+    `flex` is sent again and again as flex work, so that some always waits.
+    """
 
     def __init__(
         self,
@@ -45,6 +50,7 @@ class Simulation:
         replicas: Sequence[int],
         batching: Batching | None = None,
         scaling: Scaling | None = None,
+        flex: Sequence[Request] = (),
     ) -> None:
         self.now = 0.0
         self.padded_tokens = 0
@@ -55,11 +61,11 @@ class Simulation:
         self._in_progress = 0
         self._gaps, self._gap_counts = array("d"), array("d")
         self._cached_tokens = self._moved = 0
-        self._targets = {pool.target for pool in self._config.pools}
         scheduler = self.scheduler = Scheduler(self._config)
         self._dispatcher = Dispatcher(self._config, scheduler, self._time, self._call_later)
-        self._ledger = Ledger(scheduler.pools.names, scheduler.costs)
+        self._ledger = Ledger(self._config, scheduler.costs)
         self.fleet = Fleet(self, spec, replicas, batching or Batching(), scaling, scheduler, self._ledger)
+        self.backlog = Backlog(flex, self._config, self.fleet, self._lease, scheduler.flex)
 
     def run(
         self, requests: Sequence[Request], arrivals: Floats, progress: Callable[[int], object] = int
@@ -90,11 +96,15 @@ class Simulation:
         self.more_to_come = False
         while self._in_progress:
             self._next()
-        more = self.fleet.totals() | {
-            "padding_waste": round(self.padded_tokens / (self.padded_tokens + output.sum()), 4),
-            "prefix_hit_rate": round(self._cached_tokens / prompt.sum(), 4),
-            "moved": self._moved,
-        }
+        more = (
+            self.fleet.totals()
+            | self.backlog.totals()
+            | {
+                "padding_waste": round(self.padded_tokens / (self.padded_tokens + output.sum()), 4),
+                "prefix_hit_rate": round(self._cached_tokens / prompt.sum(), 4),
+                "moved": self._moved,
+            }
+        )
         waits, firsts, totals = (
             np.array(t) - self._arrivals for t in (self._started_at, self._first_at, self._ended_at)
         )
@@ -118,19 +128,7 @@ class Simulation:
     def _arrive(self, index: int) -> None:
         request = self._requests[index]
         self._arrivals[index] = self.now
-        home = self._config.home_for(request.predicted, request.prompt_tokens + request.p90, self._targets)
-        ticket = Ticket(
-            self.now,
-            home.target,
-            home.name,
-            request.predicted,
-            request.p90,
-            request.prompt_tokens,
-            prefix=request.prefix if self._config.routing.policy == "tailcut" else request.blocks,
-            continuable=True,
-            tenant=request.tenant,
-            deadline_s=request.deadline_s,
-        )
+        ticket = ticket_for(request, self._config, self.now)
         flight = _Flight(index)
         self._open_lease(flight, ticket)
         if request.deadline_s:
@@ -152,9 +150,11 @@ class Simulation:
             self._ended(flight)
 
     def _open_lease(self, flight: _Flight, ticket: Ticket) -> None:
-        changed = functools.partial(self._lease_changed, flight)
-        flight.lease = Lease(ticket, self._dispatcher, self._ledger, self._time, changed)
+        flight.lease = self._lease(ticket, functools.partial(self._lease_changed, flight))
         flight.lease.open()
+
+    def _lease(self, ticket: Ticket, changed: Callable[[Lease], None]) -> Lease:
+        return Lease(ticket, self._dispatcher, self._ledger, self._time, changed)
 
     def _lease_changed(self, flight: _Flight, lease: Lease) -> None:
         if lease.state is State.REFUSED:
@@ -172,24 +172,34 @@ class Simulation:
 
     def _watch(self, second: int) -> None:
         self.fleet.each_second(second)
+        self.backlog.top_up(self.now)
         self._dispatcher.dispatch()
         self.at(second + 1, self._watch, second + 1)
 
     def started(self, sequence: steps.Sequence) -> None:
-        if not sequence.owner.generated:
-            self._started_at[sequence.owner.index] = self.now
+        if isinstance(sequence.owner, Job):
+            return
+        flight: _Flight = sequence.owner
+        flight.engine_wait_s = self.now - flight.lease.ticket.started
+        if not flight.generated:
+            self._started_at[flight.index] = self.now
             self._cached_tokens += sequence.cached_tokens
 
     def first_token(self, sequence: steps.Sequence) -> None:
+        if isinstance(sequence.owner, Job):
+            return
         flight: _Flight = sequence.owner
         self._first_at[flight.index] = min(self._first_at[flight.index], self.now)
         flight.lease.prefilled()
 
     def stepped(self, gap_s: float, tokens_by_class: list[int]) -> None:
         self._gaps.append(gap_s)
-        self._gap_counts.extend(tokens_by_class)
+        self._gap_counts.extend(tokens_by_class[: steps.UNRANKED])
 
     def left(self, sequence: steps.Sequence) -> None:
+        if isinstance(sequence.owner, Job):
+            self.backlog.left(sequence, self.now)
+            return
         flight: _Flight = sequence.owner
         flight.generated += sequence.generated
         flight.sequence = None
@@ -200,6 +210,7 @@ class Simulation:
                 flight.generated,
                 self._first_at[flight.index],
                 sequence.cached_tokens / sequence.prompt_tokens,
+                flight.engine_wait_s,
             )
         elif flight.abandoned:
             self._ended(flight)

@@ -12,7 +12,7 @@ from tailcut.core.files.prompts import read_rows
 from tailcut.core.files.text import BadRows
 from tailcut.router.predict.model import Predictor
 from tailcut.tools.simulator import workload
-from tailcut.tools.traffic.arrivals import Floats, poisson, spread
+from tailcut.tools.traffic.arrivals import Floats, poisson, replayed, spread
 from tailcut.tools.traffic.prompts import drawn, made_up
 from tailcut.tools.traffic.sessions import read_sessions
 from tailcut.tools.traffic.trace import kind_of, read_trace
@@ -37,6 +37,12 @@ class Source:
         if self.times is None and not self.has_sessions:
             return workload.repeated(self.requests, drawn(size, count or 10_000, seed))
         return workload.repeated(self.requests, [index % size for index in range(count or size)])
+
+    def arrivals(self, count: int, rate: float | None, seed: int, pattern: str | None = None) -> Floats:
+        """A trace's own, unless `pattern` is steady or bursts. Any other needs a `rate`."""
+        if self.times is not None and not pattern:
+            return replayed(self.times, count, rate)
+        return poisson(count, rate or 1, seed, bursts=pattern != "steady" and not self.has_sessions)
 
 
 def _tau(text: str) -> float:

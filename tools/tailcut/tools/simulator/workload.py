@@ -10,7 +10,9 @@ from scipy.stats import rankdata
 
 from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
+from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.predict.model import Predictor
+from tailcut.router.schedule.ticket import Ticket
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.prompts import drawn
 from tailcut.tools.traffic.sessions import Turn
@@ -40,6 +42,23 @@ class Request:
     """For a later turn of a session: how many requests back is the one whose end it waits for."""
     think_s: float = 0.0
     """How long it then waits."""
+
+
+def ticket_for(request: Request, config: RouterConfig, now: float) -> Ticket:
+    targets = [pool.target for pool in config.pools]
+    home = config.home_for(request.predicted, request.prompt_tokens + request.p90, targets)
+    return Ticket(
+        now,
+        home.target,
+        home.name,
+        request.predicted,
+        request.p90,
+        request.prompt_tokens,
+        prefix=request.prefix if config.routing.policy == "tailcut" else request.blocks,
+        continuable=True,
+        tenant=request.tenant,
+        deadline_s=request.deadline_s,
+    )
 
 
 def of_rows(rows: Sequence[Row], predictor: Predictor, cap: int | None = None) -> list[Request]:

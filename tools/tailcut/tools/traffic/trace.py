@@ -13,6 +13,7 @@ from dateutil import parser as dates
 
 from tailcut.core.errors import InputError
 from tailcut.core.files.text import BadRows, count, plain_name, read_records
+from tailcut.core.tiers import FLEX
 
 _SPELLINGS = {
     "time": "timestamp time ts datetime date arrival arrivaltime arrivedat starttime created createdat",
@@ -24,6 +25,7 @@ _SPELLINGS = {
     "predicted": "predictedtokens",
     "p90": "predictedp90",
     "ending": "ending",
+    "tier": "tier",
 }
 _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 BLOCK_TOKENS = 512
@@ -126,7 +128,7 @@ def kind_of(path: Path) -> Literal["prompts", "trace", "sessions"]:
 
 
 def read_trace(path: Path) -> tuple[list[Entry], BadRows]:
-    """In order of time. A request log's unfinished requests are left out, since their lengths are unknown."""
+    """In order of time. Of a request log, flex work is left out, and so is what never finished."""
     bad, entries = BadRows(path), []
     records = [(line, _fields(record)) for line, record in read_records(path, _FIELDS, bad)]
     clock = _Clock([_time_of(fields) for _, fields in records])
@@ -134,7 +136,7 @@ def read_trace(path: Path) -> tuple[list[Entry], BadRows]:
         raise InputError(f"{path}: its dates could be day-first or month-first; write them as 2026-01-31")
     for line, fields in records:
         try:
-            if fields.get("ending", "completed") == "completed":
+            if fields.get("ending", "completed") == "completed" and fields.get("tier") != FLEX:
                 entries.append(_entry(fields, clock))
         except ValueError as error:
             bad.add(line, error)

@@ -76,6 +76,8 @@ def profile_of(engine: EngineSettings) -> Profile:
     sim = engine.sim or Sim.model_validate({})
     if (found := profiles().get((sim.profile or DEFAULT).lower())) is None:
         raise InputError(f"there is no GPU profile {sim.profile!r}; there are: {', '.join(profiles())}")
+    if sim.timing:
+        found = replace(found, **sim.timing.model_dump())
     if sim.tokens_per_second:
         found = replace(
             found, step_ms=1000 / sim.tokens_per_second, token_ms=0, prefill_ms=0, kv_ms=0, pairs_ms=0

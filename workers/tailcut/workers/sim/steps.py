@@ -17,6 +17,9 @@ from tailcut.core.kvcache import KvCache
 from tailcut.core.prompt import Prefix, pairs_in
 from tailcut.workers.sim.profile import Profile
 
+UNRANKED = 3
+"""The `size_class` after short, medium and long, for work that no report ranks."""
+
 
 @dataclass(slots=True, eq=False)
 class Sequence:
@@ -65,7 +68,7 @@ class Steps:
         self.waiting: set[Sequence] = set()
         self.prefilling: dict[Sequence, None] = {}
         self.decoding: dict[Sequence, None] = {}
-        self.decoding_by_class = [0, 0, 0]
+        self.decoding_by_class = [0] * (UNRANKED + 1)
         self.started: list[Sequence] = []
         """Those that the latest plan took from the queue."""
 

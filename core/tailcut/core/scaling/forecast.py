@@ -1,0 +1,83 @@
+"""How many replicas a model's bursts will need by the time that a new replica could serve.
+
+    peak = level + burstiness * sqrt(level)
+
+A burst is over before a replica can start, so the fleet is sized for the bursts that this traffic is known to
+have. **Burstiness** is measured: it is how far nearly the worst of the latest spells peaked above the level
+around them. The square root only carries that from one level to the next. **The level** is a long mean, which
+bursts hardly move, carried forward along its trend. A rise that lasts for three spells is taken at once.
+
+Say that demand is 4 replicas, and that the worst spells of the last hour peaked at 9. Burstiness is then 2.5,
+and a level that is rising to 5 needs 10.6 replicas.
+"""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+from tailcut.core.scaling.spell import Spell
+
+# In spells.
+_MEMORY = 60
+_LEVEL = 20
+_LASTING = 3
+_TREND = 20
+_WAVE = 10
+
+_BURST_QUANTILE = 0.98
+_LEAST_LEVEL = 1e-6
+
+
+def _lasting(means: Sequence[float], end: int) -> float:
+    """What demand stayed above in the spells before `end`."""
+    return min(means[max(0, end - _LASTING) : end])
+
+
+def _trend(means: Sequence[float]) -> float:
+    """For each spell: the lesser change between the medians of three spans. A step moves only one, so it is
+    no trend."""
+    span = min(_TREND, len(means) // 3)
+    if span < _LASTING:
+        return 0.0
+    old, middle, new = (statistics.median_low(means[-back * span :][:span]) for back in (3, 2, 1))
+    return statistics.median([0.0, new - middle, middle - old]) / span
+
+
+class Forecast:
+    """Of one model."""
+
+    def __init__(self) -> None:
+        self._means: deque[float] = deque(maxlen=_MEMORY)
+        self._peaks: deque[float] = deque(maxlen=_MEMORY)
+        self._work_s: deque[dict[str, float]] = deque(maxlen=_LEVEL)
+        self.peak = 0.0
+        self.shares: dict[str, float] = {}
+        """Of the demand, by pool."""
+
+    def add(self, spell: Spell, spells_in_a_start: float) -> None:
+        self._means.append(spell.mean)
+        self._peaks.append(spell.peak)
+        self._work_s.append(spell.work_s)
+        means = list(self._means)
+        level = self._level_ahead(means, spells_in_a_start + 1)
+        self.peak = level + self._burstiness(means) * math.sqrt(level)
+        by_pool = {pool: max(0.0, sum(each.get(pool, 0.0) for each in self._work_s)) for pool in spell.work_s}
+        self.shares = {pool: work_s / (sum(by_pool.values()) or 1) for pool, work_s in by_pool.items()}
+
+    @staticmethod
+    def _level_ahead(means: list[float], spells: float) -> float:
+        trend, recent = _trend(means), means[-_LEVEL:]
+        slow = statistics.fmean(recent) + trend * len(recent) / 2
+        lasting = _lasting(means, len(means)) + trend * _LASTING
+        return max(0.0, max(slow, lasting) + trend * spells)
+
+    def _burstiness(self, means: list[float]) -> float:
+        """A spell in a rise that has not fallen back is judged against that rise, or a step would be bought
+        twice. One that soon fell back was a wave, and counts as a burst."""
+        bursts = []
+        for at, peak in enumerate(self._peaks):
+            around = statistics.fmean(means[max(0, at - _LEVEL // 2) : at + _LEVEL // 2 + 1])
+            level = max(_LEAST_LEVEL, around, min(means[at : at + _WAVE]))
+            bursts.append(max(0.0, peak - level) / math.sqrt(level))
+        return sorted(bursts)[round(_BURST_QUANTILE * (len(bursts) - 1))]

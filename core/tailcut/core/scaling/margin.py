@@ -1,0 +1,158 @@
+"""The p95 steers a margin on top of the forecast, and shows when no number of replicas would help.
+
+A missed spell raises the margin a step, and each further one in a row by twice as much. Time without a miss
+lowers it by so much less that the two balance when about one minute in 35 is missed.
+
+While replicas are on their way, a miss raises it by half a step, and not at all if demand is beyond those
+that serve: no margin covers a cold start or a doubling. Nor does a miss count if the requests would have
+missed on an idle replica too. And if far more replicas have left the miss as it was, what was added for it is
+given back.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from tailcut.core.scaling.spell import Spell
+from tailcut.core.spec.section import seconds
+from tailcut.core.spec.service import Objective
+from tailcut.core.stats import Histogram, in_words, merged, quantile_s
+
+_MEASURE_NAMES = {"queue_wait": "queue-wait", "first_token": "time-to-first-token", "total": "total-time"}
+
+FIRST = 0.1
+"""Nothing is known yet of how far the forecast can be trusted."""
+LEAST = -0.3
+MOST = 1.5
+_STEP = 0.05
+_LONGEST_STEP = 0.3
+_DECAY_A_MINUTE = 0.0008
+_FASTER_EVERY_MINUTES = 25
+"""Without a miss. An incident that has passed is not paid for all day."""
+_USUAL_MOST = 0.3
+_EXCESS_DECAY_A_MINUTE = 0.03
+"""Of what the margin has over _USUAL_MOST, which is seldom a lasting need."""
+_OVERLOADED = 0.9
+"""Demand over replicas."""
+_LEAST_BASE = 2.0
+"""The margin is a share of at least this many replicas, or it could never add one to a small fleet."""
+_ALONE_MEMORY = 10
+_FAR_MORE = 1.5
+_BETTER = 0.9
+_TRY_AGAIN_AFTER = 120
+"""Spells."""
+
+
+class Miss(NamedTuple):
+    """How a spell failed the objective."""
+
+    text: str
+    size: float
+    """Over 1."""
+
+
+class _Run(NamedTuple):
+    """How things stood at the first of several misses in a row."""
+
+    margin: float
+    replicas: int
+    demand: float
+    size: float
+
+
+class Margin:
+    """Of one model."""
+
+    def __init__(self, objective: Objective, value: float | None = None) -> None:
+        self._objective = objective
+        self.value = min(MOST, max(LEAST, FIRST if value is None else value))
+        self._alone: deque[Histogram] = deque(maxlen=_ALONE_MEMORY)
+        self._run: _Run | None = None
+        self._step = _STEP
+        self._minutes_met = 0.0
+        self._by_costs: str | None = None
+        self._by_trial: str | None = None
+        self._spells_given_up = 0
+
+    @property
+    def unreachable(self) -> str | None:
+        """Why no number of replicas would meet the objective."""
+        return self._by_costs or self._by_trial
+
+    def on_top_of(self, replicas: float) -> float:
+        if self.value < 0 or not replicas:
+            return replicas * (1 + self.value)
+        return replicas + self.value * max(_LEAST_BASE, replicas)
+
+    def miss_in(self, spell: Spell) -> Miss | None:
+        """Where the objective is out of reach, the queue wait alone is held to it."""
+        measure, objective_s = self._objective.goal()
+        times = spell.measured
+        if (quantile_s(spell.alone, 0.95) or 0) > objective_s or self._by_costs:
+            measure, times = "queue_wait", spell.queue_wait
+        if (p95_s := spell.p95_s(times)) > objective_s:
+            text = f"{_MEASURE_NAMES[measure]} p95 {in_words(p95_s)} over {in_words(objective_s)}"
+            return Miss(text, p95_s / objective_s)
+        if (refused := spell.refused / max(1, spell.requests)) > 0.05:
+            return Miss(f"{min(1, refused):.0%} of requests refused", refused / 0.05)
+        pace = self._objective.time_per_output_token
+        if pace and spell.token_s > seconds(pace) >= spell.least_token_s:
+            return Miss(f"{spell.token_s * 1000:.1f} ms a token over {pace}", spell.token_s / seconds(pace))
+        return None
+
+    def _out_of_reach(self, spell: Spell) -> str | None:
+        (measure, objective_s), pace = self._objective.goal(), self._objective.time_per_output_token
+        if (alone_s := quantile_s(merged(self._alone), 0.95) or 0) > objective_s:
+            return (
+                f"even on idle replicas the {_MEASURE_NAMES[measure]} p95 would be {in_words(alone_s)}, "
+                f"over {in_words(objective_s)}"
+            )
+        if pace and spell.least_token_s > seconds(pace):
+            return f"even on an idle replica a token takes {spell.least_token_s * 1000:.1f} ms, over {pace}"
+        return None
+
+    def learn(self, spell: Spell, replicas: int, *, had_all: bool, is_held: bool, was_tight: bool) -> None:
+        """`replicas` served throughout. `had_all` is whether they were all that was needed, `is_held` whether
+        a limit keeps more from coming, and `was_tight` whether they were not many more than was needed."""
+        self._alone.append(spell.alone)
+        self._by_costs = self._out_of_reach(spell)
+        if (miss := self.miss_in(spell)) is None:
+            self._met(spell.seconds / 60, is_evidence=was_tight and spell.requests > 0)
+        elif self._by_trial:
+            self._spells_given_up += 1
+            if self._spells_given_up > _TRY_AGAIN_AFTER:
+                self._by_trial = None
+        elif had_all and spell.mean < replicas:
+            self._missed(miss, replicas, spell.mean)
+        elif spell.mean < _OVERLOADED * replicas and not spell.has_backlog and not is_held:
+            self._minutes_met = 0.0
+            self._raise_by(_STEP / 2 * spell.seconds / 60)
+
+    def _raise_by(self, share: float) -> None:
+        self.value = min(MOST, (1 + self.value) * (1 + share) - 1)
+
+    def _met(self, minutes: float, *, is_evidence: bool) -> None:
+        self._run = None
+        self._by_trial = None
+        self._step = _STEP
+        self._minutes_met += minutes
+        if self.value > 0 or is_evidence:
+            decay = minutes * _DECAY_A_MINUTE * (1 + self._minutes_met / _FASTER_EVERY_MINUTES)
+            self.value -= minutes * _EXCESS_DECAY_A_MINUTE * max(0.0, self.value - _USUAL_MOST)
+            self.value = max(LEAST, (1 + self.value) * math.exp(-decay) - 1)
+
+    def _missed(self, miss: Miss, replicas: int, demand: float) -> None:
+        self._minutes_met = 0.0
+        run = self._run = self._run or _Run(self.value, replicas, demand, miss.size)
+        has_far_more = (
+            replicas * run.demand >= _FAR_MORE * run.replicas * demand and replicas > run.replicas + 1
+        )
+        if (has_far_more and miss.size > _BETTER * run.size) or self.value >= MOST:
+            self._by_trial = f"{miss.text} with {replicas} replicas, as it was with {run.replicas}"
+            self._spells_given_up = 0
+            self.value = run.margin
+            self._run = None
+            self._step = _STEP
+        else:
+            self._raise_by(self._step)
+            self._step = min(_LONGEST_STEP, 2 * self._step)

@@ -1,0 +1,102 @@
+"""The replicas that one model needs, over all of its pools: the forecast, with the margin on top."""
+
+import math
+from collections import deque
+from collections.abc import Mapping
+
+from tailcut.core.scaling.forecast import Forecast
+from tailcut.core.scaling.margin import Margin
+from tailcut.core.scaling.spell import Spell
+from tailcut.core.scaling.windows import Window
+from tailcut.core.spec.service import Objective
+
+_MOST_OVER_RECENT = 2.0
+"""The forecast is held to this many times the highest peak of scaleDownAfter, so traffic that has gone is not
+paid for until a long mean has forgotten it."""
+_PEAKS_KEPT = 240
+SHRINK_MARGIN = 1.03
+"""Counts within this of the need are left alone, so that noise at a whole number does not move them."""
+
+
+def spell_s(start_s: float) -> float:
+    """There is no use in seeing faster than one can act. A minute is what the objective is judged by."""
+    return min(60.0, max(8.0, start_s / 3))
+
+
+class Sizing:
+    """Gathers windows into spells, and learns from each."""
+
+    def __init__(self, objective: Objective, margin: float | None) -> None:
+        self._objective = objective
+        self.forecast = Forecast()
+        self.margin = Margin(objective, margin)
+        self._spell = Spell()
+        self._peaks: deque[tuple[float, float]] = deque(maxlen=_PEAKS_KEPT)
+        self._least_ready = math.inf
+        self._had_all = True
+        self._is_held = False
+        self._lacked_before = False
+        self._was_excused = False
+        self._waiting_before = 0
+        """These three are of the spell before."""
+        self._last_miss = ""
+        self.need = 0.0
+        self.ceiling = 0.0
+        """The most that recent traffic could justify."""
+
+    def aim_for(self, objective: Objective) -> None:
+        if objective != self._objective:
+            self._objective = objective
+            self.margin = Margin(objective)
+
+    @property
+    def miss(self) -> str:
+        """How the objective is being missed, if it is."""
+        miss = self.margin.miss_in(self._spell)
+        return miss.text if miss else self._last_miss
+
+    def note_fleet(self, ready: int, *, is_coming: bool, is_held: bool) -> None:
+        """`is_coming` is whether more replicas are loading, and `is_held` whether a limit keeps some away."""
+        lacking = is_coming or is_held or ready < self.need / SHRINK_MARGIN
+        self._is_held = is_held
+        self._least_ready = min(self._least_ready, ready)
+        self._had_all = self._had_all and not lacking
+
+    def add(
+        self,
+        now: float,
+        span_s: float,
+        windows: Mapping[str, Window],
+        slots: Mapping[str, int],
+        start_s: float,
+    ) -> None:
+        """Call `note_fleet` first."""
+        self._spell.add(now, span_s, windows, slots, self._objective.goal()[0])
+        if self._spell.seconds >= spell_s(start_s):
+            self._end_spell(start_s)
+
+    def _end_spell(self, start_s: float) -> None:
+        spell, ready = self._spell, int(self._least_ready)
+        miss = self.margin.miss_in(spell)
+        # A backlog from a time of too few replicas is missed for as long as it takes to drain.
+        is_draining = self._was_excused and spell.waiting < self._waiting_before
+        had_all = self._had_all and not self._lacked_before and not is_draining
+        was_tight = 1 < ready < 1.1 * self.need + 1.5
+        self.margin.learn(spell, ready, had_all=had_all, is_held=self._is_held, was_tight=was_tight)
+        self.forecast.add(spell, start_s / spell.seconds)
+        self._peaks.append((spell.ended_at, spell.peak))
+        self._last_miss = miss.text if miss else ""
+        self._lacked_before = bool(miss) and not self._had_all
+        self._was_excused = bool(miss) and not had_all
+        self._waiting_before = spell.waiting
+        self._spell = Spell()
+        self._least_ready = math.inf
+        self._had_all = True
+
+    def size(self, now: float, scale_down_after_s: float) -> None:
+        """Sets `need` and `ceiling`."""
+        since = now - max(scale_down_after_s, self._spell.seconds + 1)  # the latest whole spell at least
+        recent = [peak for at, peak in self._peaks if at > since]
+        most = _MOST_OVER_RECENT * max([self._spell.peak, *recent])
+        self.ceiling = self.margin.on_top_of(most)
+        self.need = self.margin.on_top_of(min(most, self.forecast.peak))

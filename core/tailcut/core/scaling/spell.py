@@ -1,0 +1,87 @@
+"""A short stretch of one model's traffic, over all of its pools. The autoscaler learns a spell at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tailcut.core.scaling.windows import Window
+from tailcut.core.stats import Histogram, merged, quantile_s
+
+_PEAK_QUANTILE = 0.8
+"""Of the load that arrivals found. With that many replicas, about 95% of them start within the objective,
+since most of the rest wait only briefly. It held within 15% on all the traces of docs/performance.md."""
+_UNMEASURED_PEAK = 1.25
+"""Times the mean, where routers do not report the load."""
+
+
+@dataclass
+class Spell:
+    """It grows by a window from each pool at a time."""
+
+    seconds: float = 0.0
+    ended_at: float = 0.0
+    work_s: dict[str, float] = field(default_factory=dict)
+    most_at_once: dict[str, float] = field(default_factory=dict)
+    """Both by pool."""
+    load: Histogram = field(default_factory=dict)
+    is_priced: bool = False
+    requests: int = 0
+    refused: int = 0
+    measured: Histogram = field(default_factory=dict)
+    """Of what the objective measures."""
+    alone: Histogram = field(default_factory=dict)
+    queue_wait: Histogram = field(default_factory=dict)
+    waiting_ages: Histogram = field(default_factory=dict)
+    """At its end."""
+    decode_seconds: float = 0.0
+    decode_tokens: int = 0
+    least_token_s: float = 0.0
+
+    def add(
+        self, now: float, span_s: float, windows: Mapping[str, Window], slots: Mapping[str, int], measure: str
+    ) -> None:
+        self.seconds += span_s
+        self.ended_at = now
+        self.waiting_ages = merged(window.waiting_ages for window in windows.values())
+        self.least_token_s = min(window.least_token_s for window in windows.values())
+        for pool, window in windows.items():
+            self.work_s[pool] = self.work_s.get(pool, 0.0) + span_s * window.demand(slots[pool])
+            self.most_at_once[pool] = max(self.most_at_once.get(pool, 0.0), window.most_at_once(slots[pool]))
+            self.load = merged((self.load, window.load))
+            self.is_priced = self.is_priced or window.is_priced
+            self.requests += window.requests
+            self.refused += window.refused
+            self.measured = merged((self.measured, getattr(window, measure)))
+            self.alone = merged((self.alone, window.alone))
+            self.queue_wait = merged((self.queue_wait, window.queue_wait))
+            self.decode_seconds += window.decode_seconds
+            self.decode_tokens += window.decode_tokens
+
+    @property
+    def mean(self) -> float:
+        """Demand, in replicas."""
+        by_pool = [min(self.most_at_once[pool], s / self.seconds) for pool, s in self.work_s.items()]
+        return max(0.0, sum(by_pool))
+
+    @property
+    def peak(self) -> float:
+        """The replicas that its bursts needed."""
+        if not self.is_priced:
+            return _UNMEASURED_PEAK * self.mean
+        return max(self.mean, quantile_s(self.load, _PEAK_QUANTILE) or 0.0)
+
+    def p95_s(self, times: Histogram) -> float:
+        """Requests that still wait count with their age."""
+        return quantile_s(merged((times, self.waiting_ages)), 0.95) or 0.0
+
+    @property
+    def waiting(self) -> int:
+        return sum(self.waiting_ages.values())
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether its waits come from work that piled up, and not from one burst."""
+        return self.p95_s(self.queue_wait) > self.seconds / 10
+
+    @property
+    def token_s(self) -> float:
+        return self.decode_seconds / self.decode_tokens if self.decode_tokens else 0.0

@@ -1,0 +1,41 @@
+"""Keeps a flex stream from its client for as long as a recall would have to start it again.
+
+A client must never see an answer begin twice. So it is sent nothing until the answer could be continued from
+where it stands, or, for an answer that never could be, until it is whole.
+"""
+
+from collections.abc import Callable
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.router.relay.reply import MAX_UNSTREAMED_BYTES
+from tailcut.router.relay.transcript import Transcript
+
+
+class Hold:
+    """Stands between one attempt's relay and the client. `opened` is called before the first `write`."""
+
+    def __init__(
+        self, transcript: Transcript | None, opened: Callable[[], None], write: Callable[[bytes], None]
+    ) -> None:
+        self._transcript = transcript
+        self._opened = opened
+        self._write = write
+        self._held: bytearray | None = bytearray()
+
+    def write(self, events: bytes) -> None:
+        if self._held is None:
+            self._write(events)
+            return
+        self._held += events
+        if len(self._held) > MAX_UNSTREAMED_BYTES:
+            raise RequestError(
+                Ending.TOO_LARGE, f"the answer is over the limit of {MAX_UNSTREAMED_BYTES} bytes"
+            )
+        if self._transcript and self._transcript.can_continue() and self._transcript.has_text:
+            self.release()
+
+    def release(self) -> None:
+        if held := self._held:
+            self._held = None
+            self._opened()
+            self._write(bytes(held))

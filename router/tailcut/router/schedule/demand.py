@@ -1,0 +1,94 @@
+"""Counts the work that is offered, in seconds of a replica's time, for the autoscaler.
+
+A request counts when it arrives, whether or not it is then served, at the price that `Costs` puts on it after
+cache hits. Each whole answer shows how wrong that price was, which corrects later ones.
+
+A mean cannot tell a steady stream from bursts, so each arrival also notes the **load**: how many replicas
+would be busy if no request had to wait for another. Work is spread over the time that it takes, or over the
+objective if that is longer, since work that may wait can be done later.
+"""
+
+import copy
+import heapq
+from collections.abc import Iterable
+
+from tailcut.core.stats import Offered, observe
+from tailcut.router.schedule.costs import Costs, Ratio
+from tailcut.router.schedule.pools import Pools
+from tailcut.router.schedule.ticket import Ticket
+
+_CORRECTION_MEMORY = 500
+"""Answers."""
+
+
+class _Load:
+    """The sum of rates that each last for a time."""
+
+    def __init__(self) -> None:
+        self._replicas = 0.0
+        self._ends: list[tuple[float, float]] = []
+
+    def add(self, work_s: float, over_s: float, now: float) -> None:
+        self._replicas += work_s / over_s
+        heapq.heappush(self._ends, (now + over_s, work_s / over_s))
+
+    def replicas(self, now: float) -> float:
+        while self._ends and self._ends[0][0] <= now:
+            self._replicas -= heapq.heappop(self._ends)[1]
+        return self._replicas
+
+
+class Demand:
+    """By home pool. Load is by model, since pools of one model lend to each other."""
+
+    def __init__(self, pools: Pools, costs: Costs, objective: tuple[str, float]) -> None:
+        self._pools = pools
+        self._costs = costs
+        self._measure, self._objective_s = objective
+        self._offered = {pool: Offered() for pool in pools.names}
+        self._corrections = {pool: Ratio(1.0, _CORRECTION_MEMORY) for pool in pools.names}
+        self._loads = {route.target: _Load() for route in pools.routes.values()}
+
+    def _work_s(self, ticket: Ticket, cached_tokens: float, tokens: float) -> tuple[float, float]:
+        """Of its prompt, and of its answer."""
+        prefill_s = ticket.prefill_s(self._costs.timings[ticket.home], cached_tokens)
+        return prefill_s, self._costs.decode_s(ticket, tokens, self._pools.kv_tokens.get(ticket.home))
+
+    def arrived(self, ticket: Ticket, now: float) -> None:
+        """Takes a ticket that has just been priced."""
+        offered, route = self._offered[ticket.home], self._pools.routes[ticket.home]
+        correction = self._corrections[ticket.home].value
+        prefill_s, decode_s = self._work_s(ticket, ticket.cached_tokens, ticket.expected)
+        ticket.hoped_cached_tokens = ticket.cached_tokens
+        ticket.offered_s = correction * (prefill_s + decode_s)
+        offered.seconds += ticket.offered_s
+        for pool in self._pools.could_serve(ticket):
+            offered.fitting_seconds[pool] = offered.fitting_seconds.get(pool, 0.0) + ticket.offered_s
+
+        answer_s = ticket.expected * self._costs.timings[ticket.home].step_s(1, ticket.context_tokens)
+        load = self._loads[route.target]
+        before = load.replicas(now)
+        load.add(correction * prefill_s, max(prefill_s, self._objective_s), now)
+        load.add(correction * decode_s, max(answer_s, self._objective_s), now)
+        # With half of its own work, so that a request which comes alone never reads as over one replica.
+        observe(offered.load, (before + load.replicas(now)) / 2)
+
+        if self._measure != "queue_wait" and self._costs.is_sure:
+            first_token_s = self._costs.first_token_alone_s(ticket, ticket.cached_tokens, route.step_tokens)
+            observe(offered.alone, first_token_s + (answer_s if self._measure == "total" else 0.0))
+
+    def answered(self, ticket: Ticket, tokens: int, cached_tokens: float) -> None:
+        """Both prices are by today's timing, so that a change in that is not taken for an error in sizes."""
+        if ticket.offered_s:
+            true_s = sum(self._work_s(ticket, cached_tokens, tokens / ticket.choices))
+            priced_s = sum(self._work_s(ticket, ticket.hoped_cached_tokens, ticket.expected))
+            self._corrections[ticket.home].observe(true_s, priced_s)
+
+    def snapshot(self, waiting: Iterable[Ticket]) -> dict[str, Offered]:
+        pools = copy.deepcopy(self._offered)
+        for ticket in waiting:
+            pools[ticket.home].backlog_seconds += ticket.offered_s
+        if self._costs.is_sure:
+            for name, offered in pools.items():
+                offered.least_token_s = self._costs.timings[name].step_s(1, 0)
+        return pools

@@ -1,0 +1,210 @@
+"""The queue of flex requests, which run only on time that standard requests leave.
+
+1. Nothing starts while a standard request waits.
+2. Where whole replicas can be lent (`lending.py`), flex work runs only on those. Otherwise it runs beside
+   standard work on any replica, unless standard work would miss what it has cached there.
+3. On each replica, `spare.py` says what may start, and what must leave when standard work comes. A request
+   that must leave is *recalled*: it is forgotten here, and its lease comes again as a new one.
+
+A replica that leaves the fleet has all its flex work recalled, so none of it delays a scale-down.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.section import seconds
+from tailcut.core.target import Target
+from tailcut.router.schedule.costs import Costs
+from tailcut.router.schedule.lending import Lending
+from tailcut.router.schedule.pools import Pools
+from tailcut.router.schedule.queue import Queue
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.shedding import Refusal, Shedding
+from tailcut.router.schedule.spare import Spare
+from tailcut.router.schedule.ticket import Ticket
+
+
+class Flex:
+    """It answers the dispatcher as the scheduler does, and the scheduler tells it of standard work."""
+
+    def __init__(
+        self, config: RouterConfig, pools: Pools, costs: Costs, refresh: Callable[[Replica], None]
+    ) -> None:
+        """`refresh` takes a replica that has been lent or taken back."""
+        settings = config.routing.flex
+        self._max_queue = settings.max_queue
+        self._slowdown = settings.max_slowdown_percent / 100
+        self._pools = pools
+        self._costs = costs
+        self._refresh = refresh
+        self.queue = Queue()
+        self._shedding = Shedding(self.queue, costs, seconds(settings.queue_timeout))
+        self.running: dict[Ticket, Spare] = {}
+        self.spares: dict[str, Spare] = {}
+        """By URL."""
+        self._lendings = {pool.target: Lending(self._slowdown) for pool in config.pools}
+        self._waiting: Counter[Target] = Counter()
+        self._recalled: list[Ticket] = []
+        self.recalls = 0
+        self._unseen_prefills: list[tuple[float, int, Ticket]] = []
+        self._order = itertools.count()
+
+    def _lending_of(self, pool: str) -> Lending:
+        return self._lendings[self._pools.routes[pool].target]
+
+    # What the scheduler tells it.
+
+    def add_replica(self, replica: Replica) -> None:
+        self.spares[replica.url] = Spare(replica, self._costs, self._slowdown)
+
+    def remove_replica(self, replica: Replica) -> None:
+        spare = self.spares.pop(replica.url)
+        self._set_lent(replica, False)
+        for ticket in spare.running:
+            del self.running[ticket]
+            self._recalled.append(ticket)
+
+    def fleet_changed(self) -> None:
+        for ticket in [t for t in self.queue if t.avoid or t.pools != self._pools.allowed(t)]:
+            self.queue.remove(ticket)
+            self._enqueue(ticket)
+
+    def take_report(self, url: str, waiting: int, kv_used: float | None, now: float) -> None:
+        self.spares[url].take_report(waiting, kv_used, now)
+        self._make_way(self.spares[url], now, for_a_prompt=False)
+
+    def standard_arrived(self, ticket: Ticket, now: float) -> None:
+        self._lending_of(ticket.home).arrived(ticket.offered_s, now)
+        if self._pools.lent:
+            self._lend(now)
+
+    def standard_started(self, replica: Replica, now: float) -> None:
+        if spare := self.spares.get(replica.url):
+            spare.standard_started(now)
+            self._make_way(spare, now, for_a_prompt=True)
+
+    def standard_answered(self, ticket: Ticket, cached_tokens: float, now: float) -> None:
+        timing = self._costs.timings[ticket.home]
+        saved_s = ticket.prefill_s(timing, 0) - ticket.prefill_s(timing, cached_tokens)
+        self._lending_of(ticket.home).answered(saved_s, now - ticket.started)
+
+    def standard_ended(self, replica: Replica, now: float) -> None:
+        if spare := self.spares.get(replica.url):
+            spare.standard_ended(now)
+
+    def _make_way(self, spare: Spare, now: float, *, for_a_prompt: bool) -> None:
+        while ticket := spare.next_to_leave(for_a_prompt=for_a_prompt):
+            self.running.pop(ticket).stop(ticket, now)
+            self._recalled.append(ticket)
+
+    # What the dispatcher asks of it.
+
+    def take_recalled(self) -> list[Ticket]:
+        recalled, self._recalled = self._recalled, []
+        self.recalls += len(recalled)
+        return recalled
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self.queue or self.running or self._recalled or self._pools.lent)
+
+    def submit(self, ticket: Ticket, now: float) -> None:
+        self._costs.price(ticket, 0)
+        ticket.due = ticket.arrival
+        self._enqueue(ticket)
+        self._waiting[ticket.target] += 1
+        self._shedding.watch(ticket, now)
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        self._pools.allow(ticket)
+        size = int(math.log2(max(256, ticket.kv_tokens)))
+        self.queue.push(ticket, (size, ticket.pools, ticket.avoid))
+
+    def resume(self, ticket: Ticket, url: str, now: float) -> None:
+        """Counts a ticket that an earlier leader started."""
+        self._costs.price(ticket, 0)
+        ticket.seen_from_start = False
+        if spare := self.spares.get(url):
+            self._start(ticket, spare, now)
+        else:
+            self._recalled.append(ticket)
+
+    def refusal_on_arrival(self, ticket: Ticket, now: float) -> tuple[Ticket, Refusal] | None:
+        if ticket.requeued or len(self.queue) <= self._max_queue:
+            return None
+        return self.queue.least_deserving() or ticket, Refusal.FULL
+
+    def expired(self, now: float) -> list[tuple[Ticket, Refusal]]:
+        return list(self._shedding.expired(now))
+
+    def prefilled(self, ticket: Ticket, now: float) -> None:
+        if spare := self.running.get(ticket):
+            spare.prefilled(ticket, now)
+
+    def finish(self, ticket: Ticket, now: float, tokens: int = 0, cached_share: float | None = None) -> None:
+        if ticket in self.queue:
+            self.queue.remove(ticket)
+            self._waiting[ticket.target] -= 1
+        elif spare := self.running.pop(ticket, None):
+            if tokens and ticket.seen_from_start:
+                spare.answered(ticket, tokens, cached_share, now)
+            spare.stop(ticket, now)
+
+    def dispatch(self, now: float) -> list[Ticket]:
+        """Starts every ticket that there is spare time for, and returns them. Mind rule 1 before calling."""
+        while self._unseen_prefills and self._unseen_prefills[0][0] <= now:
+            self.prefilled(heapq.heappop(self._unseen_prefills)[2], now)
+        hosts = self._lend(now)
+        opened = [spare for spare in hosts if spare.is_open(now)] if self.queue else []
+        started: list[Ticket] = []
+
+        def take(ticket: Ticket) -> bool:
+            fitting = [s for s in opened if ticket.may_run_on(s.replica) and s.admits(ticket, now)]
+            if not fitting:
+                return False
+            spare = min(fitting, key=lambda s: (not s.is_quiet(now), s.flex.in_flight))
+            self._start(ticket, spare, now)
+            self._waiting[ticket.target] -= 1
+            started.append(ticket)
+            if not spare.is_open(now):
+                opened.remove(spare)
+            return True
+
+        self.queue.offer(take, lambda: bool(opened), now)
+        return started
+
+    def _start(self, ticket: Ticket, spare: Spare, now: float) -> None:
+        ticket.started = now
+        spare.start(ticket, now)
+        self.running[ticket] = spare
+        if not ticket.streamed:
+            heapq.heappush(self._unseen_prefills, (spare.flex.meter.prefill_until, next(self._order), ticket))
+
+    def _lend(self, now: float) -> list[Spare]:
+        """Lends replicas or takes them back, and returns those that flex work may start on."""
+        by_model: dict[Target, list[Spare]] = {target: [] for target in self._lendings}
+        for spare in self.spares.values():
+            by_model[self._pools.routes[spare.replica.pool].target].append(spare)
+        hosts = []
+        for target, spares in by_model.items():
+            lending, count = self._lendings[target], 0
+            if self._waiting[target] or any(spare.running for spare in spares):
+                running = sum([spare.replica.in_flight / spare.replica.slots for spare in spares])
+                count = lending.update(len(spares), running, now)
+            # The longest pool first, which spares the short pool's slots and has the largest context.
+            spares.sort(key=lambda spare: self._pools.names.index(spare.replica.pool))
+            kept = len(spares) - count
+            for place, spare in enumerate(spares):
+                self._set_lent(spare.replica, place >= kept)
+            if count or lending.can_share_caches(now):
+                hosts += spares[kept:] or spares
+        return hosts
+
+    def _set_lent(self, replica: Replica, is_lent: bool) -> None:
+        if is_lent != (replica in self._pools.lent):
+            self._pools.lent ^= {replica}
+            self._refresh(replica)

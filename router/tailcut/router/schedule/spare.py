@@ -1,0 +1,147 @@
+"""The flex work on one replica: when more may start, and what must leave when standard work comes.
+
+Flex work is counted in a second `Replica`, so that placement never sees it. A replica is *quiet* when it has
+had no standard work for a moment, and flex work may then fill it. Otherwise flex work keeps within the
+allowed slowdown, which pays for two things:
+
+- **Fuller steps.** Its answers may add that share of an empty step.
+- **Prompts.** What is left of the share builds up as credit, from the latest start of a standard request.
+  A flex prompt may begin when the credit covers it, so no standard answer loses more than its share.
+"""
+
+import itertools
+import math
+
+from tailcut.core.kvcache import USABLE_KV
+from tailcut.router.schedule.costs import Costs
+from tailcut.router.schedule.meter import Meter
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.timing import Timing
+
+_QUIET_AFTER_S = 1.0
+"""Work that is started sooner would often be recalled before it had got anywhere."""
+_MOST_PREFILL_AHEAD_S = 0.15
+
+
+class Spare:
+    """One replica's."""
+
+    def __init__(self, replica: Replica, costs: Costs, slowdown: float) -> None:
+        self.replica = replica
+        self._costs = costs
+        self._slowdown = slowdown
+        self.flex = Replica(replica.url, replica.pool, replica.slots, replica.serves)
+        self.flex.meter = Meter(replica.meter.step_tokens, self._observe)
+        self.running: dict[Ticket, None] = {}
+        """Oldest first."""
+        self._now = 0.0
+        self._standard_at = -math.inf
+        """When standard work was last seen here."""
+        self._credit_since = -math.inf
+        self._is_crowded = False
+        self._unbegun: set[Ticket] = set()
+        """Prompts that should be done by now, and that the engine's queue shows it has not begun."""
+        self._behind_until = 0.0
+
+    @property
+    def _timing(self) -> Timing:
+        return self._costs.timings[self.replica.pool]
+
+    def _observe(self, terms: Timing, seconds: float) -> None:
+        """This meter knows only flex work, so its rows are true only where that ran alone."""
+        if not self.replica.in_flight and self._standard_at < self._now - seconds:
+            self._costs.observe(self.replica.pool, terms, seconds)
+
+    def standard_started(self, now: float) -> None:
+        self._credit_since = now
+
+    def standard_ended(self, now: float) -> None:
+        self._standard_at = now
+
+    def is_quiet(self, now: float) -> bool:
+        return not self.replica.in_flight and now - self._standard_at >= _QUIET_AFTER_S
+
+    def take_report(self, waiting: int, kv_used: float | None, now: float) -> None:
+        """An engine that is short of room knows better than any estimate."""
+        is_prefilling = self.flex.meter.is_prefilling(now) or self.replica.meter.is_prefilling(now)
+        self._is_crowded = (kv_used or 0) > (1 + USABLE_KV) / 2 or (waiting > 0 and not is_prefilling)
+        # No first token shows when an unstreamed prompt is done, so errors in its price would add up.
+        prefills = self.flex.meter.prefills
+        more = max(0, waiting - len(prefills) - len(self.replica.meter.prefills))
+        self._unbegun = set(itertools.islice((t for t in reversed(self.running) if t not in prefills), more))
+        behind_s = sum(ticket.prefill_s(self._timing, ticket.cached_tokens) for ticket in self._unbegun)
+        self._behind_until = max(now, self.flex.meter.prefill_until) + behind_s if self._unbegun else 0.0
+
+    def _share_of_step(self, more: Ticket | None = None) -> float:
+        answers = self.flex.in_flight + (more.choices if more else 0)
+        context = self.flex.running_context + (more.context_tokens if more else 0)
+        return self._timing.step_s(answers, context) / max(1e-6, self._timing.step) - 1
+
+    def _free_slots(self) -> int:
+        return self.replica.limit - self.replica.in_flight - self.flex.in_flight
+
+    def _free_kv(self) -> float:
+        capacity = USABLE_KV * (self.replica.kv_tokens or math.inf)
+        return capacity - self.replica.kv_charged * self.replica.kv_scale - self.flex.kv_charged
+
+    def is_open(self, now: float) -> bool:
+        """Whether some flex request might start."""
+        if self._is_crowded or self._free_slots() <= 0 or self._free_kv() <= 0:
+            return False
+        if self.is_quiet(now):
+            ahead_s = max(self.flex.meter.prefill_ahead_s(now), self._behind_until - now)
+            return ahead_s < max(_MOST_PREFILL_AHEAD_S, 2 * self._timing.step)
+        return not (self.flex.meter.prefills or self.replica.meter.is_prefilling(now))
+
+    def admits(self, ticket: Ticket, now: float) -> bool:
+        """For an open replica. A quiet one takes any size, or small requests would starve a large one."""
+        if self.is_quiet(now):
+            return True
+        if ticket.choices > self._free_slots() or ticket.kv_tokens > self._free_kv():
+            return False
+        share_left = (self._slowdown - self._share_of_step(ticket)) / (1 + self._slowdown)
+        prefill_s = ticket.prefill_s(self._timing, self.flex.cached_tokens(ticket))
+        return share_left > 0 and prefill_s <= share_left * (now - self._credit_since)
+
+    def next_to_leave(self, *, for_a_prompt: bool) -> Ticket | None:
+        """The flex request that is most in the way of standard work. The newest has least to lose."""
+        if not (self.running and self.replica.in_flight):
+            return None
+        newest = next(reversed(self.running))
+        if for_a_prompt and (self.flex.meter.prefills or self._unbegun):
+            return newest
+        is_over = self._free_slots() < 0 or self._free_kv() < 0 or self._share_of_step() > self._slowdown
+        return newest if is_over or self._is_crowded else None
+
+    def start(self, ticket: Ticket, now: float) -> None:
+        self._credit_since = now
+        self.running[ticket] = None
+        self.flex.kv_tokens = self.replica.kv_tokens
+        self.flex.start(ticket, self._timing, now)
+        # An engine's cache is nearly always full, so this takes the place of something there.
+        self.replica.cache.evict_to(self.replica.cache.tokens - (ticket.kv_tokens - ticket.cached_tokens))
+
+    def prefilled(self, ticket: Ticket, now: float) -> None:
+        if prefill := self.flex.meter.prefills.get(ticket):
+            self._now = now
+            self.flex.prefilled(ticket, now)
+            self.replica.meter.add_prompt(prefill)
+            self.replica.meter.add_answers(ticket.choices, ticket.context_tokens, now)
+
+    def answered(self, ticket: Ticket, tokens: int, cached_share: float | None, now: float) -> None:
+        self.prefilled(ticket, now)
+        assert ticket.reading is not None
+        self._now = now
+        self.flex.meter.answered(
+            ticket.reading, max(1, tokens // ticket.choices), now, streamed=ticket.streamed
+        )
+        if cached_share is not None:
+            self.flex.take_cache_report(ticket, cached_share)
+
+    def stop(self, ticket: Ticket, now: float) -> None:
+        del self.running[ticket]
+        self._unbegun.discard(ticket)
+        if ticket not in self.flex.meter.prefills:
+            self.replica.meter.add_answers(-ticket.choices, -ticket.context_tokens, now)
+        self.flex.stop(ticket, now)
