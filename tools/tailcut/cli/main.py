@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tailcut.cli import bench, explain, plan, predictor, processes, serve, simulate
+from tailcut.cli import batch, bench, explain, plan, predictor, processes, serve, simulate
 from tailcut.core.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +17,7 @@ app.add_typer(serve.app)
 app.add_typer(simulate.app)
 app.add_typer(plan.app)
 app.add_typer(bench.app)
+app.add_typer(batch.app)
 app.add_typer(explain.app)
 app.add_typer(predictor.app, name="predictor")
 app.add_typer(processes.app)

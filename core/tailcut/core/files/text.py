@@ -1,6 +1,7 @@
 """The one place that opens users' files: gzip, byte-order marks, line endings, CSV dialects, JSON Lines."""
 
 import codecs
+import contextlib
 import csv
 import gzip
 import io
@@ -20,22 +21,48 @@ MAX_BYTES = 2 << 30
 _HEADER_WITHIN_LINES = 20
 
 
-def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """A file's text with \\n line endings, whether or not it is compressed."""
+@contextlib.contextmanager
+def _unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     try:
         with path.open("rb") as file:
-            compressed = file.peek(2)[:2] == b"\x1f\x8b"
-            source = gzip.GzipFile(fileobj=file) if compressed else file
-            data = bytearray()
-            while len(data) <= max_bytes and (block := source.read(1 << 20)):
-                data += block
-    except (OSError, EOFError, zlib.error) as error:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _encoding(start: bytes | bytearray) -> str:
+    """As the byte-order mark declares it."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def read_lines(path: Path, max_characters: int) -> Iterator[tuple[int, str | None]]:
+    """Each line that is not blank, with its number, in flat memory. One that is too long is None.
+
+    A byte that is not text becomes a lone surrogate, so that it spoils only its own line.
+    """
+    with _unpacked(path) as source:
+        text = io.TextIOWrapper(source, _encoding(source.peek(2)), errors="surrogateescape")
+        for number in itertools.count(1):
+            if not (line := text.readline(max_characters + 1)):
+                return
+            if len(line) > max_characters and not line.endswith("\n"):
+                while (line := text.readline(1 << 20)) and not line.endswith("\n"):
+                    pass
+                yield number, None
+            elif line := line.strip().lstrip("\ufeff"):
+                yield number, line
+
+
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """A file's text with \\n line endings, whether or not it is compressed."""
+    data = bytearray()
+    with _unpacked(path) as source:
+        while len(data) <= max_bytes and (block := source.read(1 << 20)):
+            data += block
     if len(data) > max_bytes:
         raise InputError(f"{path} is over the limit of {max_bytes >> 20} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")  # what Windows programs save when it is not UTF-8
     if "\0" in text:

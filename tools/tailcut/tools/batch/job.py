@@ -1,0 +1,141 @@
+"""Sends a batch's rows, many at once, and waits out whatever is not a row's own fault."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from tailcut.core.errors import InputError
+from tailcut.core.http.client import ConnectError, Fetched, Origin, TransportError
+from tailcut.tools.batch.results import Error, Response, Result, Results
+from tailcut.tools.batch.rows import ID_PREFIX, BadRow, Row
+
+_NO_ROOM = (429, 503, 504)
+"""Statuses that say "not now". Flex work waits for spare time however long that takes."""
+_TRIES = 3
+"""For a row that a server fails or cuts off: it may be the row that does it."""
+_UNREACHABLE_FOR_S = 300.0
+_FIRST_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 15.0
+_ERRORS_SHOWN = 5
+
+
+@dataclass
+class Tally:
+    """Of this run."""
+
+    answered: int = 0
+    failed: int = 0
+    first_errors: list[Error] = field(default_factory=list)
+    held_up_by: str = ""
+    """Why rows are being sent again, if none has been answered since."""
+
+
+def _json_or_text(reply: Fetched) -> Any:
+    try:
+        return msgspec.json.decode(reply.body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return reply.body[:1000].decode(errors="replace")
+
+
+def _complaint(reply: Fetched) -> str:
+    body = _json_or_text(reply)
+    error = body.get("error", body) if isinstance(body, dict) else body
+    message = error.get("message", error) if isinstance(error, dict) else error
+    return f"HTTP {reply.status}: {str(message)[:500]}"
+
+
+def _failure(row: Row | BadRow, code: str, problem: str, response: Response | None = None) -> Result:
+    row_id = row.id if isinstance(row, Row) else f"{ID_PREFIX}line_{row.line}"
+    return Result(row_id, row.custom_id, response, Error(code, f"line {row.line}: {problem}", row.line))
+
+
+def _result(row: Row, request_id: str, reply: Fetched) -> Result:
+    response = Response(reply.status, request_id, _json_or_text(reply))
+    if reply.status == 200 and isinstance(response.body, dict) and not response.body.get("error"):
+        return Result(request_id, row.custom_id, response, None)
+    code = "invalid_request" if 400 <= reply.status < 500 else "server_error"
+    return _failure(row, code, _complaint(reply), response)
+
+
+class Job:
+    """One run over the rows that are left."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._unreachable_since: float | None = None
+        self.tally = Tally()
+
+    async def check_service(self) -> None:
+        """A wrong address or key should fail at once, and not each row."""
+        try:
+            reply = await self._origin.fetch(b"/v1/models", timeout_s=30)
+        except TransportError as error:
+            raise InputError(f"cannot reach {self._origin.url}: {error}. Give --url") from None
+        if reply.status not in (200, *_NO_ROOM):
+            raise InputError(f"{self._origin.url}/v1/models answers {_complaint(reply)!r}")
+
+    async def run(self, rows: Iterator[Row | BadRow], results: Results, concurrency: int) -> None:
+        async def work() -> None:
+            for row in rows:
+                if isinstance(row, BadRow):
+                    result = _failure(row, row.code, row.problem)
+                    await asyncio.sleep(0)  # a long run of them must not starve the other rows
+                else:
+                    result = await self._send(row)
+                results.add(result)
+                self._count(result)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(concurrency):
+                    group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    def _count(self, result: Result) -> None:
+        tally = self.tally
+        if result.error is None:
+            tally.answered += 1
+            tally.held_up_by = ""
+            return
+        tally.failed += 1
+        if len(tally.first_errors) < _ERRORS_SHOWN:
+            tally.first_errors.append(result.error)
+
+    async def _send(self, row: Row) -> Result:
+        request_id, body = row.id, row.as_flex()
+        headers = f"x-request-id: {request_id}\r\n".encode()
+        tries, pause_s = 0, _FIRST_PAUSE_S
+        while True:
+            reply = Fetched()
+            try:
+                await self._origin.request(row.url.encode(), reply, [body], headers)
+            except ConnectError as error:
+                self._note_unreachable(error)
+            except TransportError as error:
+                if (tries := tries + 1) == _TRIES:
+                    return _failure(row, "connection_failed", str(error))
+            else:
+                self._unreachable_since = None
+                if reply.status == 401:
+                    raise InputError(f"{self._origin.url} answers {_complaint(reply)!r}")
+                if reply.status in _NO_ROOM:
+                    self.tally.held_up_by = _complaint(reply)
+                elif reply.status < 500 or (tries := tries + 1) == _TRIES:
+                    return _result(row, request_id, reply)
+            await asyncio.sleep(random.uniform(0.5, 1) * pause_s)
+            pause_s = min(_LONGEST_PAUSE_S, 2 * pause_s)
+
+    def _note_unreachable(self, error: ConnectError) -> None:
+        self.tally.held_up_by = str(error)
+        self._unreachable_since = self._unreachable_since or time.monotonic()
+        if time.monotonic() - self._unreachable_since > _UNREACHABLE_FOR_S:
+            raise InputError(
+                f"{self._origin.url} has been unreachable for {_UNREACHABLE_FOR_S:.0f} s ({error}). "
+                "The same command resumes"
+            )
