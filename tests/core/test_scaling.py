@@ -251,3 +251,14 @@ def test_a_few_very_long_answers_buy_no_more_replicas_than_they_can_use():
     simulation = Simulation(spec, [1, 0], scaling=Scaling(Autoscaler(spec).decide, 4))
     simulation.run([workload.Request(50, 9000, 9000, 9000, [], [])] * 4, np.full(4, 3.0))
     assert 4 <= max(map(sum, simulation.fleet.history)) <= 8
+
+
+def test_a_long_scale_down_after_is_kept_to():
+    loop = Loop(spec_of(scaling={"scaleDownAfter": "1h"}))
+    busy = loop.run(60, long=window(4))
+    assert (loop.run(3400), loop.run(400)) == (busy, (1, 0))
+
+
+def test_a_replica_that_was_woken_stays_for_scale_down_after_however_long_it_took_to_start():
+    totals, _ = simulated(spec_of(minimum=0), [0, 0], [0, 1 / 60, *[0] * 10, 1 / 60], 400)
+    assert min(totals[totals.index(1) :]) == 1

@@ -116,3 +116,17 @@ async def test_a_client_that_hangs_up_leaves_nothing_behind(stack):
     for call in calls:
         call.cancel()
     await until(lambda: not (worker.running or flex_of(router).is_active))
+
+
+async def test_a_router_that_is_leaving_finishes_a_paused_stream_and_turns_away_what_has_not_begun(stack):
+    worker = await stack.sim(1, speed=300)
+    router = await stack.router({"short": worker}, slots=1)
+    paused = asyncio.create_task(router.post(flex(stream=True)))
+    await until(lambda: worker.generated > 5)
+    unbegun = asyncio.create_task(router.post(flex()))
+    held = await router.hold()
+    await until(lambda: len(flex_of(router).queue) == 2)
+    router.parts.mesh.follower.turn_away_flex()
+    assert (await unbegun)[0].status == 503
+    held.close()
+    assert is_whole(text_of(chunks_of((await paused)[1])), TOKENS)

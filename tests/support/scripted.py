@@ -52,12 +52,14 @@ class Scripted:
         self.open = self.warm_ups = 0
         self.generating = asyncio.Event()
         self.generating.set()
-        self.healthy = True
+        self.healthy = self.lists_models = True
         self.metrics = ""
 
     async def _handle(self, request):
         if request.path == "/health":
             return web.Response(status=200 if self.healthy else 503)
+        if request.path == "/v1/models" and not self.lists_models:
+            return web.Response(status=502)
         if request.path == "/v1/models":
             return web.json_response({"object": "list", "data": [{"id": "m", "object": "model"}]})
         if request.path == "/metrics":

@@ -146,3 +146,13 @@ async def test_a_missing_key_stops_it_before_any_row_has_failed(stack, batch, tm
     batch.write(row(1))
     assert (await batch.run(router), "API key" in batch.complained, batch.out.exists()) == (1, True, False)
     assert await batch.run(router, "--api-key", "secret-of-jobs") == 0
+
+
+async def test_a_proxy_whose_service_is_down_fails_no_row(stack, batch):
+    async def script(request):
+        server.lists_models = len(server.bodies) > 4
+        return web.json_response({"choices": []}, status=200 if server.lists_models else 502)
+
+    server = await stack.scripted(script)
+    batch.write(row(1))
+    assert await batch.run(server) == 0

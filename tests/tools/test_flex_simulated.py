@@ -46,3 +46,13 @@ def test_it_buys_no_replica_and_holds_none():
     run = simulation.run([Request(50, 30, 30, 30, [], [])], np.array([100.0]))
     assert (max(simulation.fleet.history), simulation.fleet.history[-1]) == ((3,), (1,))
     assert run.more["gpu_hours"] * 3600 < 100 + 2 * 30
+
+
+def test_a_trickle_that_lives_on_one_cached_prompt_keeps_its_cache_and_leaves_the_other_replicas():
+    prefix = [(1, 50_000)]
+    requests = [Request(50_020, 5, 5, 5, prefix, prefix)] * 20
+    run = Simulation(spec_of(), [3], flex=[Request(20_000, 20, 20, 20, [], [])]).run(
+        requests, np.arange(20) * 5.0
+    )
+    assert run.more["flex_tokens"] > 0.8 * 2 * 95 * 20_000 / 0.55
+    assert run.total[5:].max() < 0.3

@@ -25,6 +25,6 @@ class GpuTime:
             self._gpu_s[tier] = kept * self._gpu_s[tier] + more_s
 
     def shares(self) -> dict[str, float] | None:
-        if not (total := sum(self._gpu_s.values())):
+        if (total := sum(self._gpu_s.values())) < 1:
             return None
         return {tier: round(gpu_s / total, 2) for tier, gpu_s in self._gpu_s.items()}

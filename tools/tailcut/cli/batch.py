@@ -35,7 +35,7 @@ def _progress_line(tally: "Tally", kept: int, rows: int, elapsed_s: float) -> st
     line = f"{kept + done:,} of {rows:,} rows, {tally.failed:,} failed"
     if tally.answered:
         line += f", about {timedelta(seconds=round(elapsed_s * (rows - kept - done) / done))} left"
-    return line + (f"; held up by {_printable(tally.held_up_by)}" if tally.held_up_by else "")
+    return line + (f"; held up by {_printable(tally.hold_up)}" if tally.hold_up else "")
 
 
 async def _show_progress(tally: "Tally", kept: int, rows: int) -> None:
@@ -48,7 +48,7 @@ async def _show_progress(tally: "Tally", kept: int, rows: int) -> None:
         while True:
             if bar.disable:
                 print(_progress_line(tally, kept, rows, time.monotonic() - started), file=sys.stderr)
-            state = escape(_printable(tally.held_up_by[:60])) or f"{tally.failed:,} failed"
+            state = escape(_printable(tally.hold_up[:60])) or f"{tally.failed:,} failed"
             bar.update(task, completed=kept + tally.answered + tally.failed, description=state)
             await asyncio.sleep(_LOG_EVERY_S if bar.disable else 0.25)
 

@@ -13,7 +13,8 @@ from tailcut.core.spec.service import Objective
 _MOST_OVER_RECENT = 2.0
 """The forecast is held to this many times the highest peak of scaleDownAfter, so traffic that has gone is not
 paid for until a long mean has forgotten it."""
-_PEAKS_KEPT = 240
+_PEAKS_KEPT = 4
+"""Times scaleDownAfter, which patience may lengthen that much."""
 SHRINK_MARGIN = 1.03
 """Counts within this of the need are left alone, so that noise at a whole number does not move them."""
 
@@ -31,7 +32,7 @@ class Sizing:
         self.forecast = Forecast()
         self.margin = Margin(objective, margin)
         self._spell = Spell()
-        self._peaks: deque[tuple[float, float]] = deque(maxlen=_PEAKS_KEPT)
+        self._peaks: deque[tuple[float, float]] = deque()
         self._least_ready = math.inf
         self._had_all = True
         self._is_held = False
@@ -84,7 +85,7 @@ class Sizing:
         was_tight = 1 < ready < 1.1 * self.need + 1.5
         self.margin.learn(spell, ready, had_all=had_all, is_held=self._is_held, was_tight=was_tight)
         self.forecast.add(spell, start_s / spell.seconds)
-        self._peaks.append((spell.ended_at, spell.peak))
+        self._peaks.append((spell.ended_at, max(spell.peak, min(1, spell.waiting) / _MOST_OVER_RECENT)))
         self._last_miss = miss.text if miss else ""
         self._lacked_before = bool(miss) and not self._had_all
         self._was_excused = bool(miss) and not had_all
@@ -96,6 +97,8 @@ class Sizing:
     def size(self, now: float, scale_down_after_s: float) -> None:
         """Sets `need` and `ceiling`."""
         since = now - max(scale_down_after_s, self._spell.seconds + 1)  # the latest whole spell at least
+        while self._peaks and self._peaks[0][0] < now - _PEAKS_KEPT * (now - since):
+            self._peaks.popleft()
         recent = [peak for at, peak in self._peaks if at > since]
         most = _MOST_OVER_RECENT * max([self._spell.peak, *recent])
         self.ceiling = self.margin.on_top_of(most)

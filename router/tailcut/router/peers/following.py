@@ -50,8 +50,9 @@ class Follower:
 
     def turn_away_flex(self) -> None:
         """For a router that is shutting down. Spare time may be an hour away."""
-        for lease in [lease for lease in self._numbers if lease.ticket.flex]:
-            lease.refused(Refusal.LEAVING)
+        for lease in list(self._numbers):
+            if lease.ticket.flex and not lease.ticket.has_begun:
+                lease.refused(Refusal.LEAVING)
 
     def follow(self, leader: Link | None) -> None:
         """Takes every lease from the old leader and gives it to the new one, those that run first."""

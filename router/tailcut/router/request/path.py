@@ -93,12 +93,13 @@ class RequestPath:
                 return b""
             if attempt.was_recalled and ticket.flex and (so_far or not has_begun):
                 tokens = prompt_tokens + (so_far.tokens if so_far else 0)
-                ticket = dataclasses.replace(ticket, requeued=True, prompt_tokens=tokens)
+                ticket = dataclasses.replace(ticket, requeued=True, has_begun=has_begun, prompt_tokens=tokens)
             elif attempt.was_recalled and so_far:
                 ticket = rest_of(ticket, so_far.tokens or 1, self.config)
             else:
                 await self._back_off_or_raise(failed, failures, attempt.lease, bool(so_far) or not has_begun)
-                ticket = dataclasses.replace(ticket, requeued=True, avoid=(*ticket.avoid, attempt.lease.url))
+                avoid = (*ticket.avoid, attempt.lease.url)
+                ticket = dataclasses.replace(ticket, requeued=True, has_begun=has_begun, avoid=avoid)
             if so_far:
                 sent = [so_far.continuation(b"".join(body))]
 

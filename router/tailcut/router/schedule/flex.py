@@ -15,6 +15,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+from tailcut.core.kvcache import KvCache
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.target import Target
@@ -26,6 +27,9 @@ from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.shedding import Refusal, Shedding
 from tailcut.router.schedule.spare import Spare
 from tailcut.router.schedule.ticket import Ticket
+
+_USUAL_KV_TOKENS = 200_000
+"""For an engine that does not say."""
 
 
 class Flex:
@@ -47,6 +51,7 @@ class Flex:
         self.spares: dict[str, Spare] = {}
         """By URL."""
         self._lendings = {pool.target: Lending(self._slowdown) for pool in config.pools}
+        self._unflushed = KvCache()
         self._waiting: Counter[Target] = Counter()
         self._recalled: list[Ticket] = []
         self.recalls = 0
@@ -78,7 +83,9 @@ class Flex:
         self._make_way(self.spares[url], now, for_a_prompt=False)
 
     def standard_arrived(self, ticket: Ticket, now: float) -> None:
-        self._lending_of(ticket.home).arrived(ticket.offered_s, now)
+        kv_tokens = self._pools.kv_tokens.get(ticket.home, _USUAL_KV_TOKENS)
+        cache_share = (ticket.kv_tokens - ticket.cached_tokens) / kv_tokens
+        self._lending_of(ticket.home).arrived(ticket.offered_s, cache_share, now)
         if self._pools.lent:
             self._lend(now)
 
@@ -88,9 +95,20 @@ class Flex:
             self._make_way(spare, now, for_a_prompt=True)
 
     def standard_answered(self, ticket: Ticket, cached_tokens: float, now: float) -> None:
+        if self.is_active:
+            cached_tokens = max(cached_tokens, self._cached_but_for_flex(ticket))
         timing = self._costs.timings[ticket.home]
         saved_s = ticket.prefill_s(timing, 0) - ticket.prefill_s(timing, cached_tokens)
         self._lending_of(ticket.home).answered(saved_s, now - ticket.started)
+
+    def _cached_but_for_flex(self, ticket: Ticket) -> int:
+        """Flex work that has flushed the caches must not make them look worthless."""
+        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(ticket.home, _USUAL_KV_TOKENS)
+        found = cache.find(ticket.prefix)
+        cache.hold(ticket.prefix)
+        cache.release(ticket.prefix)
+        cache.evict_to(kv_tokens * len(self.spares))
+        return found
 
     def standard_ended(self, replica: Replica, now: float) -> None:
         if spare := self.spares.get(replica.url):

@@ -7,7 +7,7 @@ An answer on a replica that spends the share u of its time on others takes 1 / (
 
 import math
 
-from tailcut.router.schedule.costs import Ratio
+from tailcut.router.schedule.costs import GRACE_S, Ratio
 
 _MEMORIES_S = (2.0, 15.0)
 """Load is the higher of two means: one follows a burst at once, and the other outlasts it."""
@@ -27,6 +27,8 @@ class Lending:
         self._loads = [0.0] * len(_MEMORIES_S)
         self._arrived_at = -math.inf
         self._cache_worth = Ratio(0.0, 100)
+        self._caches_filled = 0.0
+        """By the prompts of about the last _CACHE_COLD_AFTER_S, in replicas."""
         self._lent = 0
         self._fell_at = -math.inf
 
@@ -34,13 +36,16 @@ class Lending:
         idle_s = now - self._arrived_at
         return [load * math.exp(-idle_s / s) for load, s in zip(self._loads, _MEMORIES_S, strict=True)]
 
-    def arrived(self, work_s: float, now: float) -> None:
+    def arrived(self, work_s: float, cache_share: float, now: float) -> None:
+        """`cache_share` is how much of one replica's cache its new tokens take."""
+        kept = math.exp((self._arrived_at - now) / _CACHE_COLD_AFTER_S)
+        self._caches_filled = kept * self._caches_filled + cache_share
         self._loads = [load + work_s / s for load, s in zip(self._decayed(now), _MEMORIES_S, strict=True)]
         self._arrived_at = now
 
     def answered(self, saved_s: float, took_s: float) -> None:
         """`saved_s` is the prefill that a cache hit spared a standard request."""
-        self._cache_worth.observe(saved_s, max(1e-3, took_s))
+        self._cache_worth.observe(saved_s, GRACE_S + took_s)
 
     def _cache_loss(self, now: float) -> float:
         """The slowdown if flex work pushed everything out of every cache."""
@@ -55,7 +60,8 @@ class Lending:
         load, lent = max(running, *self._decayed(now)), 0
         while (kept := replicas - lent - 1) > load:
             busier = (1 - load / replicas) / (1 - load / kept) - 1
-            if busier + self._cache_loss(now) * (lent + 1) / replicas >= _FORESEEN_SHARE * self._slowdown:
+            cache_lost = 1 - kept / min(replicas, max(kept, self._caches_filled))
+            if busier + self._cache_loss(now) * cache_lost >= _FORESEEN_SHARE * self._slowdown:
                 break
             lent += 1
         return lent

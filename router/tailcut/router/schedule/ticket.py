@@ -47,6 +47,8 @@ class Ticket:
     """It has been in the queue before, so a full queue does not refuse it."""
     avoid: tuple[str, ...] = ()
     """Replicas that have already failed it."""
+    has_begun: bool = False
+    """Its client has a part of the answer. Only its own router knows."""
     flex: bool = False
     """It runs only on spare time."""
 

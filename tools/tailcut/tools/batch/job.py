@@ -1,6 +1,7 @@
 """Sends a batch's rows, many at once, and waits out whatever is not a row's own fault."""
 
 import asyncio
+import contextlib
 import random
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ _UNREACHABLE_FOR_S = 300.0
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 15.0
 _ERRORS_SHOWN = 5
+_STILL_AFTER_S = 30.0
 
 
 @dataclass
@@ -33,6 +35,14 @@ class Tally:
     first_errors: list[Error] = field(default_factory=list)
     held_up_by: str = ""
     """Why rows are being sent again, if none has been answered since."""
+    answered_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def hold_up(self) -> str:
+        """Why nothing moves, or nothing."""
+        if not self.held_up_by and time.monotonic() - self.answered_at > _STILL_AFTER_S:
+            return "long answers, or no spare time: flex work starts no replica"
+        return self.held_up_by
 
 
 def _json_or_text(reply: Fetched) -> Any:
@@ -101,6 +111,7 @@ class Job:
         tally = self.tally
         if result.error is None:
             tally.answered += 1
+            tally.answered_at = time.monotonic()
             tally.held_up_by = ""
             return
         tally.failed += 1
@@ -116,23 +127,36 @@ class Job:
             try:
                 await self._origin.request(row.url.encode(), reply, [body], headers)
             except ConnectError as error:
-                self._note_unreachable(error)
+                self._note_unreachable(str(error))
             except TransportError as error:
-                if (tries := tries + 1) == _TRIES:
+                tries += await self._is_up(str(error))
+                if tries == _TRIES:
                     return _failure(row, "connection_failed", str(error))
             else:
-                self._unreachable_since = None
                 if reply.status == 401:
                     raise InputError(f"{self._origin.url} answers {_complaint(reply)!r}")
                 if reply.status in _NO_ROOM:
+                    self._unreachable_since = None
                     self.tally.held_up_by = _complaint(reply)
-                elif reply.status < 500 or (tries := tries + 1) == _TRIES:
+                elif reply.status < 500:
+                    self._unreachable_since = None
+                    return _result(row, request_id, reply)
+                elif (tries := tries + await self._is_up(_complaint(reply))) == _TRIES:
                     return _result(row, request_id, reply)
             await asyncio.sleep(random.uniform(0.5, 1) * pause_s)
             pause_s = min(_LONGEST_PAUSE_S, 2 * pause_s)
 
-    def _note_unreachable(self, error: ConnectError) -> None:
-        self.tally.held_up_by = str(error)
+    async def _is_up(self, error: str) -> bool:
+        """A proxy in front of a service that is down fails every row, and that is no row's fault."""
+        with contextlib.suppress(TransportError):
+            if (await self._origin.fetch(b"/v1/models")).status == 200:
+                self._unreachable_since = None
+                return True
+        self._note_unreachable(error)
+        return False
+
+    def _note_unreachable(self, error: str) -> None:
+        self.tally.held_up_by = error
         self._unreachable_since = self._unreachable_since or time.monotonic()
         if time.monotonic() - self._unreachable_since > _UNREACHABLE_FOR_S:
             raise InputError(

@@ -54,7 +54,7 @@ def _row(line: int, record: dict[str, Any]) -> Row | BadRow:
     custom_id, body = fields.get("customid"), fields.get("body")
     if isinstance(custom_id, bool) or not isinstance(custom_id, CustomId) or custom_id == "":
         return BadRow(line, None, "invalid_custom_id", "custom_id is needed, as a string")
-    if (method := str(fields.get("method", "POST"))).upper() != "POST":
+    if (method := str(fields.get("method", "POST")).strip()).upper() != "POST":
         return BadRow(line, custom_id, "invalid_method", f"method must be POST, not {method[:40]!r}")
     # Azure's batch files leave /v1 out.
     url = "/v1/" + str(fields.get("url")).strip().lower().strip("/").removeprefix("v1/")

@@ -108,7 +108,8 @@ class Planner:
         self._gpus = gpus
         profile = profiles()[gpus[0].profile]
         self._all = traffic.busiest(MOST_CHECKED, profile)
-        self._peak = self._all.busiest(min(MOST_SEARCHED, math.ceil(len(traffic.requests) / 2)), profile)
+        searched = min(MOST_SEARCHED, math.ceil(len(traffic.requests) / 2))
+        self._peak = self._all.busiest(searched, profile).without_lulls()
 
     def _spec(self, gpu: Gpu, bounds: Sequence[int] = (), policy: str = "tailcut") -> Spec:
         pools = [

@@ -16,6 +16,7 @@ from tailcut.tools.traffic.arrivals import Floats
 from tailcut.workers.sim.profile import Profile, profile_of
 
 STARTUP_S = 180
+_LONGEST_LULL_S = 30
 _PARTS = 4
 _LEAST_IN_A_PART = 100
 
@@ -76,6 +77,10 @@ class Traffic:
         ]
         return Traffic(requests, self.arrivals[at : at + count] - self.arrivals[at])
 
+    def without_lulls(self) -> "Traffic":
+        """Idle time is slow to simulate, and tells nothing about a fleet of fixed size."""
+        return Traffic(self.requests, np.minimum(np.diff(self.arrivals, prepend=0), _LONGEST_LULL_S).cumsum())
+
     def run(self, spec: Spec, counts: list[int], *, autoscale: bool = False) -> Fleet:
         scaling = Scaling(Autoscaler(spec).decide, STARTUP_S) if autoscale else None
         simulation = Simulation(spec, counts, scaling=scaling)
@@ -84,8 +89,8 @@ class Traffic:
         p95_s, times = summary["all"][measure]["p95"], getattr(outcomes, measure)
         parts = np.array_split(times, max(1, min(_PARTS, len(times) // _LEAST_IN_A_PART)))
         worst_p95_s = max(float(np.quantile(part, 0.95, method="inverted_cdf")) for part in parts)
-        gpus = sum(counts) * profile_of(spec.engine).gpus
+        gpus: float = sum(counts) * profile_of(spec.engine).gpus
         if autoscale:
-            gpus = summary["gpu_hours"] * 3600 / (int(simulation.now) + 1)
+            gpus = simulation.fleet.gpu_s / (int(simulation.now) + 1)
         cost = gpus * (spec.scaling.gpu_price_per_hour or 0)
         return Fleet(spec, counts, summary, p95_s, max(p95_s, worst_p95_s), cost)

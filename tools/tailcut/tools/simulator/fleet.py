@@ -55,7 +55,8 @@ class Fleet:
         self._profiles = {pool.name: profile_of(spec.engine_of(pool)) for pool in spec.pools}
         self._pods: dict[str, _Pod] = {}
         self._numbers = itertools.count()
-        self._gpu_s = self._slot_s = self._busy_slot_s = 0.0
+        self.gpu_s = 0.0
+        self._slot_s = self._busy_slot_s = 0.0
         self.history: list[tuple[int, ...]] = []
         """The replicas of each pool after every decision."""
         for pool, count in zip(self._pools, replicas, strict=True):
@@ -85,7 +86,7 @@ class Fleet:
         for url, pod in list(self._pods.items()):
             replica = pod.replica
             slots = self._slots[replica.pool]
-            self._gpu_s += self._profiles[replica.pool].gpus
+            self.gpu_s += self._profiles[replica.pool].gpus
             self._slot_s += slots
             self._busy_slot_s += min(slots, replica.in_flight)
             if isinstance(pod.engine, Padded):
@@ -127,5 +128,5 @@ class Fleet:
         """A replica is paid for while it loads and while it drains."""
         return {
             "utilisation": round(self._busy_slot_s / max(1, self._slot_s), 4),
-            "gpu_hours": round(self._gpu_s / 3600, 3),
+            "gpu_hours": round(self.gpu_s / 3600, 3),
         }
