@@ -442,6 +442,18 @@ spec:
                     type: string
                     description: How long in all a client may hold its answer up by not reading.
                     default: 60s
+                  continueAnswers:
+                    type: boolean
+                    description: Whether another worker finishes a streamed answer that has broken off. If false,
+                      it ends in an error.
+                    default: true
+                  corsOrigins:
+                    items:
+                      pattern: ^(\*|[A-Za-z][A-Za-z0-9+.-]*://[^/ ]+/?)$
+                      type: string
+                    type: array
+                    description: 'Origins whose pages may call from a browser, such as https://app.example.com,
+                      or * for all. Default: none.'
                   flex:
                     type: object
                     properties:

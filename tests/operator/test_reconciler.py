@@ -76,7 +76,18 @@ class Cluster:
             self.pod(f"worker-{number}", f"127.0.0.{number}", {POOL_LABEL: "all"})
             self.replicas.append(ReplicaStats(f"http://127.0.0.{number}:8000", "all", 8, count, True))
         for name, ready in (("chat-router", 1), ("chat-all", 3)):
-            self.put(DEPLOYMENTS, self.get(DEPLOYMENTS, name) | {"status": {"readyReplicas": ready}})
+            self.put(
+                DEPLOYMENTS,
+                self.get(DEPLOYMENTS, name)
+                | {
+                    "status": {
+                        "readyReplicas": ready,
+                        "updatedReplicas": ready,
+                        "replicas": ready,
+                        "observedGeneration": 1,
+                    }
+                },
+            )
         await self.reconcile()
 
     def condition(self, kind):
@@ -187,6 +198,17 @@ async def test_a_ready_worker_that_no_router_can_use_is_named_once_a_warm_up_wou
     assert cluster.condition("WorkersHealthy") == ("True", "Healthy")
     await cluster.reconcile(after_s=100)
     assert cluster.condition("WorkersHealthy") == ("False", "NotAnswering")
+
+
+async def test_a_hung_engine_is_restarted_and_then_ever_more_seldom(cluster):
+    await cluster.serve()
+    cluster.replicas[1].serving = False
+    deleted_at = []
+    for minute in range(25):
+        cluster.pod("worker-2", "127.0.0.2", {POOL_LABEL: "all", COMPONENT_LABEL: "worker"})
+        deletions = [path for method, path in await cluster.reconcile(after_s=60) if method == "DELETE"]
+        deleted_at += [(minute, path) for path in deletions]
+    assert deleted_at == [(minute, "pods/worker-2") for minute in (3, 8, 18)]
 
 
 async def test_before_a_scale_down_each_pod_costs_its_requests_to_delete(cluster):

@@ -57,9 +57,7 @@ async def test_an_answer_goes_on_when_its_worker_dies(stack, way, cap):
             )
         asked = (chat(text), CHAT) if way == "chat" else ({"prompt": text}, "/v1/completions")
         chunks = chunks_of((await router.post(asked[0] | fields, asked[1]))[1])
-        assert (
-            len({chunk["id"] for chunk in chunks}) == len({c["usage"]["prompt_tokens"] for c in chunks}) == 1
-        )
+        assert (len({chunk["id"] for chunk in chunks}), sum("usage" in chunk for chunk in chunks)) == (1, 1)
         return (
             text_of(chunks),
             chunks[-1]["usage"]["completion_tokens"],
@@ -142,7 +140,6 @@ async def test_draining_vllm_workers_do_not_count_against_a_request(stack):
 
 async def test_retries_add_a_tenth_at_most_when_every_worker_fails(stack):
     router, *workers = await two(stack, *[answers({"error": "boom"}, 500)] * 2)
-    router.parts.workers.request_failed = lambda url: None  # so that there is always somewhere to retry
     for _ in range(100):
         assert (await router.post(chat(SHORT)))[0].status == 500
     assert 115 <= sum(len(worker.bodies) for worker in workers) <= 120
@@ -244,12 +241,9 @@ async def test_one_lost_stream_on_a_live_worker_is_continued(stack):
     assert first.warm_ups > 1
 
 
-async def test_busy_workers_are_not_ejected_and_odd_usage_is_only_unknown(stack):
-    router, first, _ = await two(
-        stack, answers({"error": "busy"}, 429), answers({"usage": {"completion_tokens": -1}})
-    )
-    assert {(await router.post(chat(SHORT)))[0].status for _ in range(8)} == {200}
-    assert len(first.bodies) == 8
+async def test_odd_usage_is_only_unknown(stack):
+    router, *_ = await two(stack, answers({"usage": {"completion_tokens": -1}}), WHOLE)
+    assert (await router.post(chat(SHORT)))[0].status == 200
 
 
 async def test_a_worker_with_another_model_is_named_and_left_out(stack, caplog):

@@ -79,7 +79,7 @@ async def test_a_workers_own_refusal_reaches_the_client_as_it_was(stack):
         (b"{", "not valid JSON"),
         (b'{"messages": [{"role": "user", "content": "\xff"}]}', "not valid JSON"),
         (b"[]", "must be a JSON object"),
-        (b"[" * 100_000, "nested"),
+        (b'{"a":' + b"[" * 100_000, "nested"),
         ({}, "messages must be a list"),
         ({"messages": ["hi"]}, "role"),
         (chat(5), "content"),

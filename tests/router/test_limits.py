@@ -15,10 +15,13 @@ from tailcut.core.endings import RequestError
 from tailcut.core.http import server
 from tailcut.core.http.client import TransportError
 from tailcut.core.http.listener import Server
+from tailcut.router.admit import bodies
 from tailcut.router.admit.body import admit
 from tailcut.router.admit.routes import COMPLETIONS, MESSAGES, ROUTES
 from tailcut.router.predict.features import extract
+from tailcut.router.relay.chunks import Chunks
 from tailcut.router.relay.reply import Relay
+from tailcut.router.relay.seam import Seam
 from tailcut.router.relay.transcript import Transcript
 
 NAMES = """messages prompt input system instructions role content text type tools function name tool_calls n
@@ -60,12 +63,13 @@ async def test_a_body_past_a_limit_is_refused_by_name(stack, body, named):
 
 
 @pytest.mark.parametrize(
-    ("limit", "named"), [("MAX_CONNECTIONS", b"connections"), ("MAX_BODIES_BYTES", b"bodies")]
+    ("owner", "limit", "named"),
+    [(server, "MAX_CONNECTIONS", b"connections"), (bodies, "MAX_BYTES", b"bodies")],
 )
-async def test_connections_and_bodies_in_progress_are_limited(stack, monkeypatch, limit, named):
+async def test_connections_and_bodies_in_progress_are_limited(stack, monkeypatch, owner, limit, named):
     router = await stack.three_pools()
-    monkeypatch.setattr(server, limit, 0)
-    reply, body = await router.post(chat(SHORT))
+    monkeypatch.setattr(owner, limit, 0)
+    reply, body = await router.post(chat(SHORT * 3000))
     assert (reply.status, named in body) == (429, True)
     monkeypatch.undo()
     assert (await router.post(chat(SHORT)))[0].status == 200
@@ -100,14 +104,8 @@ def test_any_stream_is_relayed_in_whole_events_or_fails_as_the_workers_fault(pie
     sent, keep = [], Transcript(chat=True, max_tokens=None)
     keep.raw.append(event("first", tokens=1))
     keep.fold()
-    relay = Relay(
-        stream=True,
-        wants_usage=True,
-        opened=lambda: None,
-        write=sent.append,
-        transcript=keep,
-        continues=continues,
-    )
+    chunks = Chunks(1, wants_usage=True, hides_usage=True, seam=Seam(keep) if continues else None)
+    relay = Relay(chunks, lambda: None, sent.append, keep)
     feed = relay.begin(200, {}, None)
     with contextlib.suppress(TransportError, RequestError):
         for piece in filter(None, [*pieces, DONE]):
@@ -124,7 +122,11 @@ async def fed(pieces):
     async def echo(request, client):
         client.send(200, b"", b"".join(request.body))
 
-    owner, sent = Server(echo), []
+    def vet(request):
+        request.charge = charged.append
+
+    charged = []
+    owner, sent = Server(echo, vet), []
     transport = mock.Mock(write=sent.append, is_closing=lambda: False, get_extra_info=lambda _: None)
     connection = server.Connection(owner)
     connection.connection_made(transport)
@@ -132,7 +134,7 @@ async def fed(pieces):
         connection.data_received(piece)
         await asyncio.sleep(0)
     connection.connection_lost(None)
-    assert owner.body_bytes == 0
+    assert sum(charged) == 0
     return b"".join(sent)
 
 

@@ -145,4 +145,5 @@ async def test_routers_that_cannot_share_a_queue_say_so(stack, caplog, differenc
 
 def test_a_leader_is_told_every_field_that_a_ticket_is_made_with():
     told = {"arrival", "target", *Submit.__struct_fields__}
-    assert {field.name for field in dataclasses.fields(Ticket) if field.init} <= told
+    kept_by_its_router = {"has_begun", "may_go_back"}
+    assert {field.name for field in dataclasses.fields(Ticket) if field.init} <= told | kept_by_its_router

@@ -9,7 +9,8 @@ async def test_an_answer_that_outruns_its_prediction_goes_on_whole_in_the_long_p
     await router.post(chat("Say 50 tokens."))  # from which the router learns the pace
     blocker = await router.hold()
     outrunning = await router.http.post(
-        "/v1/chat/completions", json=chat(SHORT, stream=True, min_tokens=1200)
+        "/v1/chat/completions",
+        json=chat(SHORT, stream=True, min_tokens=1200, stream_options={"include_usage": True}),
     )
     reading = asyncio.create_task(outrunning.read())
     reply, _ = await router.post(chat(SHORT))

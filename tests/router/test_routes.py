@@ -1,10 +1,12 @@
 """Routes beside chat and completions, and pools that run a smaller model."""
 
+import asyncio
 import json
 
 import pytest
-from scripted import answers, streams
-from stack import LONG, SHORT, chat
+from aiohttp import web
+from scripted import DONE, answers, event, streams
+from stack import CHAT, LONG, SHORT, chat, chunks_of, until
 
 
 def named(kind, **fields):
@@ -21,6 +23,7 @@ STREAMS = {
     ],
     "/v1/messages": [
         named("message_start", message={"usage": {"input_tokens": 4}}),
+        named("content_block_delta", delta={"text": "Hi"}),
         named(
             "message_delta", delta={"stop_reason": "end_turn"}, usage={"input_tokens": 4, "output_tokens": 7}
         ),
@@ -28,18 +31,6 @@ STREAMS = {
     ],
 }
 ASKED = chat(SHORT, input=SHORT, prompt=SHORT)
-
-
-@pytest.mark.parametrize("path", [*STREAMS, "/v1/embeddings", "/tokenize"])
-async def test_a_route_goes_through_unchanged(stack, path):
-    worker = await stack.scripted(answers({"any": "thing"}))
-    reply, body = await (await stack.router({"short": worker})).post(ASKED, path)
-    assert (reply.status, json.loads(body), worker.paths, worker.bodies) == (
-        200,
-        {"any": "thing"},
-        [path],
-        [ASKED],
-    )
 
 
 @pytest.mark.parametrize("path", STREAMS)
@@ -106,9 +97,67 @@ async def test_while_the_smaller_model_has_no_replica_the_service_s_own_answers(
 async def test_only_an_events_own_type_ends_or_fails_a_stream(stack):
     echo = {"metadata": {"type": "response.completed", "finish_reason": "error"}}
     failing = await stack.scripted(streams(named("error", error={"message": "boom"})))
-    cut = await stack.scripted(streams(named("response.created", response=echo)))
+    cut = await stack.scripted(streams(named("response.created", response=echo), STREAMS["/v1/responses"][0]))
     router = await stack.router({"short": failing, "long": cut})
     reply, body = await router.post(ASKED | {"stream": True}, "/v1/responses")
     assert (reply.headers["x-tailcut-pool"], b"ended before" in body) == ("long", True)
     failing.script = answers(echo)
     assert (await router.post(ASKED, "/v1/responses"))[0].status == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "ending"),
+    [
+        ("/v1/responses", [named("response.completed", response={"status": "cancelled"})]),
+        ("/v1/messages", [named("message_delta", delta={"stop_reason": None}), named("message_stop")]),
+    ],
+)
+async def test_a_stream_that_the_engine_aborted_does_not_end_as_whole(stack, path, ending):
+    router = await stack.router({"short": await stack.scripted(streams(*STREAMS[path][:-1][:2], *ending))})
+    _, body = await router.post(ASKED | {"stream": True}, path)
+    assert (b"event: error" in body, ending[-1] in body) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, '{"object": "error", "message": "boom"}'),
+        (CHAT, '{"choices": [{"finish_reason": "stop"}, {"finish_reason": null}]}'),
+        ("/v1/embeddings", '{"error": {"message": "boom"}}'),
+        ("/v1/embeddings", "\n<!DOCTYPE html><title>Sign in</title>"),
+        ("/v1/responses", "<html>Bad gateway</html>"),
+        ("/v1/responses", '{"status": "cancelled", "error": null}'),
+        ("/v1/messages", '{"type": "message", "content": []}'),
+    ],
+)
+async def test_a_200_that_holds_no_whole_answer_is_a_failure(stack, path, body):
+    kind = "application/json" if body.startswith("{") else "text/html"
+    worker = await stack.scripted(lambda _: asyncio.sleep(0, web.Response(text=body, content_type=kind)))
+    router = await stack.router({"short": worker})
+    assert (await router.post(ASKED, path))[0].status == 502
+
+
+@pytest.mark.parametrize(("second", "is_whole"), [([event("b", choice={"index": 1})], False), ([], True)])
+async def test_an_engine_may_give_fewer_choices_but_none_by_half(stack, second, is_whole):
+    router = await stack.router({"short": await stack.scripted(streams(*second, event("a", "stop"), DONE))})
+    assert (DONE in (await router.post(chat(SHORT, n=2, stream=True)))[1]) == is_whole
+
+
+async def test_response_created_is_no_first_token_so_another_worker_can_still_answer(stack):
+    whole = [named("response.created", response={"id": "second"}), *STREAMS["/v1/responses"]]
+    dies = await stack.scripted(streams(named("response.created", response={"id": "first"}), then_die=True))
+    router = await stack.router({"short": dies, "long": await stack.scripted(streams(*whole))})
+    assert (await router.post(ASKED | {"stream": True}, "/v1/responses"))[1] == b"".join(whole)
+
+
+async def test_when_a_smaller_models_last_replica_dies_the_services_own_takes_what_has_not_begun(stack):
+    small = await stack.sim(1, speed=50, model="small")
+    router = await stack.router({"short": small, "long": await stack.sim()}, slots=1, pools=POOLS)
+    hinted = {"x-tailcut-expected-tokens": "5"}
+    begun = await router.hold(headers=hinted)
+    waiting = asyncio.create_task(router.post(chat(SHORT), headers=hinted))
+    await until(lambda: router.waiting)
+    await small.kill()
+    async with asyncio.timeout(10):
+        assert json.loads((await waiting)[1])["model"] == "m"
+        assert "error" in chunks_of(await begun.read())[-1]

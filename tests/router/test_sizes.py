@@ -8,10 +8,11 @@ from scripted import answers, event, streams
 from stack import SHORT, chat, until
 
 from tailcut.router.admit.body import admit
-from tailcut.router.admit.routes import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from tailcut.router.admit.routes import CHAT, COMPLETIONS, MESSAGES, ROUTES
 from tailcut.router.predict.size import Sizes
 from tailcut.router.relay.summary import summary_of
 
+EMBEDDINGS, RESPONSES = ROUTES[b"/v1/embeddings"], ROUTES[b"/v1/responses"]
 WORDS = "word " * 800
 DATA = "A" * 400_000
 URL = f"data:image/png;base64,{DATA}"

@@ -48,6 +48,8 @@ async def hangs(request):
 class Scripted:
     def __init__(self, script):
         self.script = script or streams(event("hi", tokens=1), event(finish="stop", tokens=1), DONE)
+        self.own_script = answers({})
+        """For the router's own requests."""
         self.bodies, self.headers, self.paths = [], [], []
         self.open = self.warm_ups = 0
         self.generating = asyncio.Event()
@@ -64,11 +66,12 @@ class Scripted:
             return web.json_response({"object": "list", "data": [{"id": "m", "object": "model"}]})
         if request.path == "/metrics":
             return web.Response(text=self.metrics)
-        body = await request.json()
+        is_json = request.content_type == "application/json"
+        body = await request.json() if is_json else dict(await request.post())
         if str(body.get("messages")).startswith("[{'role': 'user', 'content': 'hi "):  # the router's own
             self.warm_ups += 1
             await self.generating.wait()
-            return web.json_response({})
+            return await self.own_script(request)
         self.bodies.append(body)
         self.headers.append(request.headers)
         self.paths.append(request.path)

@@ -42,7 +42,7 @@ rules:
   # Routers' addresses, why a pod is stuck, and the deletion cost that picks which replica leaves.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

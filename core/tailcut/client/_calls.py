@@ -84,8 +84,9 @@ class Client(_Base):
             call = self._stub.Generate(request, timeout=tries.left_s, metadata=self._metadata)
             try:
                 for message in call:
-                    tries.answered = True
-                    yield reply_of(message)
+                    if message.ByteSize():  # an empty one only keeps the stream alive
+                        tries.answered = True
+                        yield reply_of(message)
                 return
             except grpc.RpcError as error:
                 time.sleep(tries.backoff_s(error))
@@ -123,8 +124,9 @@ class AsyncClient(_Base):
             call = self._stub.Generate(request, timeout=tries.left_s, metadata=self._metadata)
             try:
                 async for message in call:
-                    tries.answered = True
-                    yield reply_of(message)
+                    if message.ByteSize():  # an empty one only keeps the stream alive
+                        tries.answered = True
+                        yield reply_of(message)
                 return
             except grpc.RpcError as error:
                 await asyncio.sleep(tries.backoff_s(error))

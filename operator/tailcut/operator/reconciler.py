@@ -19,6 +19,7 @@ from tailcut.operator import manifests, names, rollout, status
 from tailcut.operator.cache import Cache
 from tailcut.operator.gputime import GpuTime
 from tailcut.operator.installation import Installation
+from tailcut.operator.restarts import Restarts
 from tailcut.operator.signals import Signals
 from tailcut.operator.writer import NameTakenError, OwnerGoneError, Writer
 
@@ -27,6 +28,7 @@ MEASUREMENTS_EVERY_S = 15.0
 """The least time between status writes that only carry new measurements."""
 _SETTLE_S = 0.25
 _RETRY_S = 5.0
+_HUNG_GRACE_S = 10
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Reconciler:
         self._writer = Writer(kube, cache, self.owner)
         self._signals = Signals()
         self._gpu_time = GpuTime()
+        self._restarts = Restarts()
         self._seen = status.Observed()
         self._status: Json = body.get("status") or {}
         self._status_at = self._scaled_at = -MEASUREMENTS_EVERY_S
@@ -151,11 +154,11 @@ class Reconciler:
         seen.routers_ready = rollout.ready_replicas(deployments.get(names.child(self.owner.name, "router")))
         seen.rolling = any(map(rollout.is_rolling, deployments.values()))
         seen.stuck = status.stuck(deployments.values(), self._cache.of(resources.PODS, self.key).values())
-        if not seen.stuck and (url := self._signals.shunned):
-            seen.stuck = (
-                "NotAnswering",
-                f"the worker at {url} is ready, but does not generate: restart its pod",
-            )
+        if url := self._signals.shunned:
+            hung = "NotAnswering", f"the worker at {url} is ready, but does not generate, so it is restarted"
+            seen.stuck = seen.stuck or hung
+            if not seen.rolling:  # routers also refuse a pod for having the model of before
+                await self._restart(url)
         seen.predictor = self._signals.predictor
         endpoint = f"{self.key[1]}.{self.owner.namespace}.svc"
         await self._report(
@@ -180,7 +183,8 @@ class Reconciler:
         for name, decision in seen.decisions.items():
             if decision.reason:
                 seen.reasons[name], self._changed = decision.reason, True
-                await self._announce(decision.reason)
+                reason = "Scaled" if self._spec.scaling.mode == "auto" else "Recommended"
+                await self._announce("Normal", reason, decision.reason)
 
     async def _write_children(self) -> None:
         counts, have = self._counts(), self._deployments()
@@ -215,14 +219,26 @@ class Reconciler:
                         "PATCH", path, {"metadata": {"annotations": {_DELETION_COST: cost}}}
                     )
 
-    async def _announce(self, message: str) -> None:
+    async def _restart(self, url: str) -> None:
+        """Its Deployment makes another pod. Nothing is left to drain, since routers have moved its
+        requests."""
+        for pod in self._pods(COMPONENT_LABEL, "worker"):
+            metadata = pod["metadata"]
+            is_it = status.pod_is_ready(pod) and url_of(pod["status"]["podIP"], WORKER_PORT) == url
+            if is_it and "deletionTimestamp" not in metadata and self._restarts.is_due(time.monotonic()):
+                self._restarts.made(time.monotonic())
+                path = resources.PODS.path(self.owner.namespace, metadata["name"])
+                await self._kube.call("DELETE", path, {"gracePeriodSeconds": _HUNG_GRACE_S})
+                await self._announce("Warning", "Restarted", f"pod {metadata['name']} had stopped generating")
+
+    async def _announce(self, kind: str, reason: str, message: str) -> None:
         owner, now = self.owner, _timestamp()
         log.info("%s/%s: %s", *self.key, message)
         event = {
             "metadata": {"generateName": f"{self.key[1]}."},
             "involvedObject": {"apiVersion": API_VERSION, "kind": KIND} | vars(owner),
-            "type": "Normal",
-            "reason": "Scaled" if self._spec.scaling.mode == "auto" else "Recommended",
+            "type": kind,
+            "reason": reason,
             "message": message,
             "source": {"component": "tailcut"},
             "firstTimestamp": now,

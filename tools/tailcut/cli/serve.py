@@ -93,6 +93,10 @@ def route(
     queue_timeout: Annotated[str, Option(help="Longest wait in the queue.")] = "10m",
     stall_timeout: Annotated[str, Option(help="How long a worker may show no progress.")] = "20s",
     client_timeout: Annotated[str, Option(help="How long in all a client may not read.")] = "60s",
+    continue_answers: Annotated[bool, Option(help="Finish a broken stream on another worker.")] = True,
+    cors_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Let its pages call from a browser, or *. Repeat it.")
+    ] = None,
     flex_max_queue: Annotated[int, Option(min=0, help="Flex requests that may wait.")] = 4096,
     flex_queue_timeout: Annotated[str, Option(help="Longest wait for spare time.")] = "1h",
     flex_max_slowdown_percent: Annotated[
@@ -123,6 +127,7 @@ def route(
 
     routing = {"policy": policy, "maxQueue": max_queue, "maxDelay": max_delay, "rebalance": rebalance}
     routing |= {"queueTimeout": queue_timeout, "stallTimeout": stall_timeout, "clientTimeout": client_timeout}
+    routing |= {"continueAnswers": continue_answers, "corsOrigins": cors_origin}
     routing["flex"] = {
         "maxQueue": flex_max_queue,
         "queueTimeout": flex_queue_timeout,

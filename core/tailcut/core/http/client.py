@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import errno
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol, cast
@@ -22,6 +23,10 @@ class TransportError(Exception):
 
 class ConnectError(TransportError):
     """Nothing was sent."""
+
+
+class NoDescriptorError(ConnectError):
+    """This process has too many open files. It says nothing about the server."""
 
 
 class Receiver(Protocol):
@@ -148,7 +153,8 @@ class Origin:
                     await loop.create_connection(_Connection, self._host, self._port, ssl=self._tls or None)
                 )[1]
         except OSError as error:
-            raise ConnectError(f"cannot connect: {error.strerror or 'timed out'}") from None
+            kind = NoDescriptorError if error.errno in (errno.EMFILE, errno.ENFILE) else ConnectError
+            raise kind(f"cannot connect: {error.strerror or 'timed out'}") from None
 
     def _take_idle(self) -> _Connection | None:
         while self._idle:
@@ -164,9 +170,13 @@ class Origin:
     async def request(
         self, path: bytes, receiver: Receiver, body: Sequence[bytes] = (), headers: bytes = b""
     ) -> None:
-        """GET, or POST when there is a JSON `body`. Returns when `receiver` has had the whole reply."""
+        """GET, or POST when there is a `body`. Returns when `receiver` has had the whole reply.
+
+        The body is JSON, unless `headers` begins with another content-type.
+        """
         if body:
-            headers += b"content-type: application/json\r\ncontent-length: %d\r\n" % sum(map(len, body))
+            kind = b"" if headers.startswith(b"content-type:") else b"content-type: application/json\r\n"
+            headers += b"%bcontent-length: %d\r\n" % (kind, sum(map(len, body)))
         method = b"POST" if body else b"GET"
         head = b"%b %b%b HTTP/1.1\r\n%b%b\r\n" % (method, self._base, path, self._headers, headers)
         connection = idle = self._take_idle()

@@ -22,7 +22,6 @@ class Server:
     ) -> None:
         """`vet` sees a request before its body is read, and may raise."""
         self.handler, self.vet, self._tls = handler, vet, tls
-        self.body_bytes = 0
         self.connections: set[Connection] = set()
         self.closing = False
 

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from tailcut.core.http.listener import Server
 
 MAX_BODY_BYTES = 64 << 20
-MAX_BODIES_BYTES = 1 << 30
-"""Of all requests in progress together."""
 MAX_CONNECTIONS = 20_000
 MAX_HEAD_BYTES = 64 << 10
 _UNREAD_FOR_S = 60
 JSON = b"content-type: application/json\r\n"
-EVENT_STREAM = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\n"
+EVENT_STREAM = (
+    b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
+)
 TEXT = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,15 @@ class Request:
     started_at: float = 0.0
     keep_alive: bool = True
     chunked_reply: bool = True
+    reply_headers: bytes = b""
+    """For whatever reply it gets. The server's `vet` may set this and `charge`."""
+    charge: Callable[[int], None] | None = None
+    """Takes the size of each piece of the body, and may raise. In the end it takes their sum, negated."""
+
+    def release(self) -> None:
+        if self.charge:
+            self.charge(-self.size)
+            self.charge = None
 
     @property
     def path(self) -> bytes:
@@ -66,14 +75,16 @@ class Connection(asyncio.Protocol):
         self._server = server
         self._parser = httptools.HttpRequestParser(self)
         self._incoming = Request()
-        self._head_bytes = self._body_bytes = 0
+        self._head_bytes = 0
         self._in_head = True
         self._pending: deque[Request] = deque()
         self._current = Request()
         self._refused = False
         self._drained: asyncio.Event | None = None
-        self._streaming = False
+        self.is_streaming = False
         self._chunked = True
+        self.has_written = False
+        """Set by each `write`, for whoever watches for silence and clears it."""
         self.opened_at = self.active_at = time.monotonic()
         self.task: asyncio.Task[None] | None = None
         self.on_backpressure: Callable[[bool], None] | None = None
@@ -87,14 +98,11 @@ class Connection(asyncio.Protocol):
             message = f"connections are over the limit of {MAX_CONNECTIONS}"
             self._refuse(RequestError(Ending.QUEUE_FULL, message, retry_after_s=1))
 
-    def _hold(self, size: int) -> None:
-        self._body_bytes += size
-        self._server.body_bytes += size
-
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
         self._send = lambda data: None
-        self._hold(-self._body_bytes)
+        for request in (self._incoming, self._current, *self._pending):
+            request.release()
         del self._parser  # it refers back to this object
         if self.task:
             self.task.cancel()
@@ -145,11 +153,12 @@ class Connection(asyncio.Protocol):
     def _refuse(self, error: RequestError) -> None:
         """Answers, then discards what still comes: closing now would reset and lose the answer."""
         self._refused = True
-        self._incoming = Request()
+        refused, self._incoming = self._incoming, Request()
+        refused.release()
         if self.task:
             (self._pending[-1] if self._pending else self._current).keep_alive = False
             return
-        self._current = Request(keep_alive=False)
+        self._current = Request(keep_alive=False, reply_headers=refused.reply_headers)
         self.fail(error)
         if self.transport.can_write_eof():
             self.transport.write_eof()
@@ -189,13 +198,12 @@ class Connection(asyncio.Protocol):
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, body: bytes) -> None:
-        self._incoming.body.append(body)
-        self._incoming.size += len(body)
-        self._check_size(self._incoming.size)
-        self._hold(len(body))
-        if self._server.body_bytes > MAX_BODIES_BYTES:
-            message = f"the bodies in progress are over the limit of {MAX_BODIES_BYTES} bytes"
-            raise RequestError(Ending.QUEUE_FULL, message, retry_after_s=1)
+        request = self._incoming
+        self._check_size(request.size + len(body))
+        if request.charge:
+            request.charge(len(body))
+        request.body.append(body)
+        request.size += len(body)
 
     def on_message_complete(self) -> None:
         self._in_head = True
@@ -215,7 +223,7 @@ class Connection(asyncio.Protocol):
                     async with asyncio.timeout(_UNREAD_FOR_S):
                         await self._drained.wait()
                 self._current = self._pending.popleft()
-                self._streaming = False
+                self.is_streaming = False
                 try:
                     await self._server.handler(self._current, self)
                 except RequestError as error:
@@ -224,7 +232,7 @@ class Connection(asyncio.Protocol):
                     log.exception("request failed")
                     self.fail(RequestError(Ending.INTERNAL, "internal error"))
                 self.on_backpressure = None
-                self._hold(-min(self._current.size, self._body_bytes))
+                self._current.release()
                 if not self._current.keep_alive or self.transport.is_closing():
                     self.transport.close()
                     return
@@ -235,6 +243,7 @@ class Connection(asyncio.Protocol):
             self.task, self._current, self.active_at = None, Request(), time.monotonic()
 
     def _head(self, status: int, headers: bytes) -> bytes:
+        headers += self._current.reply_headers
         if self._server.closing:
             self._current.keep_alive = False
         if not self._current.keep_alive:
@@ -247,12 +256,13 @@ class Connection(asyncio.Protocol):
             self._send(head if self._current.method == b"HEAD" else head + body)
 
     def start(self, headers: bytes) -> None:
-        self._streaming, self._chunked = True, self._current.chunked_reply
+        self.is_streaming, self._chunked = True, self._current.chunked_reply
         if not self.transport.is_closing():
             self._send(self._head(200, headers + b"transfer-encoding: chunked\r\n" * self._chunked))
 
     def write(self, data: bytes) -> None:
         """Sends `data`, which must not be empty."""
+        self.has_written = True
         try:
             self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
         except RuntimeError:  # the transport has just closed, and `connection_lost` is on its way
@@ -264,7 +274,7 @@ class Connection(asyncio.Protocol):
 
     def fail(self, error: RequestError, headers: bytes = b"", event: bytes = b"") -> None:
         """Ends the reply with `error`: as the status if none has been sent, otherwise as a last event."""
-        if self._streaming:
+        if self.is_streaming:
             self.write(event or b"data: %b\n\n" % error.own_body)
             self.end()
             return

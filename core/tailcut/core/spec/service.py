@@ -2,7 +2,7 @@
 reads a file with them, so a spec means the same on a cluster and on a laptop."""
 
 from itertools import pairwise
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
@@ -116,6 +116,9 @@ class FlexSettings(Section):
     """How much longer other answers may take because of flex work. At 0 it runs only on idle replicas."""
 
 
+_ORIGIN = r"^(\*|[A-Za-z][A-Za-z0-9+.-]*://[^/ ]+/?)$"
+
+
 class Routing(Section):
     """How a router queues and relays."""
 
@@ -138,6 +141,12 @@ class Routing(Section):
     """A worker that has work, and shows no progress at all for this long, is taken to have hung."""
     client_timeout: Duration = "60s"
     """How long in all a client may hold its answer up by not reading."""
+    continue_answers: bool = True
+    """Whether another worker finishes a streamed answer that has broken off. If false, it ends in an
+    error."""
+    cors_origins: list[Annotated[str, Field(pattern=_ORIGIN)]] | None = None
+    """Origins whose pages may call from a browser, such as https://app.example.com, or * for all. Default:
+    none."""
     flex: FlexSettings = FlexSettings.model_validate({})
     """Work that runs only on spare time."""
 

@@ -19,6 +19,9 @@ from tailcut.router.admit.body import Asked
 safe_word = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII).fullmatch
 """Whether a caller's string is fit for a header and a log."""
 
+PRIORITY_HEADER = "x-vllm-priority"
+_whole_number = re.compile(r"-?[0-9]{1,9}").fullmatch
+
 _User = tuple[str, str]
 """A tenant, and a tier."""
 
@@ -50,12 +53,15 @@ class Access:
         self._running: Counter[_User] = Counter()
         self._next_free: dict[_User, float] = {}
         self._problem = ""
+        self.highest_priority = 0
+        """Of all the keys."""
         self._load()
 
     def _load(self) -> None:
         if self._path and ((text := read_text(self._path, max_bytes=16 << 20)) != self._text or not text):
             self._keys = {_digest(key.key): key for key in parse_keys(text, self._path)}
             self._text = text
+            self.highest_priority = min((key.highest_priority for key in self._keys.values()), default=0)
 
     def reload(self) -> None:
         """A file that has gone bad leaves the keys as they were."""
@@ -67,9 +73,13 @@ class Access:
                 log.error("the API keys are unchanged: %s", error)
             self._problem = str(error)
 
+    @property
+    def has_keys(self) -> bool:
+        return self._path is not None
+
     def authenticate(self, headers: Mapping[str, str]) -> Key | None:
         """None when the service has no keys."""
-        if self._path is None:
+        if not self.has_keys:
             return None
         if key := self._keys.get(_digest(given := _presented(headers))):
             return key
@@ -84,15 +94,17 @@ class Access:
         return key.tenant if key else claimed if safe_word(claimed) else ""
 
     @staticmethod
-    def priority(key: Key | None, request: Asked) -> int:
-        if request.priority is None:
+    def priority(key: Key | None, request: Asked, headers: Mapping[str, str]) -> int:
+        """vLLM's header goes before the body, as it does in vLLM. The key must allow both."""
+        given = [] if request.priority is None else [request.priority]
+        if in_header := _whole_number(headers.get(PRIORITY_HEADER, "")):
+            given.insert(0, int(in_header[0]))
+        if not given:
             return max(0, key.highest_priority) if key else 0
-        if key and request.priority < key.highest_priority:
-            message = (
-                f"priority {request.priority} is above this key's highest, which is {key.highest_priority}"
-            )
+        if key and min(given) < key.highest_priority:
+            message = f"priority {min(given)} is above this key's highest, which is {key.highest_priority}"
             raise RequestError(Ending.FORBIDDEN, message)
-        return request.priority
+        return given[0]
 
     @staticmethod
     def tier(key: Key | None, request: Asked) -> str:

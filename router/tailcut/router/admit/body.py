@@ -11,31 +11,18 @@ import msgspec
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.prompt import Prompt, read_prompt, whole_number
 from tailcut.core.tiers import FLEX
-from tailcut.router.admit.routes import Route, as_openai
+from tailcut.router.admit import form, readers, tokenids
+from tailcut.router.admit.continuable import is_continuable
+from tailcut.router.admit.routes import Route
 
 MAX_NESTING = 128
-_USAGE = {"include_usage": True, "continuous_usage_stats": True}
-_USAGE_FIELD = b',"stream_options":%b}' % msgspec.json.encode(_USAGE)
-# With any of these, the text so far does not say all that the engine needs to go on.
-_NOT_CONTINUABLE = {
-    "tools",
-    "functions",
-    "response_format",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "logprobs",
-    "prompt_logprobs",
-    "echo",
-    "suffix",
-    "best_of",
-    "use_beam_search",
-    "continue_final_message",
-    "return_token_ids",
-    "truncate_prompt_tokens",
-}
+PRIORITIES = -(1 << 31), (1 << 31) - 1
+_SOUND_BYTES_A_TOKEN = 640
+"""Speech at 16 kHz is 32,000 bytes a second, of which Whisper makes 50 tokens."""
+_MOST_SOUND_TOKENS = 3000
+"""An engine works through a long sound a piece at a time."""
+_LAST_USAGE = {"include_usage": True}
+_RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
@@ -45,11 +32,14 @@ class Asked(msgspec.Struct):
     prompt: Prompt
     model: str | None
     stream: bool
-    wants_usage: bool
-    priority: int | None
-    continuable: bool
+    tier: str
+    priority: int | None = None
+    continuable: bool = False
     """Whether another worker could go on from a part of the answer."""
-    tier: str = "auto"
+    has_stops: bool = False
+    wants_usage: bool = False
+    hides_usage: bool = False
+    """Whether chunks of text may have usage that only the router asked for."""
 
 
 def _typed(request: dict[str, Any], name: str, kind: type, in_words: str) -> Any:
@@ -59,13 +49,8 @@ def _typed(request: dict[str, Any], name: str, kind: type, in_words: str) -> Any
     return value
 
 
-def _continuable(request: dict[str, Any], prompt: Prompt) -> bool:
-    given = [request[name] for name in _NOT_CONTINUABLE.intersection(request)]
-    if prompt.choices > 1 or any(value and value != {"type": "text"} for value in given):
-        return False
-    if prompt.chat:
-        return request.get("add_generation_prompt") is not False
-    return isinstance(request["prompt"], str)
+def _tier(request: dict[str, Any]) -> str:
+    return str(_typed(request, "service_tier", str, "a string") or "auto").strip().lower()
 
 
 def _check_nesting(request: dict[str, Any]) -> None:
@@ -81,38 +66,78 @@ def with_model(body: list[bytes], model: str) -> list[bytes]:
     return [msgspec.json.encode({**_fields.decode(b"".join(body)), "model": model})]
 
 
-def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
-    body = body.removeprefix(b"\xef\xbb\xbf")
+def with_field(body: list[bytes], name: str, value: Any) -> list[bytes]:
+    """Adds to the end of a JSON object, which is not parsed."""
+    *pieces, last = body
+    while not last.strip():
+        *pieces, last = pieces
+    is_empty = not pieces and not last.strip()[1:-1].strip()
+    return [*pieces, last.rstrip()[:-1] + b"," * (not is_empty) + msgspec.json.encode({name: value})[1:]]
+
+
+def _admit_form(body: bytes) -> Asked:
+    fields = form.fields_of(body)
+    cap = fields.get("max_completion_tokens", "")
+    capped = {"max_tokens": int(cap)} if cap.isascii() and cap.isdigit() else {}
+    prompt = read_prompt({"prompt": ""} | capped, chat=False)
+    prompt.token_ids = min(_MOST_SOUND_TOKENS, len(body) // _SOUND_BYTES_A_TOKEN)
+    prompt.longest_share = 0  # no context is too short for it
+    stream = fields.get("stream", "").lower() in ("true", "1", "yes", "on")
+    return Asked(prompt, fields.get("model"), stream, _tier(fields))
+
+
+def _read(body: bytes, read: readers.Reader) -> tuple[dict[str, Any], Prompt]:
     try:
-        request = msgspec.json.decode(body)
-        if not isinstance(request, dict):
-            raise RequestError(Ending.INVALID, "the body must be a JSON object")
+        if len(body) > tokenids.FROM_BYTES:
+            request, ids = tokenids.without_long_ids(body)
+        else:
+            request, ids = msgspec.json.decode(body, type=dict), None
         _check_nesting(request)
-        readable, chat = as_openai(route, request)
+        readable, chat = read(request)
         prompt = read_prompt(readable, chat=chat)
+    except msgspec.ValidationError as error:
+        raise RequestError(Ending.INVALID, f"the body must be a JSON object: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(Ending.INVALID, f"the body is not valid JSON: {error}") from None
     except RecursionError:
-        raise RequestError(
-            Ending.INVALID, f"the body is nested deeper than the limit of {MAX_NESTING}"
-        ) from None
-    stream = bool(_typed(request, "stream", bool, "true or false")) and route.generates
+        message = f"the body is nested deeper than the limit of {MAX_NESTING}"
+        raise RequestError(Ending.INVALID, message) from None
+    if ids and read is not readers.nothing:
+        prompt.tokens = prompt.token_ids = ids.tokens
+        prompt.longest_share, prompt.prefix = ids.longest / ids.tokens, []
+    return request, prompt
+
+
+def _with_usage(body: bytes, request: dict[str, Any], asked: Asked) -> bytes:
+    """The router learns from the last usage. It needs a running count only to continue an answer."""
     options = _typed(request, "stream_options", dict, "an object") or {}
+    needed = _RUNNING_USAGE if asked.continuable else _LAST_USAGE
+    asked.wants_usage = bool(options.get("include_usage"))
+    asked.hides_usage = not all(map(options.get, needed))
+    if not asked.hides_usage:
+        return body
+    if "stream_options" in request:
+        return msgspec.json.encode({**_fields.decode(body), "stream_options": options | needed})
+    return with_field([body], "stream_options", needed)[0]
+
+
+def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
+    if route.read is None:
+        return _admit_form(body), body
+    body = body.removeprefix(b"\xef\xbb\xbf")
+    request, prompt = _read(body, route.read)
+    stream = bool(_typed(request, "stream", bool, "true or false") and route.events)
     asked = Asked(
         prompt=prompt,
         model=_typed(request, "model", str, "a string"),
         stream=stream,
-        wants_usage=bool(options.get("include_usage")),
-        priority=whole_number(request, "priority", -(1 << 31), (1 << 31) - 1),
-        continuable=stream and route.has_choices and _continuable(request, prompt),
-        tier=(_typed(request, "service_tier", str, "a string") or "auto").strip().lower(),
+        tier=_tier(request),
+        priority=whole_number(request, "priority", *PRIORITIES),
+        continuable=stream and route.has_choices and is_continuable(request, prompt),
+        has_stops=bool(request.get("stop")),
     )
     if asked.tier == FLEX:
         body = msgspec.json.encode({k: v for k, v in _fields.decode(body).items() if k != "service_tier"})
-    if not (stream and route.has_choices):
-        return asked, body
-    if "stream_options" in request:
-        body = msgspec.json.encode({**_fields.decode(body), "stream_options": options | _USAGE})
-    else:
-        body = body.rstrip()[:-1] + _USAGE_FIELD
+    if stream and route.has_choices:
+        body = _with_usage(body, request, asked)
     return asked, body

@@ -25,4 +25,5 @@ def targets_for(
         return named
     declined = headers.get("x-tailcut-exact-model", "").lower() in ("1", "true")
     # Embeddings and token ids mean nothing under another model.
-    return {config.target} if declined or not route.generates else {config.target, *smaller}
+    takes_any = route.generates and route.is_read_exactly
+    return {config.target, *smaller} if takes_any and not declined else {config.target}

@@ -1,7 +1,9 @@
 """tailcut.v1.Inference, with the standard health and reflection services."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
@@ -9,24 +11,27 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tailcut.core.endings import RequestError
+from tailcut.core.endings import Ending, RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.http.events import payloads
 from tailcut.core.http.server import MAX_BODY_BYTES, MAX_CONNECTIONS
 from tailcut.core.spec.section import seconds
-from tailcut.router.admit.routes import CHAT, COMPLETIONS
-from tailcut.router.api.grpc_messages import Replies, body_of
+from tailcut.router.admit.bodies import COUNTED_FROM_BYTES
+from tailcut.router.admit.grpcbody import GrpcCall
+from tailcut.router.api.grpc_messages import Replies
+from tailcut.router.api.keepalive import KeepAlive
 from tailcut.router.api.tls import Tls
 from tailcut.router.relay.backpressure import Backpressure
 from tailcut.router.request.client import Client
 from tailcut.router.request.path import RequestPath
 from tailcut.router.telemetry.record import Record
 from tailcut.v1 import inference_pb2 as pb
-from tailcut.v1 import inference_pb2_grpc as pb_grpc
 
 SERVICE_NAME = "tailcut.v1.Inference"
 MAX_CONNECTION_AGE_S = 30
 _MAX_BUFFERED_BYTES = 256 << 10
+_MAX_ERROR_BYTES = 1000
+"""Each may be sent as three, and a client drops a status of over 8 KiB, code and all."""
 _BETWEEN_MESSAGES_S = 0.025
 """A gRPC message costs several times an HTTP chunk, so tokens after the first may share one."""
 _OPTIONS = [
@@ -36,7 +41,7 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", MAX_CONNECTIONS),
     ("grpc.server.max_pending_requests_hard_limit", MAX_CONNECTIONS),
     ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
-    # A queued call is silent, so clients' keepalives must be allowed.
+    # A queued Complete is silent, so clients' keepalives must be allowed.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -50,7 +55,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 async def _abort(context: Context, error: RequestError) -> NoReturn:
     hint = [("retry-after", str(error.retry_after_s))] if error.retry_after_s else []
     hint += [("x-should-retry", "false")] * error.forbids_retry
-    await context.abort(grpc.StatusCode[error.ending.grpc_code], str(error)[:1000], tuple(hint))
+    message = str(error).encode(errors="replace")[:_MAX_ERROR_BYTES].decode(errors="ignore")
+    await context.abort(grpc.StatusCode[error.ending.grpc_code], message, tuple(hint))
     raise error
 
 
@@ -62,15 +68,22 @@ class _Outbox:
         self._events = bytearray()
         self._ready = asyncio.Event()
         self._resting = False
+        self.has_written = False
+        self.is_nudged = False
         self.wake = self._ready.set
         self.wait = self._ready.wait
 
     def write(self, events: bytes) -> None:
         self._events += events
+        self.has_written = True
         if not self._resting:
             self._ready.set()
         if len(self._events) > _MAX_BUFFERED_BYTES:
             self._backpressure.set_paused(True)
+
+    def nudge(self) -> None:
+        self.is_nudged = True
+        self._ready.set()
 
     def rest(self) -> None:
         """Gathers what comes in the next moment. The end of the answer cuts it short."""
@@ -90,33 +103,67 @@ class _Outbox:
         return events
 
 
-class _Inference(pb_grpc.InferenceServicer):
+class _Inference:
+    """Each method reads its own message, so a key is checked first, and a large message is parsed
+    elsewhere."""
+
     def __init__(self, path: RequestPath) -> None:
         self._path = path
         self._client_timeout_s = seconds(path.config.routing.client_timeout)
+        self._keep_alive = KeepAlive()
 
-    def _opened(
-        self, request: pb.GenerateRequest, context: Context, stream: bool
-    ) -> tuple[Record, list[bytes]]:
+    def handler(self) -> grpc.GenericRpcHandler:
+        streamed, whole = grpc.stream_stream_rpc_method_handler, grpc.stream_unary_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": streamed(self._generate, None, pb.GenerateReply.SerializeToString),
+            "Complete": whole(self._complete, None, pb.GenerateReply.SerializeToString),
+            "Predict": whole(self._predict, None, pb.Prediction.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    @contextlib.asynccontextmanager
+    async def _call(self, context: Context) -> AsyncIterator[tuple[Record, list[bytes]]]:
+        """Gives the record and the message, and turns an error into the call's status."""
         metadata = {
             key: value for key, value in context.invocation_metadata() or () if isinstance(value, str)
         }
         address = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         record = Record("grpc", metadata, address, time.monotonic())
-        body, chat = body_of(request, stream=stream, default_model=next(iter(self._path.catalog.cards), ""))
-        record.route = CHAT if chat else COMPLETIONS
-        return record, [body]
-
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        key, size = None, 0
         try:
-            record, body = self._opened(request, context, stream=True)
+            with contextlib.suppress(RequestError):  # the path refuses it, unread, and records that
+                key = self._path.access.authenticate(metadata)
+            body = [await self._message(context) if key or not self._path.access.has_keys else b""]
+            if len(body[0]) > COUNTED_FROM_BYTES:
+                self._path.bodies.charge(key, len(body[0]))
+                size = len(body[0])
+            yield record, body
+        except RequestError as error:
+            await _abort(context, error)
+        finally:
+            self._path.bodies.charge(key, -size)
+
+    async def _message(self, context: Context) -> bytes:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._client_timeout_s):
+                if isinstance(message := await context.read(), bytes):
+                    return message
+        raise RequestError(Ending.INVALID, "the call had no message")
+
+    def _shape(self, *, stream: bool) -> GrpcCall:
+        return GrpcCall(stream, next(iter(self._path.catalog.cards), ""))
+
+    async def _generate(self, _: object, context: Context) -> None:
+        async with self._call(context) as (record, body):
             backpressure = Backpressure(self._client_timeout_s)
             outbox = _Outbox(backpressure)
             client = Client(backpressure, context.time_remaining(), outbox.write)
-            running = asyncio.create_task(self._path.serve(record, body, client))
-            await self._stream(running, outbox, Replies(record), context)
-        except RequestError as error:
-            await _abort(context, error)
+            running = asyncio.create_task(self._path.serve(record, body, self._shape(stream=True), client))
+            self._keep_alive.watch(outbox, outbox.nudge)
+            try:
+                await self._stream(running, outbox, Replies(record), context)
+            finally:
+                self._keep_alive.forget(outbox)
 
     async def _stream(
         self, running: asyncio.Task[bytes], outbox: _Outbox, replies: Replies, context: Context
@@ -139,6 +186,9 @@ class _Inference(pb_grpc.InferenceServicer):
                 ended = running.done()
                 if written := replies.add(payloads(outbox.take())):
                     outbox.rest()
+                elif outbox.is_nudged:
+                    written = [pb.GenerateReply()]
+                outbox.is_nudged = False
                 for reply in written:
                     await context.write(reply)
                 if running.done():
@@ -153,21 +203,16 @@ class _Inference(pb_grpc.InferenceServicer):
             for timer in timers:
                 timer.cancel()
 
-    async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateReply:
-        try:
-            record, body = self._opened(request, context, stream=False)
+    async def _complete(self, _: object, context: Context) -> pb.GenerateReply:
+        async with self._call(context) as (record, body):
             client = Client(Backpressure(self._client_timeout_s), context.time_remaining())
-            return Replies(record).unstreamed(await self._path.serve(record, body, client))
-        except RequestError as error:
-            await _abort(context, error)
+            answer = await self._path.serve(record, body, self._shape(stream=False), client)
+            return Replies(record).unstreamed(answer)
 
-    async def Predict(self, request: pb.GenerateRequest, context: Context) -> pb.Prediction:
-        try:
-            record, body = self._opened(request, context, stream=False)
-            ticket = await self._path.predict(record, body)
-        except RequestError as error:
-            await _abort(context, error)
-        return pb.Prediction(tokens=ticket.predicted, p90=ticket.p90, pool=record.home)
+    async def _predict(self, _: object, context: Context) -> pb.Prediction:
+        async with self._call(context) as (record, body):
+            ticket = await self._path.predict(record, body, self._shape(stream=False))
+            return pb.Prediction(tokens=ticket.predicted, p90=ticket.p90, pool=record.home)
 
 
 class GrpcServer:
@@ -177,7 +222,7 @@ class GrpcServer:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._tls = tls
         self._health = health.aio.HealthServicer()
-        pb_grpc.add_InferenceServicer_to_server(_Inference(path), self._server)  # type: ignore[no-untyped-call]
+        self._server.add_generic_rpc_handlers([_Inference(path).handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server

@@ -1,13 +1,11 @@
-"""Between the gRPC messages and the OpenAI JSON that the request path carries."""
+"""From the OpenAI JSON of an answer to gRPC replies."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from google.protobuf import struct_pb2
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.structs import from_struct
 from tailcut.router.telemetry.record import Record
 from tailcut.v1 import inference_pb2 as pb
 
@@ -16,39 +14,6 @@ _KNOWN = frozenset(("id", "object", "created", "model", "choices", "usage", "sys
 _KNOWN_IN_CHOICE = frozenset(("index", "delta", "message", "text", "finish_reason"))
 _KNOWN_IN_MESSAGE = frozenset(("role", "content"))
 _KNOWN_IN_USAGE = frozenset(("prompt_tokens", "completion_tokens", "total_tokens"))
-
-
-def _json(extra: struct_pb2.Struct) -> dict[str, Any]:
-    try:
-        return from_struct(extra)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(Ending.INVALID, f"extra cannot be sent as JSON: {error}") from None
-
-
-def body_of(request: pb.GenerateRequest, *, stream: bool, default_model: str) -> tuple[bytes, bool]:
-    """The OpenAI request, and whether it is a chat."""
-    body = _json(request.extra)
-    if request.messages:
-        body["messages"] = [{"role": m.role, "content": m.content} | _json(m.extra) for m in request.messages]
-    if request.prompt:
-        body["prompt"] = request.prompt
-    if ("messages" in body) == ("prompt" in body):
-        raise RequestError(Ending.INVALID, "give either messages or prompt")
-    for name in ("max_tokens", "temperature", "top_p", "seed"):
-        if request.HasField(name):
-            body[name] = getattr(request, name)
-    given = {
-        "model": request.model or default_model,
-        "stop": list(request.stop),
-        "priority": request.priority,
-        "service_tier": request.service_tier,
-    }
-    body |= {name: value for name, value in given.items() if value}
-    body.pop("stream_options", None)
-    body["stream"] = stream
-    if stream:
-        body["stream_options"] = {"include_usage": True}
-    return msgspec.json.encode(body), "messages" in body
 
 
 def _unknown(fields: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:

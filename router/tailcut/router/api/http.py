@@ -1,21 +1,24 @@
 """The OpenAI API."""
 
+import functools
 import math
 from collections.abc import Mapping
 
 import msgspec
 
 from tailcut.core.endings import Ending, RequestError
+from tailcut.core.http.client import TransportError
 from tailcut.core.http.server import EVENT_STREAM, JSON, Connection, Request
 from tailcut.core.spec.section import seconds
-from tailcut.router.admit.routes import ROUTES, Route
+from tailcut.router.admit.bodies import COUNTED_FROM_BYTES
+from tailcut.router.admit.routes import DESCRIBING, ROUTES, Route
+from tailcut.router.api.cors import Cors
+from tailcut.router.api.keepalive import KeepAlive
 from tailcut.router.api.readiness import Readiness
 from tailcut.router.relay.backpressure import Backpressure
 from tailcut.router.request.client import Client
 from tailcut.router.request.path import RequestPath
 from tailcut.router.telemetry.record import Record
-
-_READ_BEFORE_THE_KEY_BYTES = 64 << 10
 
 
 def _text(request: Request) -> dict[str, str]:
@@ -60,37 +63,50 @@ class HttpApi:
         self._path = path
         self._readiness = readiness
         self._client_timeout_s = seconds(path.config.routing.client_timeout)
+        self._cors = Cors(path.config.routing.cors_origins or ())
+        self._keep_alive = KeepAlive()
 
     def vet(self, request: Request) -> None:
         """A stranger's large body is refused unread."""
-        large = int(request.headers.get(b"content-length", 0)) > _READ_BEFORE_THE_KEY_BYTES
+        request.reply_headers = self._cors.headers(request)
+        large = int(request.headers.get(b"content-length", 0)) > COUNTED_FROM_BYTES
         if large or b"transfer-encoding" in request.headers:
-            self._path.access.authenticate(_text(request))
+            key = self._path.access.authenticate(_text(request))
+            request.charge = functools.partial(self._path.bodies.charge, key)
 
     async def handle(self, request: Request, client: Connection) -> None:
-        readiness, path = self._readiness, request.path
-        if route := ROUTES.get(path):
+        path = request.path
+        if preflight := self._cors.preflight(request):
+            client.send(200, preflight, b"")
+        elif route := ROUTES.get(path):
             if request.method != b"POST":
                 raise RequestError(Ending.INVALID, f"{path.decode()} takes POST", status=405)
-            if client.opened_at > readiness.closed_at:
+            if client.opened_at > self._readiness.closed_at:
                 raise RequestError(Ending.UNAVAILABLE, "this router is shutting down", retry_after_s=1)
             await self._relay(request, client, route)
         elif path == b"/v1/models":
             self._path.access.authenticate(_text(request))
-            client.send(
-                200,
-                JSON,
-                msgspec.json.encode({"object": "list", "data": [*self._path.catalog.cards.values()]}),
-            )
-        elif path == b"/health":
-            if not readiness.ready:
-                problem = (
-                    "this router is shutting down" if readiness.leaving else "the workers are not ready yet"
-                )
+            cards = [*self._path.catalog.cards.values()]
+            client.send(200, JSON, msgspec.json.encode({"object": "list", "data": cards}))
+        elif path in DESCRIBING:
+            self._path.access.authenticate(_text(request))
+            await self._describe(path, client)
+        elif path in (b"/health", b"/ping"):
+            if problem := self._readiness.problem:
                 raise RequestError(Ending.UNAVAILABLE, problem, retry_after_s=1)
             client.send(200, JSON, b'{"status":"ok"}')
         else:
             raise request.no_route()
+
+    async def _describe(self, path: bytes, client: Connection) -> None:
+        workers = self._path.backend.workers
+        if (url := workers.one_serving(self._path.config.target)) is None:
+            raise RequestError(Ending.UNAVAILABLE, "no worker is serving", retry_after_s=5)
+        try:
+            reply = await workers.origin(url).fetch(path)
+        except TransportError as error:
+            raise RequestError(Ending.WORKER_FAILED, f"a worker failed: {error}") from None
+        client.send(reply.status, JSON, bytes(reply.body))
 
     async def _relay(self, request: Request, connection: Connection, route: Route) -> None:
         record = Record("http", _text(request), connection.address, request.started_at, route)
@@ -98,15 +114,23 @@ class HttpApi:
         connection.on_backpressure = backpressure.set_paused
 
         def opened() -> None:
-            connection.start(EVENT_STREAM + _headers(record))
+            if not connection.is_streaming:
+                connection.start(EVENT_STREAM + _headers(record))
 
+        def nudge() -> None:
+            opened()
+            connection.write(b": keep-alive\n\n")
+
+        streams = functools.partial(self._keep_alive.watch, connection, nudge)
         try:
-            client = Client(backpressure, _timeout_s(record.headers), connection.write, opened)
-            unstreamed = await self._path.serve(record, request.body, client)
+            client = Client(backpressure, _timeout_s(record.headers), connection.write, opened, streams)
+            unstreamed = await self._path.serve(record, request.body, route.path.decode(), client)
         except RequestError as error:
-            connection.fail(error, _headers(record), b"" if route.has_choices else _named_error_event(error))
+            connection.fail(error, _headers(record), _named_error_event(error) * (route.events == "named"))
             return
-        if record.first_token_at:
+        finally:
+            self._keep_alive.forget(connection)
+        if connection.is_streaming:
             connection.end()
         else:
-            connection.send(200, JSON + _headers(record), unstreamed)
+            connection.send(200, record.reply_headers + _headers(record), unstreamed)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 _KV_SIZE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*?kv_cache_size_tokens="(\d+)"')
 _WAITING = re.compile(rb"\nvllm:num_requests_waiting(?:\{[^\n]*\})? (\d[\d.e+-]*)")
+_RUNNING = re.compile(rb"\nvllm:num_requests_running(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _KV_USED = re.compile(rb"\nvllm:kv_cache_usage_perc(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _COUNTERS = re.compile(rb"\n(?:vllm|sglang):(?:generation|prompt)_tokens_total(?:\{[^\n]*\})? (\S+)")
 
@@ -14,6 +15,8 @@ class EngineMetrics:
     """Over all of an engine's ranks."""
 
     waiting: int
+    holds: int | None
+    """Requests that run or wait."""
     kv_tokens: int | None
     kv_used: float | None
     """As a share of `kv_tokens`."""
@@ -24,8 +27,10 @@ class EngineMetrics:
 def parse_metrics(body: bytes) -> EngineMetrics:
     text = b"\n" + body
     used, counters = _KV_USED.findall(text), _COUNTERS.findall(text)
+    running, waiting = _RUNNING.findall(text), round(sum(map(float, _WAITING.findall(text))))
     return EngineMetrics(
-        waiting=round(sum(map(float, _WAITING.findall(text)))),
+        waiting=waiting,
+        holds=round(sum(map(float, running))) + waiting if running else None,
         kv_tokens=sum(map(int, _KV_SIZE.findall(text))) or None,
         kv_used=sum(map(float, used)) / len(used) if used else None,
         # KV use moves during a long prefill, before any counter does.

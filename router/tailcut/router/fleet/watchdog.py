@@ -1,15 +1,21 @@
 """Finds engines that hang while their health route still answers.
 
 A worker that has requests shows progress by sending bytes, by moving its token counters, or by answering a
-one-token request. One that shows none for the stall timeout is ejected, and its requests go elsewhere.
+one-token request. One that shows none for the stall timeout is ejected, and its requests go elsewhere. A
+keep-alive comment is not progress.
+
+One call that stays silent on a live worker may be lost, or may be a tool call that the engine holds back. It
+is left alone while the engine's counters move, unless the engine says that it has fewer requests than it was
+sent.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tailcut.router.fleet.workers import Workers
+from tailcut.router.fleet.workers import Trouble, Worker, Workers
 from tailcut.router.relay.reply import Relay
 from tailcut.router.schedule.costs import Costs
 from tailcut.router.schedule.ticket import Ticket
@@ -17,6 +23,10 @@ from tailcut.router.schedule.ticket import Ticket
 _LOST_AFTER_STALLS = 6
 """Generous: an engine may set a request aside for lack of KV, or gather a whole tool call before it
 speaks."""
+_LONGEST_SILENT_TOKENS = 32_768
+"""For a call without max_tokens. Other routers' requests can hide a lost one from the engine's count."""
+_LATELY_S = 3.0
+_ON_ITS_WAY_S = 2.0
 
 
 @dataclass(slots=True, eq=False)
@@ -26,13 +36,18 @@ class Watch:
     relay: Relay
     ticket: Ticket
     give_up: Callable[[], None]
+    sent_at: float = field(default_factory=time.monotonic)
+
+    def silent_s(self, now: float) -> float:
+        return now - (self.relay.gaps.last_read_at or self.sent_at)
 
 
 @dataclass
 class _Busy:
     progress_at: float
     calls: set[Watch] = field(default_factory=set)
-    probe: asyncio.Task[bool] | None = None
+    probe: asyncio.Task[Trouble | None] | None = None
+    probed_at: float = -math.inf
 
 
 class Watchdog:
@@ -59,6 +74,14 @@ class Watchdog:
         if call.relay.done:
             watched.progress_at = time.monotonic()
 
+    def is_working(self, url: str) -> bool:
+        """Whether it has just moved its counters or a stream, or has had a request for a while."""
+        now, worker = time.monotonic(), self._workers.known.get(url)
+        if worker and worker.progress_at is not None:
+            return now - worker.progress_at < _LATELY_S
+        calls = self._watched[url].calls if url in self._watched else ()
+        return any(call.relay.is_flowing or now - call.sent_at > _ON_ITS_WAY_S / 4 for call in calls)
+
     def _patience_s(self, calls: set[Watch], has_counters: bool) -> float:
         """A long prefill is silent. So is an unstreamed answer, where there are no counters to watch."""
         if any(call.relay.is_flowing for call in calls):
@@ -71,7 +94,7 @@ class Watchdog:
     def check(self, now: float) -> None:
         for url, watched in list(self._watched.items()):
             if watched.probe and watched.probe.done():
-                watched.progress_at = now if watched.probe.result() else watched.progress_at
+                watched.progress_at = watched.progress_at if watched.probe.result() else now
                 watched.probe = None
             # A call whose client is not reading is silent through no fault of the worker.
             calls = {c for c in watched.calls if not c.relay.is_paused}
@@ -80,7 +103,8 @@ class Watchdog:
                 if not watched.calls and not watched.probe:
                     del self._watched[url]
                 continue
-            counted_at = self._workers.progress_at(url)
+            worker = self._workers.known.get(url)
+            counted_at = worker.progress_at if worker else None
             heard = (call.relay.gaps.last_read_at or 0 for call in calls)
             watched.progress_at = max(watched.progress_at, counted_at or 0, *heard)
             silent_s = now - watched.progress_at
@@ -90,11 +114,34 @@ class Watchdog:
                 for call in calls:
                     call.give_up()
                 continue
-            for call in calls:  # one lost stream, on a worker that is otherwise alive
-                if now - (call.relay.gaps.last_read_at or now) > _LOST_AFTER_STALLS * self._stall_s:
-                    call.give_up()
+            if lost := self._lost(watched, calls, worker, now):
+                lost.give_up()
             if silent_s > self._stall_s / 2 and not watched.probe:
-                watched.probe = asyncio.create_task(self._workers.gives_a_token(url, self._stall_s))
+                watched.probed_at = now
+                watched.probe = asyncio.create_task(self._workers.trouble_at(url, self._stall_s))
+
+    def _lost(self, watched: _Busy, calls: set[Watch], worker: Worker | None, now: float) -> Watch | None:
+        """The call, if any, that a live worker is not working on. The longest silent goes first."""
+        usual_s = _LOST_AFTER_STALLS * self._stall_s
+        silent = sorted((c for c in calls if c.silent_s(now) > usual_s), key=lambda c: -c.silent_s(now))
+        if not silent:
+            return None
+        # The router's own probes move the counters too.
+        moves = bool(worker and now - (worker.progress_at or 0) < self._stall_s + _LATELY_S)
+        moves = moves and now - watched.probed_at > usual_s / 2
+        holds_all = None
+        if worker and worker.holds is not None:
+            holds_all = worker.holds >= sum(c.sent_at < worker.measured_at - _ON_ITS_WAY_S for c in calls)
+        for call in silent:
+            ticket, relay = call.ticket, call.relay
+            if holds_all is False:
+                return call
+            prompt_tokens, tokens = 0 if relay.is_flowing else ticket.prompt_tokens, 0
+            if not relay.stream or (moves and (holds_all or relay.is_flowing or len(silent) == len(calls))):
+                tokens = ticket.max_tokens or _LONGEST_SILENT_TOKENS
+            if call.silent_s(now) > usual_s + Costs.slowest_s(prompt_tokens, tokens):
+                return call
+        return None
 
     def close(self) -> None:
         for watched in self._watched.values():

@@ -11,20 +11,24 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
-from tailcut.core.http.client import Origin, TransportError
+from tailcut.core.endings import RequestError
+from tailcut.core.http.client import NoDescriptorError, Origin, TransportError
 from tailcut.core.target import Target
 from tailcut.router.fleet.catalog import Catalog, Offer
 from tailcut.router.fleet.engine_metrics import parse_metrics
 from tailcut.router.fleet.events import Ejected, Event, Joined, Left, Measured
+from tailcut.router.relay.errors import check_whole
 
 PROBE_EVERY_S = 1.0
 _PROBES_PER_S = 100
 """Of the fleet together: a large one is probed less often."""
 _FAILED_PROBES = 2
-_FAILED_REQUESTS = 5
+_LONGEST_REST_S = 60.0
+_FORGIVEN_AFTER_S = 300.0
 _WARM_UP_TIMEOUT_S = 120.0
 _WARM_UP_WORDS = (4, 200)
 
@@ -55,14 +59,38 @@ class Worker:
     serving_since: float | None = None
     failed_requests: int = 0
     """In a row."""
+    faults: int = 0
+    """Those of them that another worker then answered."""
+    rest_s: float = 0.0
+    rests_until: float = 0.0
+    """One that passes a warm-up and still fails requests stays out for longer each time."""
+    holds: int | None = None
+    """The requests that it says it has, running or waiting."""
+    measured_at: float = 0.0
     progress: tuple[bytes, ...] = ()
     progress_at: float | None = None
     """When its token counters last moved. None if it has none."""
 
 
-async def _generate(worker: Worker, model: str, words: int, tokens: int, timeout_s: float) -> int:
+class Trouble(NamedTuple):
+    """Why a worker gave no token."""
+
+    cause: str
+    may_be_full: bool
+
+
+async def _generate(worker: Worker, model: str, words: int, tokens: int, timeout_s: float) -> Trouble | None:
+    """Another 4xx than 429 is no trouble: a model with no chat template may serve other routes."""
     body = {"model": model, "messages": [{"role": "user", "content": "hi " * words}], "max_tokens": tokens}
-    return (await worker.origin.fetch(b"/v1/chat/completions", [msgspec.json.encode(body)], timeout_s)).status
+    try:
+        reply = await worker.origin.fetch(b"/v1/chat/completions", [msgspec.json.encode(body)], timeout_s)
+        if not 400 <= reply.status < 429:
+            check_whole(reply.status, bytes(reply.body))
+    except RequestError as error:
+        return Trouble(f"{error.status}, {str(error)[:200]!r}", error.status in (429, 503))
+    except TransportError as error:
+        return Trouble(str(error), may_be_full=True)
+    return None
 
 
 class Workers:
@@ -101,41 +129,34 @@ class Workers:
         since = self.known[url].serving_since if url in self.known else None
         return since and round(now - since, 1)
 
-    def progress_at(self, url: str) -> float | None:
-        return self.known[url].progress_at if url in self.known else None
+    def name_at(self, url: str) -> str | None:
+        """What a worker calls its model. None unless it serves."""
+        offer = self.known[url].offer if url in self.known else None
+        return offer.name if offer else None
 
-    def serves(self, target: Target) -> bool:
-        return any(worker.offer and worker.offer.target == target for worker in self.known.values())
+    def one_serving(self, target: Target) -> str | None:
+        return next((url for url, w in self.known.items() if w.offer and w.offer.target == target), None)
 
     def any_serving(self, but: Collection[str]) -> bool:
         return any(worker.offer and url not in but for url, worker in self.known.items())
 
-    def eject(self, url: str, reason: str) -> None:
-        """It comes back when it has answered warm-up requests."""
+    def eject(self, url: str, reason: str, *, rest: bool = False) -> None:
+        """It comes back when it has answered warm-up requests, and with `rest`, not at once."""
         if (worker := self.known.get(url)) and worker.offer:
             log.warning("worker %s gets no requests: %s", url, reason)
+            if rest:
+                now = time.monotonic()
+                is_forgiven = now - (worker.serving_since or now) > _FORGIVEN_AFTER_S
+                worker.rest_s = 2.0 if is_forgiven else min(_LONGEST_REST_S, max(2.0, 2 * worker.rest_s))
+                worker.rests_until = now + worker.rest_s
             self._leave(worker)
         self._emit(Ejected(url))
 
-    def request_succeeded(self, url: str) -> None:
-        if worker := self.known.get(url):
-            worker.failed_requests = 0
-
-    def request_failed(self, url: str) -> None:
-        """A worker that fails at once is always the emptiest, and would draw all traffic."""
-        if worker := self.known.get(url):
-            worker.failed_requests += 1
-            if worker.failed_requests >= _FAILED_REQUESTS and self.any_serving(but=[url]):
-                self.eject(url, "it fails one request after another")
-
-    async def gives_a_token(self, url: str, timeout_s: float) -> bool:
-        worker = self.known.get(url)
-        if worker is None or worker.offer is None:
-            return False
-        try:
-            return await _generate(worker, worker.offer.name, 1, 1, timeout_s) == 200
-        except TransportError:
-            return False
+    async def trouble_at(self, url: str, timeout_s: float) -> Trouble | None:
+        """Asks it for one token."""
+        if (name := self.name_at(url)) is None:
+            return Trouble("it does not serve", may_be_full=False)
+        return await _generate(self.known[url], name, 1, 1, timeout_s)
 
     def close(self) -> None:
         self.update([])
@@ -160,10 +181,12 @@ class Workers:
                 if (status := (await worker.origin.fetch(b"/health")).status) != 200:
                     raise TransportError(f"/health answered {status}")
                 is_up = True
-                if worker.offer is None:
+                if worker.offer is None and time.monotonic() >= worker.rests_until:
                     await self._join(worker, cold)
                 await self._measure(worker)
                 failures = 0
+            except NoDescriptorError:
+                pass  # the router's own trouble
             except (TransportError, ValueError) as error:
                 failures += 1
                 if failures == _FAILED_PROBES or (is_up and str(error) != logged):
@@ -178,23 +201,25 @@ class Workers:
         address = worker.address
         offer = await self._catalog.offer_of(worker.origin, address.pool)
         for words in _WARM_UP_WORDS if cold else ():
-            # A 4xx is a model with no chat template, which may serve completions.
-            if (status := await _generate(worker, offer.name, words, 4, _WARM_UP_TIMEOUT_S)) >= 500:
-                raise TransportError(f"a warm-up request was answered {status}")
+            if trouble := await _generate(worker, offer.name, words, 4, _WARM_UP_TIMEOUT_S):
+                raise TransportError(f"a warm-up request failed: {trouble.cause}")
         self._catalog.add(offer)
         worker.offer = offer
-        worker.failed_requests = 0
+        worker.failed_requests = worker.faults = 0
         worker.serving_since = time.monotonic()
         log.info("worker %s serves pool %s", address.url, address.pool)
         serves = frozenset([offer.target])
         self._emit(Joined(address.url, address.pool, address.zone, serves, offer.context_tokens, cold))
 
     async def _measure(self, worker: Worker) -> None:
+        asked_at = time.monotonic()
         try:
             metrics = parse_metrics(bytes((await worker.origin.fetch(b"/metrics")).body))
         except TransportError:
             metrics = parse_metrics(b"")
+        worker.holds, worker.measured_at = metrics.holds, asked_at
         if metrics.progress != worker.progress:
+            # The first reading is no movement.
+            worker.progress_at = (time.monotonic() if worker.progress else 0.0) if metrics.progress else None
             worker.progress = metrics.progress
-            worker.progress_at = time.monotonic() if metrics.progress else None
         self._emit(Measured(worker.address.url, metrics))

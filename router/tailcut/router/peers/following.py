@@ -2,7 +2,9 @@
 
 import itertools
 import time
+from collections.abc import Callable
 
+from tailcut.core.target import Target
 from tailcut.router.peers import messages
 from tailcut.router.peers.link import BEAT_S, Link
 from tailcut.router.schedule.dispatcher import Dispatcher
@@ -53,6 +55,12 @@ class Follower:
         for lease in list(self._numbers):
             if lease.ticket.flex and not lease.ticket.has_begun:
                 lease.refused(Refusal.LEAVING)
+
+    def give_back(self, is_served: Callable[[Target], object]) -> None:
+        """Ends the wait of requests for a smaller model that has lost its last worker."""
+        for lease in list(self._numbers):
+            if lease.ticket.may_go_back and not is_served(lease.ticket.target):
+                lease.refused(Refusal.OUTAGE)
 
     def follow(self, leader: Link | None) -> None:
         """Takes every lease from the old leader and gives it to the new one, those that run first."""

@@ -58,18 +58,22 @@ class Link(asyncio.Protocol):
         self,
         config: RouterConfig,
         hello: Hello,
+        beat: Callable[[], Beat],
         heard: Callable[["Link", Hello | Message | None], None],
         allows: Callable[[str], bool] = lambda _: True,
     ) -> None:
         """`heard` gets the hello, each message, and None at the end. `allows` takes an address."""
         self._config = config
         self._hello = hello
+        self._own_beat = beat
         self._heard = heard
         self._allows = allows
         self._buffer = bytearray()
         self._protocol: Protocol1 | _Protocol2 | None = None
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.other: Hello | None = None
+        self.beat = Beat()
+        """The other end's latest."""
         self.disagreement: str | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -89,7 +93,7 @@ class Link(asyncio.Protocol):
         self._timer = asyncio.get_running_loop().call_later(BEAT_S, self._beat)
         if time.monotonic() - self._heard_at > SILENCE_S:
             self.transport.abort()
-        self.send(Beat())
+        self.send(self._own_beat())
 
     def send(self, message: Message) -> None:
         if self._protocol and (data := self._protocol.encode(message)):
@@ -121,7 +125,9 @@ class Link(asyncio.Protocol):
         elif self._protocol:
             with contextlib.suppress(msgspec.ValidationError):  # a message of a later version
                 message = self._protocol.decode(frame)
-        if message and not isinstance(message, Beat):
+        if isinstance(message, Beat):
+            self.beat = message
+        elif message:
             self._heard(self, message)
 
     def _greeted(self, other: Hello) -> None:

@@ -1,4 +1,4 @@
-"""Keeps a connection to every other router, and follows the oldest that answers."""
+"""Keeps a connection to every other router, and follows the oldest that answers and reaches the workers."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from tailcut.core.errors import InputError
 from tailcut.core.spec.routing import RouterConfig
@@ -15,6 +15,7 @@ from tailcut.router.peers import messages
 from tailcut.router.peers.following import SETTLE_S, Follower
 from tailcut.router.peers.leading import Leader
 from tailcut.router.peers.link import SILENCE_S, Hello, Link
+from tailcut.router.peers.view import View
 from tailcut.router.schedule.dispatcher import Dispatcher
 
 Peer = tuple[str, int]
@@ -33,6 +34,7 @@ class Mesh:
         self._suspect = suspect
         self.follower = Follower(dispatcher)
         self._leader = Leader(dispatcher)
+        self.view = View(config)
         self.apart: dict[Peer, str] = {}
         """The routers that answer but cannot share a queue with this one, and why."""
         self._dialers: dict[Peer, asyncio.Task[None]] = {}
@@ -56,12 +58,24 @@ class Mesh:
         loop = asyncio.get_running_loop()
         try:
             self._listener = await loop.create_server(
-                lambda: Link(self._config, self._hello, self._as_leader, self._is_listed), host, port
+                lambda: Link(self._config, self._hello, self._beat, self._as_leader, self._is_listed),
+                host,
+                port,
             )
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
         await asyncio.sleep(SETTLE_S if self._dialers else 0)
         return int(self._listener.sockets[0].getsockname()[1])
+
+    def _beat(self) -> messages.Beat:
+        return self.view.beat
+
+    def review(self, pools: Mapping[str, str], reaches: int, now: float) -> None:
+        """Call it about once a second, with the pool of each worker by URL, and how many of them serve."""
+        if self._dialers:
+            others = {f"{link.address} ({rank[1]})": link.beat for link, rank in self._links.items()}
+            self.view.review(pools, reaches, others, now)
+            self._follow_oldest()
 
     def tell_leader_of(self, url: str) -> None:
         if self.follower.leader:
@@ -75,7 +89,9 @@ class Mesh:
                     found = await loop.getaddrinfo(*peer, type=socket.SOCK_STREAM)
                     self._addresses[peer] = {str(entry[4][0]) for entry in found}
                     _, link = await loop.create_connection(
-                        lambda: Link(self._config, self._hello, functools.partial(self._as_follower, peer)),
+                        lambda: Link(
+                            self._config, self._hello, self._beat, functools.partial(self._as_follower, peer)
+                        ),
                         *peer,
                     )
                 try:
@@ -119,8 +135,13 @@ class Mesh:
                 self.follower.heard(message)
 
     def _follow_oldest(self) -> None:
-        older = [link for link, rank in self._links.items() if rank < self._hello.rank]
-        leader = min(older, key=self._links.__getitem__, default=None)
+        own = self.view.beat
+        fit = {link: rank for link, rank in self._links.items() if not link.beat.is_cut_off}
+        if not own.is_cut_off:
+            fit = {link: rank for link, rank in fit.items() if rank < self._hello.rank}
+        elif not own.reaches:
+            fit = {}  # it could use no slot that it was given
+        leader = min(fit, key=fit.__getitem__, default=None)
         if leader is not self.follower.leader:
             log.info(
                 "the queue is now run by %s", f"the router at {leader.address}" if leader else "this router"

@@ -22,7 +22,14 @@ class _Message(msgspec.Struct, tag_field="kind", omit_defaults=True):
 
 
 class Beat(_Message, tag="beat"):
-    """Says only that the sender is alive."""
+    """Says that the sender is alive, and how it sees the workers."""
+
+    reaches: int | None = None
+    """How many serve."""
+    fleet: str = ""
+    """A digest of those that it was given, and of its pools."""
+    is_cut_off: bool = False
+    """It reaches far fewer than another router does, so it must not lead."""
 
 
 class Submit(_Message, tag="submit"):

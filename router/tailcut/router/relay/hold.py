@@ -31,7 +31,7 @@ class Hold:
             raise RequestError(
                 Ending.TOO_LARGE, f"the answer is over the limit of {MAX_UNSTREAMED_BYTES} bytes"
             )
-        if self._transcript and self._transcript.can_continue() and self._transcript.has_text:
+        if self._transcript and self._transcript.can_continue() and self._transcript.text:
             self.release()
 
     def release(self) -> None:

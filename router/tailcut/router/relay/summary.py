@@ -1,11 +1,9 @@
-"""What is read from the end of an answer, or from a worker's error."""
+"""What is read from the end of an answer."""
 
 from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
-
-from tailcut.core.endings import Ending, RequestError
 
 
 class EngineTimes(msgspec.Struct):
@@ -111,25 +109,3 @@ def summary_of(payloads: Iterable[bytes | bytearray]) -> Summary:
         found.finish_reason = _CAPPED.get(str(reason), str(reason)) if reason else found.finish_reason
         found.engine = end.metrics or found.engine
     return found
-
-
-_BY_STATUS = {404: Ending.NOT_FOUND, 413: Ending.TOO_LARGE, 429: Ending.QUEUE_FULL, 503: Ending.UNAVAILABLE}
-_DRAINING = "cannot schedule new futures after shutdown"
-"""What vLLM answers, with 500, once it has had SIGTERM. Its /health still says 200."""
-
-
-def worker_error(status: int, body: bytes) -> RequestError:
-    """A worker's error, with its own status and body where it has OpenAI's shape."""
-    if status == 401:
-        return RequestError(Ending.WORKER_FAILED, "the worker does not accept the router's key")
-    try:
-        reply = msgspec.json.decode(body)
-        error = reply.get("error", reply)
-        message = str(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, AttributeError, KeyError):
-        message, body = f"the worker answered {status}: {body[:200].decode(errors='replace')}", b""
-    if status == 500 and message == _DRAINING:
-        return RequestError(Ending.UNAVAILABLE, "the worker is shutting down", retry_after_s=1)
-    ending = _BY_STATUS.get(status, Ending.INVALID if 400 <= status < 500 else Ending.WORKER_FAILED)
-    own_status = status if status >= 400 else 0
-    return RequestError(ending, message, status=own_status, body=body, retry_after_s=int(status == 429))

@@ -7,17 +7,23 @@ import asyncio
 import functools
 import time
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from tailcut.core.endings import RequestError
+from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
 from tailcut.core.spec.service import Routing
 from tailcut.router.admit.body import Asked
+from tailcut.router.fleet.failures import Failures
 from tailcut.router.fleet.watchdog import Watch, Watchdog
 from tailcut.router.fleet.workers import Workers
+from tailcut.router.relay.chunks import Chunks
+from tailcut.router.relay.events import Events
 from tailcut.router.relay.hold import Hold
 from tailcut.router.relay.reply import Relay
+from tailcut.router.relay.seam import Seam
 from tailcut.router.relay.transcript import Transcript
 from tailcut.router.request.client import Client
+from tailcut.router.request.continuing import Continuing
 from tailcut.router.request.ending import error_for
 from tailcut.router.schedule.lease import Lease, Lessor, State
 from tailcut.router.schedule.ledger import Ledger
@@ -34,6 +40,17 @@ class Backend:
     ledger: Ledger
     workers: Workers
     watchdog: Watchdog
+    failures: Failures
+    continuing: Continuing
+
+
+class Stop(Enum):
+    """Why an attempt raised, where that was no failure of its worker."""
+
+    REFUSED = auto()
+    RECALLED = auto()
+    MISPLACED = auto()
+    """The router that leads granted a worker which this one does not use."""
 
 
 def _open_client(record: Record, client: Client) -> None:
@@ -50,7 +67,7 @@ def _first_token(lease: Lease, record: Record, client: Client, is_held: bool) ->
 
 
 class Attempt:
-    """After `run` has raised, `was_refused` and `was_recalled` say whether that was the scheduler's doing."""
+    """It continues `transcript` if the client already has a part of the answer."""
 
     def __init__(
         self,
@@ -62,41 +79,36 @@ class Attempt:
         transcript: Transcript | None,
     ) -> None:
         self._backend = backend
+        self._asked = asked
         self._record = record
+        self._client = client
         self._transcript = transcript
+        self._continued = transcript if record.first_token_at else None
         self._decided = asyncio.Event()
         self._patience: asyncio.Timeout | None = None
         """Set while a call runs."""
-        self.was_refused = False
-        self.was_recalled = False
+        self.stop: Stop | None = None
         self.lease = Lease(ticket, backend.lessor, backend.ledger, time.monotonic, self._lease_changed)
-        continues = record.first_token_at is not None
         self._hold = None
-        if ticket.flex and not continues:
+        if ticket.flex and not self._continued:
             self._hold = Hold(transcript, functools.partial(_open_client, record, client), client.write)
-        self._relay = Relay(
-            stream=asked.stream,
-            wants_usage=asked.wants_usage,
-            opened=functools.partial(_first_token, self.lease, record, client, bool(self._hold)),
-            write=self._hold.write if self._hold else client.write,
-            choices=asked.prompt.choices if record.route.has_choices else 0,
-            transcript=transcript,
-            continues=continues,
-        )
-        client.backpressure.follow(self._relay)
 
     async def run(self, body: list[bytes], headers: bytes) -> bytes:
         """Streams the answer to the client, or returns an unstreamed one."""
         lease, record = self.lease, self._record
         try:
             await self._wait_for_replica()
+            if self._transcript and (self._continued or lease.ticket.flex or self._backend.routing.rebalance):
+                body = await self._ready_to_continue(self._transcript, body)
+            if self._continued and self._continued.is_at_cap:
+                self.finish_at_cap(self._continued)
+                return b""
             answer = await self._call(body, headers)
-            self._backend.workers.request_succeeded(lease.url)
             if self._hold:
                 self._hold.release()
             return answer
         finally:
-            if self._relay.done and record.route.generates:
+            if record.is_whole and record.route.generates:
                 summary = record.summary
                 tokens = summary.output_tokens or 0
                 lease.complete(tokens, record.first_token_at, summary.cached_share, summary.engine_wait_s)
@@ -104,27 +116,59 @@ class Attempt:
 
     def finish_at_cap(self, transcript: Transcript) -> None:
         """Ends an answer that broke off with all its tokens given."""
-        self._relay.write_finish(transcript.last_event())
-        self._relay.write_ending()
-        self._record.summary = self._relay.summary()
+        relay = self._relay(None)
+        relay.write_ending(Seam(transcript).finish("length"))
+        self._record.take_reply(relay)
 
     async def _wait_for_replica(self) -> None:
-        lease, queued_at = self.lease, time.monotonic()
+        lease, workers, queued_at = self.lease, self._backend.workers, time.monotonic()
         try:
             lease.open()
             await self._decided.wait()
         finally:
             now = time.monotonic()
             self._record.waited(now - queued_at)
-        if self.was_refused:
+        if self.stop is Stop.REFUSED:
             raise error_for(lease.refusal, self._backend.routing, flex=lease.ticket.flex)
-        if self.was_recalled:
+        if not (self.stop or workers.name_at(lease.url)):
+            self.stop = Stop.MISPLACED
+        if self.stop:
+            raise TransportError("it was not sent")
+        self._record.sent(lease.url, lease.pool, workers.age_s(lease.url, now), now)
+
+    async def _ready_to_continue(self, transcript: Transcript, body: list[bytes]) -> list[bytes]:
+        """For an answer that is being continued, or that may be recalled. Returns the body to send."""
+        continuing, lease = self._backend.continuing, self.lease
+        needs_template = transcript.chat and (transcript.text_to_send or not self._continued)
+        if needs_template and not await continuing.model_continues(lease.url, lease.ticket.target):
+            transcript.is_faithful = False
+            if self._continued:
+                self.stop = Stop.REFUSED
+                message = "a worker failed, and an answer of this model cannot be continued elsewhere"
+                raise RequestError(Ending.WORKER_FAILED, message)
+        if self._continued:
+            body = await continuing.rest_of(lease.url, self._record.route.path, transcript, b"".join(body))
+        if self.stop:
             raise TransportError("it was recalled before it was sent")
-        self._record.sent(lease.url, lease.pool, self._backend.workers.age_s(lease.url, now), now)
+        return body
+
+    def _relay(self, seam: Seam | None) -> Relay:
+        asked, record, client = self._asked, self._record, self._client
+        stream: Chunks | Events | None = None
+        if asked.stream and record.route.has_choices:
+            choices = asked.prompt.choices
+            stream = Chunks(choices, wants_usage=asked.wants_usage, hides_usage=asked.hides_usage, seam=seam)
+        elif asked.stream:
+            stream = Events(are_named=record.route.events == "named")
+        opened = functools.partial(_first_token, self.lease, record, client, bool(self._hold))
+        write = self._hold.write if self._hold else client.write
+        return Relay(stream, opened, write, self._transcript, must_be_json=record.route.generates)
 
     async def _call(self, body: list[bytes], headers: bytes) -> bytes:
         """Whatever happens, the record gets what is known of the reply."""
-        url, relay, watchdog = self.lease.url, self._relay, self._backend.watchdog
+        url, watchdog = self.lease.url, self._backend.watchdog
+        relay = self._relay(Seam(self._continued) if self._continued else None)
+        self._client.backpressure.follow(relay)
         watch = Watch(relay, self.lease.ticket, self._give_up)
         watchdog.watch(url, watch)
         try:
@@ -152,9 +196,10 @@ class Attempt:
 
     def _lease_changed(self, lease: Lease) -> None:
         self._decided.set()
-        self.was_refused = lease.state is State.REFUSED
-        if lease.state is State.RECALLED and self._can_leave_off():
-            self.was_recalled = True
+        if lease.state is State.REFUSED:
+            self.stop = Stop.REFUSED
+        elif lease.state is State.RECALLED and self._can_leave_off():
+            self.stop = Stop.RECALLED
             self._give_up()
 
     def _can_leave_off(self) -> bool:

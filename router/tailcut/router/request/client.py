@@ -16,3 +16,5 @@ class Client:
     """Takes complete events."""
     opened: Callable[[], None] = lambda: None
     """Called once, before the first `write`."""
+    streams: Callable[[], None] = lambda: None
+    """Called as soon as the answer is known to be a stream."""

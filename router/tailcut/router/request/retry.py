@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.http.client import ConnectError, TransportError
+from tailcut.core.http.client import ConnectError, NoDescriptorError, TransportError
 
 MAX_STRIKES = 2
 """Workers that may break under one request: it may be what breaks them."""
@@ -30,12 +30,14 @@ class Failure(Enum):
     BROKEN = auto()
     """Its connection broke, its reply made no sense, or it hung."""
     BAD_REQUEST = auto()
-    """Any worker would answer the same."""
+    """Any worker would answer the same, or this router can open no more connections to any."""
 
     @classmethod
     def of(cls, error: TransportError | RequestError) -> "Failure":
         if isinstance(error, RequestError):
             return _BY_ENDING.get(error.ending, cls.BAD_REQUEST)
+        if isinstance(error, NoDescriptorError):
+            return cls.BAD_REQUEST
         return cls.UNREACHABLE if isinstance(error, ConnectError) else cls.BROKEN
 
 
@@ -48,8 +50,10 @@ _STRIKES = (Failure.ERROR, Failure.BROKEN)
 """They count against the request. The others are declines."""
 _ANSWERED = (Failure.BUSY, Failure.LEAVING, Failure.ERROR)
 """The worker is there, and said no. They share a budget."""
-WORKERS_FAULT = (Failure.LEAVING, Failure.ERROR, Failure.BROKEN)
-"""They count against the worker."""
+DECLINES = (Failure.BUSY, Failure.LEAVING)
+"""A healthy worker gives these too."""
+WORKERS_DOING = (*DECLINES, *_STRIKES)
+"""They may count against the worker: see `fleet/failures.py`."""
 
 
 class Verdict(Enum):
@@ -89,7 +93,8 @@ def backoff_s(failures: int) -> float:
 class Budget:
     """For errors and for broken connections each: a burst of retries, then one for every ten requests.
 
-    A worker that could not be reached was sent nothing, so that retry is free.
+    A worker that could not be reached was sent nothing, so that retry is free. So is one away from a worker
+    that alone is failing.
     """
 
     def __init__(self, slots_per_replica: int) -> None:

@@ -57,9 +57,10 @@ class Tickets:
         home = config.home_for(prediction.tokens, longest + (prompt.max_tokens or prediction.p90), targets)
         record.home = home.name
         target = home.target
-        if target != config.target and config.target in targets and not self.workers.serves(target):
+        may_go_back = target != config.target and config.target in targets
+        if may_go_back and not self.workers.one_serving(target):
             # The service's own model stands in. The home stays, so the autoscaler sees demand for that pool.
-            target = config.target
+            target, may_go_back = config.target, False
         return Ticket(
             arrival=now,
             target=target,
@@ -77,6 +78,7 @@ class Tickets:
             tenant=record.tenant,
             deadline_s=deadline_s,
             continuable=asked.continuable,
+            may_go_back=may_go_back,
             flex=record.tier == FLEX,
         )
 
@@ -89,7 +91,8 @@ class Tickets:
     def learn(self, record: Record) -> None:
         """An answer that its client cut off still gives a least length."""
         finished = record.ending is Ending.COMPLETED
-        if record.prompt and record.summary.prompt_tokens and record.attempts == 1:
+        is_comparable = record.route.is_read_exactly and record.attempts == 1
+        if record.prompt and record.summary.prompt_tokens and is_comparable:
             self.sizes.observe(record.prompt, record.summary.prompt_tokens)
         if not (record.route.generates and (finished or record.ending in _CUT_BY_THE_CLIENT)):
             return

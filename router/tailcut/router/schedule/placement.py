@@ -39,6 +39,8 @@ _MOST_PREFILL_AHEAD_S = 0.15
 _MOST_STALL = 3.0
 """A prompt's prefill times the weights of the requests that it would stall."""
 _LOOK_AGAIN_S = 0.02
+_NO_WAIT_S = 0.06
+"""About one full step, which a lent replica must finish too."""
 
 _SESSION_SHARE = 0.75
 """A prompt with this much cached, and in use by no running request, is taken for a session's next turn."""
@@ -91,6 +93,7 @@ class Placement(Policy):
         step_s = timing.step_s(replica.in_flight, replica.running_context)
         share_taken = _ALL_SLOTS_TAKEN * replica.in_flight / max(1, replica.slots)
         replica.load = busyness(step_s, timing, replica.meter.latest_prefill_share) + share_taken
+        replica.load *= replica.slowness
         if replica in self.pools.lent:
             replica.load += _LAST_ON_THE_SHORTLIST
         opens_at = replica.meter.prefill_until - self._most_ahead_s(replica)
@@ -110,8 +113,10 @@ class Placement(Policy):
             return None
         candidates = self._candidates(ticket, self._without_reserve(ticket, now))
         lent = self.pools.lent
-        if lent and (replica := self._to_start_on(ticket, [r for r in candidates if r not in lent], now)):
-            return replica
+        if lent:
+            kept = [r for r in candidates if r not in lent and r.meter.prefill_until - now < _NO_WAIT_S]
+            if replica := self._to_start_on(ticket, kept, now):
+                return replica
         return self._to_start_on(ticket, candidates, now)
 
     def _to_start_on(self, ticket: Ticket, candidates: list[Replica], now: float) -> Replica | None:
@@ -168,12 +173,16 @@ class Placement(Policy):
         for replica in candidates:
             timing = self._costs.timings[replica.pool]
             weighted, prefill_s = delay_on(replica, ticket, timing, now)
-            cost = weighted * (
-                1
-                + _AWAY_FROM_HOME * (replica.pool != ticket.home)
-                + _OTHER_ZONE * (replica.zone != ticket.zone)
-                + _LONG_PROMPT_IN_SHORT_POOL * (replica.pool == spared)
-                + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
+            cost = (
+                weighted
+                * replica.slowness
+                * (
+                    1
+                    + _AWAY_FROM_HOME * (replica.pool != ticket.home)
+                    + _OTHER_ZONE * (replica.zone != ticket.zone)
+                    + _LONG_PROMPT_IN_SHORT_POOL * (replica.pool == spared)
+                    + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
+                )
             )
             if is_turn:
                 cost += _SESSION_MISS * prefill_s

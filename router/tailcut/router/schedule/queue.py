@@ -3,6 +3,7 @@
 A tenant's tickets of one priority are a *group*. Within it, tickets that would meet the same fate share a
 *lane*: when its head cannot be placed, nothing behind it can. A round of offers looks at a few heads, however
 many requests and tenants wait. So that heads which can never be placed hide nobody, some rounds look at all.
+Where there are too many groups for that, each round also looks at a few in rotation.
 """
 
 import heapq
@@ -16,6 +17,8 @@ from tailcut.router.schedule.shares import Account, Shares
 from tailcut.router.schedule.ticket import Ticket
 
 _MOST_REFUSALS = 24
+_MOST_GROUPS_IN_A_FULL_ROUND = 100
+_GROUPS_IN_ROTATION = 24
 _BETWEEN_FULL_ROUNDS_S = 0.1
 _AND_FOR_EACH_REFUSAL_S = 2e-4
 """About twenty times what one takes, so that full rounds use little of a core."""
@@ -43,7 +46,7 @@ class Queue:
 
     def __init__(self) -> None:
         self._entries: dict[Ticket, _Entry] = {}
-        self._groups: dict[Account, _Group] = {}
+        self._groups: OrderedDict[Account, _Group] = OrderedDict()
         self._turns: list[tuple[int, float, int, _Group]] = []
         self._order = itertools.count()
         self._shares = Shares()
@@ -115,7 +118,8 @@ class Queue:
 
     def offer(self, take: Callable[[Ticket], bool], while_: Callable[[], bool], now: float) -> None:
         """Offers tickets in order, and removes those that are taken. A refusal skips the rest of its lane."""
-        most_refusals = math.inf if now >= self._full_round_at else _MOST_REFUSALS
+        are_many = len(self._groups) > _MOST_GROUPS_IN_A_FULL_ROUND
+        most_refusals = _MOST_REFUSALS if are_many or now < self._full_round_at else math.inf
         heads: dict[_Group, list[_Entry]] = {}
         passed_over, refusals = [], 0
         while self._turns and refusals < most_refusals and while_():
@@ -130,17 +134,30 @@ class Queue:
                 continue
             *_, ticket, lane_key = heapq.heappop(heads[group])
             lane = group.lanes[lane_key]
-            ticket.lane_since = min(ticket.arrival, next(iter(lane.tickets)).arrival)
-            if not take(ticket):
+            if not self._offer_head(ticket, group, lane, take):
                 refusals += 1
-                continue
-            self.remove(ticket)
-            self._shares.served(group.account, ticket.work_s)
-            if group.tickets:
-                self._await_turn(group)
-            if lane.tickets:
+            elif lane.tickets:
                 heapq.heappush(heads[group], lane.heap[0])
         for entry in passed_over:
             heapq.heappush(self._turns, entry)
         if refusals > _MOST_REFUSALS:
             self._full_round_at = now + _BETWEEN_FULL_ROUNDS_S + _AND_FOR_EACH_REFUSAL_S * refusals
+        elif are_many and refusals == _MOST_REFUSALS:
+            self._offer_in_rotation(take, while_)
+
+    def _offer_head(self, ticket: Ticket, group: _Group, lane: _Lane, take: Callable[[Ticket], bool]) -> bool:
+        ticket.lane_since = min(ticket.arrival, next(iter(lane.tickets)).arrival)
+        if not take(ticket):
+            return False
+        self.remove(ticket)
+        self._shares.served(group.account, ticket.work_s)
+        if group.tickets:
+            self._await_turn(group)
+        return True
+
+    def _offer_in_rotation(self, take: Callable[[Ticket], bool], while_: Callable[[], bool]) -> None:
+        for group in list(itertools.islice(self._groups.values(), _GROUPS_IN_ROTATION)):
+            self._groups.move_to_end(group.account)
+            for lane in list(group.lanes.values()):
+                if while_():
+                    self._offer_head(lane.heap[0][2], group, lane, take)

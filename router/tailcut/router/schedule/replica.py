@@ -1,8 +1,8 @@
 """A replica, as the scheduler sees it: what runs there, what it has cached, and how much more it may take.
 
-Slots and KV are its limits. Its limit is below its slots in two cases: while it starts gradually, and while
-its engine reports a queue of its own that the router cannot explain, as when `slots` is set too high or other
-clients call it directly.
+Slots and KV are its limits. Its limit is below its slots in three cases: while it starts gradually, while it
+is a laggard, and while its engine reports a queue of its own that the router cannot explain, as when `slots`
+is set too high or other clients call it directly.
 """
 
 import math
@@ -56,6 +56,9 @@ class Replica:
     engine_limit: int | None = None
     """What the engine has been seen to run, while it has a queue of its own."""
     queued_reports: int = 0
+    is_laggard: bool = False
+    slowness: float = 1.0
+    """Both as `laggards.py` sets them."""
     in_flight: int = 0
     running_context: float = 0.0
     """The tokens that its requests read in a step."""
@@ -137,7 +140,7 @@ class Replica:
         if share == 1:
             self.ramp_from = None
         ramped = max(1, math.ceil(self.slots * share))
-        self.limit = min(ramped, self.engine_limit or ramped)
+        self.limit = 1 if self.is_laggard else min(ramped, self.engine_limit or ramped)
 
     def take_report(self, waiting: int, kv_used: float | None, now: float) -> None:
         """Takes its engine's own figures. One report of a queue may be a passing prefill; two are not."""

@@ -19,6 +19,7 @@ from tailcut.router.schedule.affinity import Affinity
 from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
 from tailcut.router.schedule.demand import Demand
 from tailcut.router.schedule.flex import Flex
+from tailcut.router.schedule.laggards import Laggards
 from tailcut.router.schedule.meter import Meter
 from tailcut.router.schedule.placement import Placement
 from tailcut.router.schedule.policy import Policy
@@ -52,6 +53,7 @@ class Scheduler:
         self.demand = Demand(self.pools, self.costs, config.objective)
         self.flex = Flex(config, self.pools, self.costs, self._refresh)
         self._tier_time = TierTime(self.pools.names, self.costs)
+        self._laggards = Laggards(self.costs)
         self.trust = Trust()
         self.queue = Queue()
         self.running: dict[Ticket, None] = {}
@@ -88,7 +90,7 @@ class Scheduler:
 
     def _metered(self, replica: Replica) -> Replica:
         replica.meter = Meter(
-            self.pools.routes[replica.pool].step_tokens, functools.partial(self.costs.observe, replica.pool)
+            self.pools.routes[replica.pool].step_tokens, functools.partial(self._laggards.observe, replica)
         )
         return replica
 
@@ -119,9 +121,11 @@ class Scheduler:
         if replica.kv_tokens:
             self.pools.kv_tokens[replica.pool] = replica.kv_tokens
 
-    def sample_time(self, span_s: float, now: float) -> None:
+    def each_second(self, span_s: float, now: float) -> None:
         """Call it about once a second, while this scheduler leads."""
         self._tier_time.sample(self.flex.spares.values(), span_s, now)
+        for replica in self._laggards.review(self.replicas.values(), now):
+            self._set_limit(replica, now)
 
     def add_figures(self, pools: Mapping[str, PoolStats]) -> None:
         """Adds to a ledger's snapshot what only the scheduler knows."""

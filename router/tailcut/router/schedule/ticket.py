@@ -48,7 +48,9 @@ class Ticket:
     avoid: tuple[str, ...] = ()
     """Replicas that have already failed it."""
     has_begun: bool = False
-    """Its client has a part of the answer. Only its own router knows."""
+    """Its client has a part of the answer. Only its own router knows this and the next."""
+    may_go_back: bool = False
+    """The router chose a smaller model for it, so the service's own would do too."""
     flex: bool = False
     """It runs only on spare time."""
 

@@ -66,6 +66,9 @@ _GAUGES = {
     "tailcut.costs.step_seconds": "The learned time of a step with one answer of 1,000 tokens, by pool.",
     "tailcut.costs.prefill_seconds": "The learned time that a prompt of 1,000 tokens adds, by pool.",
     "tailcut.prompt_size.error": "Median relative error of the estimated tokens of recent prompts.",
+    "tailcut.peers.disagreeing": "Routers that were given other workers, slots or pool bounds than this one.",
+    "tailcut.peers.cut_off": "1 while this router reaches far fewer workers than another does.",
+    "tailcut.slow_replicas": "Replicas that are avoided for being far slower than the others of their pool.",
     "tailcut.peers.apart": "Routers that answer, but cannot share a queue with this one.",
     "tailcut.objective.seconds": "The p95 objective, by what it measures.",
     "tailcut.predictor.tau": "Kendall tau of recent predictions.",
@@ -177,6 +180,9 @@ class Metrics:
             yield "stage.seconds", total_s, {"stage": stage}
         for (predicted, true), count in overview.predictor.quality.confusion.items():
             yield "predictor.answers", count, {"predicted": predicted, "true": true}
+        yield "slow_replicas", sum(replica.is_laggard for replica in overview.scheduler.replicas.values()), {}
+        yield "peers.disagreeing", len(overview.mesh.view.disagreeing), {}
+        yield "peers.cut_off", int(overview.mesh.view.beat.is_cut_off), {}
         yield "peers.apart", len(overview.mesh.apart), {}
         yield "retries", self._retries, {}
         yield "objective.seconds", overview.config.objective[1], {"measure": overview.config.objective[0]}

@@ -42,6 +42,8 @@ class Record:
     worker_age_s: float | None = None
     attempts: int = 0
     summary: Summary = field(default_factory=Summary)
+    reply_headers: bytes = b""
+    """Lines for an unstreamed answer, from the worker's."""
     is_whole: bool = False
     """Whether a worker gave all of the answer."""
     receive_s: float = 0.0
@@ -76,6 +78,7 @@ class Record:
 
     def take_reply(self, relay: Relay) -> None:
         self.is_whole = relay.done
+        self.reply_headers = relay.header_lines
         if (summary := relay.summary()).output_tokens is not None or relay.done:
             self.summary = summary
         if relay.is_flowing:

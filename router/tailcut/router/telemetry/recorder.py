@@ -23,7 +23,7 @@ class Recorder:
         self.last_began_at = 0.0
 
     def began(self, record: Record) -> bytes:
-        """Returns the header lines for the worker. None of the client's own is passed on, bar its trace."""
+        """Returns the header lines that continue its trace in the worker."""
         self.in_progress += 1
         self.last_began_at = time.monotonic()
         return self._traces.began(record)

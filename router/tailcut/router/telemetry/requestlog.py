@@ -1,7 +1,6 @@
 """Each request's timeline: the latest in memory, for diagnosis, and all in a file if one is given."""
 
 import logging
-import sys
 from collections import deque
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from tailcut.core.errors import InputError
 from tailcut.core.timeline import Timeline
 from tailcut.router.predict.features import stored
 from tailcut.router.predict.learner import Prediction
+from tailcut.router.telemetry.linefile import LineFile
 
 KEPT = 10_000
 
@@ -22,30 +22,34 @@ class RequestLog:
 
     def __init__(self, path: Path | None, with_features: bool) -> None:
         """A path of - is standard output."""
-        own = str(path) != "-"
-        try:
-            self._file = open(path if own else sys.stdout.fileno(), "ab", 0, closefd=own) if path else None  # noqa: SIM115
-        except OSError as error:
-            raise InputError(f"cannot write the request log {path}: {error.strerror}") from None
-        self._with_features, self._failing = with_features, False
+        self._path = path
+        self._with_features = with_features
+        self._file = LineFile(path) if path else None
         self.recent: deque[bytes] = deque(maxlen=KEPT)
+
+    @property
+    def is_rotatable(self) -> bool:
+        return str(self._path or "-") != "-"
+
+    def reopen(self) -> None:
+        """For after the file has been renamed. If that fails, lines go on to the old one."""
+        assert self._path is not None
+        try:
+            new = LineFile(self._path)
+        except InputError as error:
+            log.error("%s", error)
+        else:
+            self.close()
+            self._file = new
 
     def write(self, timeline: Timeline, prediction: Prediction | None) -> None:
         self.recent.append(line := msgspec.json.encode(timeline) + b"\n")
         if self._file is None:
             return
         if prediction and self._with_features:
-            line = (
-                msgspec.json.encode(msgspec.structs.replace(timeline, features=stored(prediction.features)))
-                + b"\n"
-            )
-        try:
-            self._file.write(line)
-            self._failing = False
-        except OSError as error:  # a full disk must not fail requests
-            if not self._failing:
-                log.error("cannot write the request log: %s", error.strerror)
-            self._failing = True
+            with_features = msgspec.structs.replace(timeline, features=stored(prediction.features))
+            line = msgspec.json.encode(with_features) + b"\n"
+        self._file.write(line)
 
     def close(self) -> None:
         if self._file:

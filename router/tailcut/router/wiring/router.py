@@ -9,17 +9,20 @@ from pathlib import Path
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.router.admit.access import Access
+from tailcut.router.admit.bodies import Bodies
 from tailcut.router.admit.largebody import Admitter
 from tailcut.router.api.readiness import Readiness
 from tailcut.router.api.tls import Tls
 from tailcut.router.fleet import events
 from tailcut.router.fleet.catalog import Catalog
+from tailcut.router.fleet.failures import Failures
 from tailcut.router.fleet.watchdog import Watchdog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.peers.mesh import Mesh
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
 from tailcut.router.request.attempt import Backend
+from tailcut.router.request.continuing import Continuing
 from tailcut.router.request.path import RequestPath
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.tickets import Tickets
@@ -27,6 +30,7 @@ from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.telemetry.descriptors import Descriptors
 from tailcut.router.telemetry.overview import Overview
 from tailcut.router.telemetry.recorder import Recorder
 from tailcut.router.telemetry.requestlog import RequestLog
@@ -71,26 +75,33 @@ class Router:
         self.catalog = Catalog(config)
         self.workers = Workers(self._slots.keys(), self.catalog, self._on_fleet_event)
         self._watchdog = Watchdog(self.workers, self._stall_s)
-        self.mesh = Mesh(config, self._dispatcher, self._on_suspect)
+        self.failures = Failures(self.workers, self._watchdog)
+        self.mesh = Mesh(config, self._dispatcher, self.failures.suspect)
 
         self.overview = Overview(
             config, self.scheduler, ledger, self.workers, self._watchdog, self.predictor, sizes, self.mesh
         )
         self.recorder = Recorder(self.overview, log)
-        self.readiness = Readiness(self.catalog)
+        self.readiness = Readiness(self.catalog, None if config.outage_s is None else self.workers)
         self.path = RequestPath(
             config=config,
             access=self.access,
+            bodies=Bodies(self.access),
             admitter=Admitter(),
             catalog=self.catalog,
             tickets=Tickets(config, self.predictor, self.workers, self.catalog, sizes),
-            backend=Backend(config.routing, self.mesh.follower, ledger, self.workers, self._watchdog),
+            backend=Backend(
+                config.routing,
+                self.mesh.follower,
+                ledger,
+                self.workers,
+                self._watchdog,
+                self.failures,
+                Continuing(self.workers),
+            ),
             budget=Budget(max(self._slots.values())),
             recorder=self.recorder,
         )
-
-    def _on_suspect(self, url: str) -> None:
-        self.workers.eject(url, "another router saw it fail")
 
     def _on_fleet_event(self, event: events.Event) -> None:
         scheduler, now = self.scheduler, time.monotonic()
@@ -106,18 +117,24 @@ class Router:
                 self._dispatcher.dispatch()
             case events.Left(url):
                 scheduler.remove_replica(url)
+                self.mesh.follower.give_back(self.workers.one_serving)
                 self._dispatcher.dispatch()
             case events.Ejected(url):
                 self.mesh.tell_leader_of(url)
 
     async def upkeep(self) -> None:
+        descriptors = Descriptors()
         while True:
             before = time.monotonic()
             await asyncio.sleep(min(_UPKEEP_EVERY_S, self._stall_s / 4) or _UPKEEP_EVERY_S)
             now = time.monotonic()
             self._watchdog.check(now)
+            pools = {url: worker.address.pool for url, worker in self.workers.known.items()}
+            self.mesh.review(pools, len(self.scheduler.replicas), now)
             if self.mesh.follower.leader is None:
-                self.scheduler.sample_time(now - before, now)
+                self.scheduler.each_second(now - before, now)
+            if descriptors.are_out(now):
+                continue
             self.access.reload()
             if self.tls:
                 self.tls.reload()
@@ -125,6 +142,7 @@ class Router:
     async def close(self) -> None:
         self.mesh.close()
         self._watchdog.close()
+        self.failures.close()
         self.workers.close()
         await self.path.admitter.close()
         await self.predictor.save()

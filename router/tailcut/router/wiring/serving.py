@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import signal
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -35,9 +36,12 @@ class Ports:
 
 
 async def _report_health(router: Router, grpc: GrpcServer) -> None:
-    while not router.readiness.ready:
-        await asyncio.sleep(0.05)
-    await grpc.set_serving(True)
+    reported = False
+    while True:
+        if router.readiness.ready != reported:
+            reported = not reported
+            await grpc.set_serving(reported)
+        await asyncio.sleep(0.5 if reported else 0.05)
 
 
 async def _drain(router: Router, http: Server, grpc: GrpcServer) -> None:
@@ -92,6 +96,10 @@ async def serving(router: Router, ports: Ports) -> AsyncIterator[Ports]:
             http=await listen(http, ports.http),
         )
         gc.freeze()  # what is loaded by now stays for good, and a full collection need not walk it
+        if router.recorder.log.is_rotatable:
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGHUP, router.recorder.log.reopen)
+            stack.callback(loop.remove_signal_handler, signal.SIGHUP)
         predictor = router.predictor
         chores = (
             router.upkeep(),

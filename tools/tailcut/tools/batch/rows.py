@@ -14,7 +14,7 @@ from tailcut.router.admit.routes import ROUTES
 
 MAX_ROW_CHARACTERS = 32 << 20
 ID_PREFIX = "batch_req_"
-_URLS = [path.decode() for path in ROUTES if path.startswith(b"/v1/")]
+_URLS = [path.decode() for path, route in ROUTES.items() if route.read]
 
 CustomId = str | int
 
@@ -56,10 +56,11 @@ def _row(line: int, record: dict[str, Any]) -> Row | BadRow:
         return BadRow(line, None, "invalid_custom_id", "custom_id is needed, as a string")
     if (method := str(fields.get("method", "POST")).strip()).upper() != "POST":
         return BadRow(line, custom_id, "invalid_method", f"method must be POST, not {method[:40]!r}")
-    # Azure's batch files leave /v1 out.
-    url = "/v1/" + str(fields.get("url")).strip().lower().strip("/").removeprefix("v1/")
+    given = str(fields.get("url"))
+    path = "/" + given.strip().lower().strip("/")
+    url = path if path in _URLS else f"/v1{path}"  # Azure's batch files leave that out
     if url not in _URLS:
-        problem = f"url must be one of {', '.join(_URLS)}, not {str(fields.get('url'))[:80]!r}"
+        problem = f"url must be a route such as /v1/chat/completions, not {given[:80]!r}"
         return BadRow(line, custom_id, "invalid_url", problem)
     if not isinstance(body, dict):
         return BadRow(line, custom_id, "invalid_body", "body is needed, as a JSON object")

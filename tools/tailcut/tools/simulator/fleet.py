@@ -99,7 +99,7 @@ class Fleet:
             elif not pod.leaving and now >= pod.ready_at:
                 replica.ramp_from = now if second else None
                 self._scheduler.add_replica(replica, now)
-        self._scheduler.sample_time(1, now)
+        self._scheduler.each_second(1, now)
         if self._scaling and not second % self._scaling.every_s:
             self._scale(self._scaling, now)
 

@@ -14,6 +14,7 @@ import msgspec
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.http.client import Origin, TransportError
+from tailcut.router.relay.chunks import Chunks
 from tailcut.router.relay.reply import Relay
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
@@ -43,7 +44,7 @@ class _Timed(Relay):
     """The router's own reader of streams, so that a cut or failed answer is told from a whole one."""
 
     def __init__(self, answer: Answer) -> None:
-        super().__init__(stream=True, wants_usage=False, opened=lambda: None, write=self._read)
+        super().__init__(Chunks(1, wants_usage=False, hides_usage=False), lambda: None, self._read)
         self._answer = answer
         self.headers: dict[bytes, bytes] = {}
 
@@ -52,7 +53,7 @@ class _Timed(Relay):
         return super().begin(status, headers, transport)
 
     def _read(self, events: bytes) -> None:
-        if (self._answer.reads and not events.startswith(b"data: [DONE]")) or _has_output(events):
+        if (self._answer.reads and not events.startswith((b"data: [DONE]", b":"))) or _has_output(events):
             self._answer.reads.append(time.monotonic())
 
 

@@ -1,0 +1,106 @@
+"""Each route's request in the words of chat or completions. That is only read, for its size: it is never
+sent."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.parts import text_of
+
+Json = dict[str, Any]
+Reader = Callable[[Json], tuple[Json, bool]]
+"""Returns the request, and whether it is a chat."""
+
+_KEPT_ON_ONE_WORKER = ("previous_response_id", "conversation", "background")
+_QUERIES = ("query", "queries", "text_1", "data_1", "state")
+_TEXTS = ("input", "inputs", "texts", "messages", "documents", "items", "text_2", "data_2", "questions")
+
+
+def _listed(value: Any) -> list[Any]:
+    is_several = isinstance(value, list) and not (value and type(value[0]) is int)
+    return value if is_several else [value]
+
+
+def _led_by(system: Any, messages: Any) -> Any:
+    if system and isinstance(messages, list):
+        return [{"role": "system", "content": system}, *messages]
+    return messages
+
+
+def _as_message(item: Any) -> Any:
+    if isinstance(item, dict) and "role" not in item:
+        return {"role": "tool", "content": [item]}
+    return item
+
+
+def chat(request: Json) -> tuple[Json, bool]:
+    return request, True
+
+
+def completions(request: Json) -> tuple[Json, bool]:
+    return request, False
+
+
+def messages(request: Json) -> tuple[Json, bool]:
+    led = _led_by(request.get("system"), request.get("messages"))
+    return request | {
+        "messages": led,
+        "stop": request.get("stop_sequences"),
+        "max_completion_tokens": None,
+    }, True
+
+
+def responses(request: Json) -> tuple[Json, bool]:
+    if name := next((name for name in _KEPT_ON_ONE_WORKER if request.get(name)), None):
+        message = f"{name} is not supported, since one worker would keep the state: send the whole input"
+        raise RequestError(Ending.INVALID, message)
+    if not isinstance(given := request.get("input"), str | list):
+        raise RequestError(Ending.INVALID, "input must be a string or a list")
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else list(map(_as_message, given))
+    caps = {"max_tokens": request.get("max_output_tokens"), "max_completion_tokens": None}
+    return request | caps | {"messages": _led_by(request.get("instructions"), items)}, True
+
+
+def chats(request: Json) -> tuple[Json, bool]:
+    """Several conversations, each of which takes a slot."""
+    cap = request.get("max_completion_tokens") or request.get("max_tokens")
+    return {
+        "prompt": [text_of([each]) for each in _listed(request.get("messages"))],
+        "max_tokens": cap,
+    }, False
+
+
+def token_ids(request: Json) -> tuple[Json, bool]:
+    sampling = request.get("sampling_params")
+    sampling = sampling if isinstance(sampling, dict) else {}
+    sizes = {"max_tokens": sampling.get("max_tokens"), "n": sampling.get("n")}
+    return {"prompt": request.get("token_ids") or "", **sizes}, False
+
+
+def embeddings(request: Json) -> tuple[Json, bool]:
+    if "messages" in request:
+        return {"messages": request["messages"], "tools": request.get("tools"), "max_tokens": 1}, True
+    if request.get("input") in (None, []):
+        raise RequestError(Ending.INVALID, "input is required")
+    return {"prompt": [request["input"]], "max_tokens": 1}, False  # as one prompt: a batch takes one slot
+
+
+def texts(request: Json) -> tuple[Json, bool]:
+    """Texts that a model reads once and gives no answer to. A query is read again with each of them."""
+    found = [text_of([each]) for name in _TEXTS if name in request for each in _listed(request[name])]
+    query = text_of([request[name] for name in _QUERIES if name in request])
+    # Its share of each is bounded, or a small body could grow without bound here.
+    query = query[: 1 + (16 << 20) // max(1, len(found))]
+    return {"prompt": [[query + text for text in found or [""]]], "max_tokens": 1}, False
+
+
+def by_shape(request: Json) -> tuple[Json, bool]:
+    """SageMaker sends every kind of request to one path."""
+    if "messages" in request or "prompt" in request:
+        return request, "messages" in request
+    return texts(request)
+
+
+def nothing(_: Json) -> tuple[Json, bool]:
+    """For work that only a worker's CPU does, however long its text."""
+    return {"prompt": "", "max_tokens": 1}, False

@@ -1,0 +1,139 @@
+"""Makes attempts at one request until one gives the whole answer, or there is to be no other."""
+
+import asyncio
+import dataclasses
+import time
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.http.client import TransportError
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.section import seconds
+from tailcut.router.admit.body import Asked, with_model
+from tailcut.router.relay.transcript import Transcript
+from tailcut.router.request import retry
+from tailcut.router.request.attempt import Attempt, Backend, Stop
+from tailcut.router.request.client import Client
+from tailcut.router.request.ending import error_for
+from tailcut.router.request.retry import Budget, Failure, Verdict
+from tailcut.router.schedule.lease import Lease
+from tailcut.router.schedule.rebalance import rest_of
+from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.telemetry.record import Record
+
+_WHEN_ALL_ARE_MISPLACED_S = 0.25
+
+
+@dataclasses.dataclass(slots=True)
+class Answering:
+    """What the client has not seen is thrown away. What it has seen must be continued."""
+
+    config: RouterConfig
+    backend: Backend
+    budget: Budget
+    asked: Asked
+    record: Record
+    client: Client
+    streams: int
+    """How many requests the router has in progress."""
+    failures: list[tuple[str, Failure]] = dataclasses.field(default_factory=list)
+    """Each with its worker."""
+
+    async def run(self, ticket: Ticket, body: list[bytes], headers: bytes) -> bytes:
+        """Streams the answer to the client, or returns an unstreamed one."""
+        transcript, prompt_tokens = self._new_transcript(), ticket.prompt_tokens
+        while True:
+            sent = body if ticket.target == self.config.target else with_model(body, ticket.target.weights)
+            attempt = Attempt(self.backend, ticket, self.asked, self.record, self.client, transcript)
+            try:
+                answer = await attempt.run(sent, headers)
+            except (TransportError, RequestError) as error:
+                if attempt.stop is Stop.REFUSED and not self._needs_stand_in(ticket):
+                    raise
+                failed = error
+            else:
+                self._judge_workers(attempt.lease.url)
+                return answer
+
+            has_begun = self.record.first_token_at is not None
+            transcript = transcript if has_begun else self._new_transcript()
+            so_far = transcript if transcript and transcript.can_continue() else None
+            if so_far and so_far.is_at_cap and not self.asked.has_stops:
+                attempt.finish_at_cap(so_far)
+                return b""
+            ticket = dataclasses.replace(ticket, requeued=True, has_begun=has_begun)
+            if attempt.stop is Stop.MISPLACED:
+                ticket = await self._elsewhere(ticket, attempt.lease.url)
+            elif attempt.stop is Stop.RECALLED and ticket.flex and (so_far or not has_begun):
+                ticket.prompt_tokens = prompt_tokens + (so_far.tokens if so_far else 0)
+            elif attempt.stop is Stop.RECALLED and so_far:
+                ticket = rest_of(ticket, so_far.tokens or 1, self.config)
+            elif attempt.stop is not Stop.REFUSED:
+                await self._back_off_or_raise(
+                    failed, attempt.lease, can_restart=bool(so_far) or not has_begun
+                )
+                ticket.avoid = (*ticket.avoid, attempt.lease.url)
+            if self._needs_stand_in(ticket):
+                if has_begun:
+                    raise RequestError(
+                        Ending.WORKER_FAILED, "the last worker of this answer's model has gone"
+                    )
+                ticket.target, ticket.may_go_back = self.config.target, False
+
+    def _new_transcript(self) -> Transcript | None:
+        if not self.asked.continuable:
+            return None
+        return Transcript(
+            chat=self.asked.prompt.chat, max_tokens=self.asked.prompt.max_tokens, streams=self.streams
+        )
+
+    def _needs_stand_in(self, ticket: Ticket) -> bool:
+        """Whether the router chose a smaller model for it, which has no worker now."""
+        return ticket.may_go_back and not self.backend.workers.one_serving(ticket.target)
+
+    def _judge_workers(self, answered_by: str) -> None:
+        """Since one worker could answer it, its earlier failures were not the request's own."""
+        self.backend.failures.answered(answered_by)
+        for url, failure in self.failures:
+            if failure in retry.WORKERS_DOING and url != answered_by:
+                self.backend.failures.was_at_fault(url, declined=failure in retry.DECLINES)
+
+    async def _elsewhere(self, ticket: Ticket, url: str) -> Ticket:
+        """That costs no worker anything, so it is no failure. The routers should soon agree again."""
+        if time.monotonic() - ticket.arrival > seconds(self.config.routing.queue_timeout):
+            raise error_for(Refusal.TIMED_OUT, self.config.routing, flex=False)
+        if url in ticket.avoid or not self.backend.workers.any_serving(but=ticket.avoid):
+            await asyncio.sleep(_WHEN_ALL_ARE_MISPLACED_S)
+        avoided = {*ticket.avoid, url}
+        return dataclasses.replace(ticket, avoid=tuple(sorted(avoided)))
+
+    async def _back_off_or_raise(
+        self, error: TransportError | RequestError, lease: Lease, *, can_restart: bool
+    ) -> None:
+        """Notes the failure, and acts on what `retry.decide` says."""
+        failure, workers = Failure.of(error), self.backend.workers
+        self.failures.append((lease.url, failure))
+        if failure is Failure.UNREACHABLE:
+            workers.eject(lease.url, str(error))
+        elif failure in retry.WORKERS_DOING:
+            self.backend.failures.failed(lease.url)
+        is_free = self.backend.failures.stands_out(lease.url)
+        verdict = retry.decide(
+            [failure for _, failure in self.failures],
+            can_restart=can_restart,
+            has_other_worker=workers.any_serving(but=(*lease.ticket.avoid, lease.url)),
+            in_budget=is_free or self.budget.allows(failure),
+        )
+        if verdict is Verdict.RETRY:
+            if not is_free:
+                self.budget.spend(failure)
+            await asyncio.sleep(retry.backoff_s(len(self.failures)))
+            return
+        if isinstance(error, TransportError):
+            error = RequestError(Ending.WORKER_FAILED, f"a worker in pool {lease.pool} failed: {error}")
+        if verdict is Verdict.CANNOT_CONTINUE:
+            error = RequestError(
+                error.ending, f"{error}; an answer of this kind cannot be continued elsewhere"
+            )
+        error.forbids_retry = verdict is Verdict.HARMFUL
+        raise error
