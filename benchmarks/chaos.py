@@ -1,5 +1,6 @@
-"""Requests over both APIs and two routers, while workers are killed, frozen and added, routers get SIGTERM,
-and clients cancel or stall. Every answer is checked token by token.
+"""Requests over both APIs and two routers, while workers are killed, frozen, added, cut off from one router
+or fail every request, routers get SIGTERM, and clients cancel or stall. Every answer is checked token by
+token.
 
 The exit status says whether all held, and whether every kind of fault was both injected and felt.
 """
@@ -22,7 +23,7 @@ import grpc
 import psutil
 import typer
 
-from benchmarks import processes
+from benchmarks import impostors, processes
 from tailcut.core import lifetime
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
@@ -31,6 +32,7 @@ POOLS = ["short", "short", "medium", "medium", "long", "long"]
 SLOTS, CLIENTS = 8, 56
 MOST_GROWTH = 1.15
 FAULTS = ["router restarted", "worker killed", "worker frozen", "worker added", "clients stalled"]
+FAULTS += ["worker fails all", "worker cut off"]
 ENDLESS = {"messages": [{"role": "user", "content": "Say 90000 tokens."}], "stream": True}
 
 
@@ -47,6 +49,8 @@ class Member:
     log: IO[bytes]
     grpc: int = 0
     admin: int = 0
+    key: str = ""
+    """What a router shows to workers, by which a partition tells it from the other."""
     routed: bool = False
     """Whether a load balancer would send to it."""
     exits: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
@@ -54,7 +58,13 @@ class Member:
     async def start(self) -> None:
         self.exits.close()
         self.server = self.exits.enter_context(
-            processes.started(*processes.TAILCUT, *self.command, port=self.port, log=self.log)
+            processes.started(
+                *processes.TAILCUT,
+                *self.command,
+                port=self.port,
+                log=self.log,
+                env={"TAILCUT_WORKER_KEY": self.key},
+            )
         )
         await asyncio.to_thread(self.server.wait)
         self.routed = True
@@ -76,7 +86,14 @@ def _members(log: IO[bytes]) -> tuple[list[Member], list[Member]]:
             f"--peer-port={own}",
         ]
         routers.append(
-            Member(["route", *flags, *listening, f"--peer=127.0.0.1:{other}"], http, log, rpc, admin)
+            Member(
+                ["route", *flags, *listening, f"--peer=127.0.0.1:{other}"],
+                http,
+                log,
+                rpc,
+                admin,
+                f"router-{own}",
+            )
         )
     return workers, routers
 
@@ -95,7 +112,9 @@ class Chaos:
         self.memory_mb: list[float] = []
 
     async def _over_http(self, router: Member, body: dict[str, Any]) -> tuple[str, int, str]:
-        async with self._http.post(f"{router.server.url}/v1/chat/completions", json=body) as reply:
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        usage = {"stream_options": {"include_usage": True}} if body["stream"] else {}
+        async with self._http.post(router.server.url + path, json=body | usage) as reply:
             text = await reply.text()
         if reply.status != 200:
             raise CutError(reply.status)
@@ -104,9 +123,10 @@ class Chaos:
         ]
         if error := chunks[-1].get("error"):
             raise CutError(error["code"])
-        choices = [chunk["choices"][0] for chunk in chunks]
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
         said = "".join(
-            (choice.get("delta") or choice.get("message") or {}).get("content", "") for choice in choices
+            (choice.get("delta") or choice.get("message") or {}).get("content") or choice.get("text", "")
+            for choice in choices
         )
         as_one = len({chunk["id"] for chunk in chunks}) == 1 and (
             not body["stream"] or text.endswith("[DONE]\n\n")
@@ -131,8 +151,11 @@ class Chaos:
     async def _one(self) -> str:
         rng = self._rng
         length, cap = 1 + min(400, int(rng.lognormvariate(2.6, 1.1))), rng.choice([None, None, None, 12])
-        messages = [{"role": "user", "content": f"Request {self._left}: say {length} tokens."}]
-        body = {"messages": messages, "max_tokens": cap, "stream": rng.random() < 0.8}
+        prompt = f"Request {self._left}: say {length} tokens."
+        body: dict[str, Any] = {"messages": [{"role": "user", "content": prompt}]}
+        if rng.random() < 0.2:
+            body, cap = {"prompt": prompt}, cap or 999
+        body |= {"max_tokens": cap, "stream": rng.random() < 0.8}
         send, router = (
             rng.choice([self._over_http, self._over_grpc]),
             rng.choice([r for r in self.routers if r.routed]),
@@ -204,6 +227,18 @@ class Chaos:
             call.cancel()
         self.felt["stalled clients ended"] += round(ended)
 
+    async def _cut_off(self, worker: Member, router: Member) -> None:
+        """The other router still reaches it."""
+        port = processes.free_port()
+        behind = Member([*worker.command[:-1], port], port, worker.log)
+        with behind.exits:
+            await behind.start()
+            worker.exits.close()
+            async with impostors.partition(worker.port, port, router.key) as dropped:
+                await asyncio.sleep(6)
+        self.felt["connections cut off"] += len(dropped)
+        await worker.start()
+
     async def _fault(self, kind: str) -> None:
         retries = await self._metric(self.routers, "tailcut_retries_total")
         running = [worker for worker in self.workers if worker.routed]
@@ -220,6 +255,13 @@ class Chaos:
             await asyncio.to_thread(worker.server.process.wait)
             await next((spare for spare in self.workers if not spare.routed), worker).start()
             worker.routed = worker.server.process.is_running()
+        elif kind == "worker fails all":
+            worker.exits.close()
+            async with impostors.failing(worker.port, self.faults[kind]):
+                await asyncio.sleep(5)
+            await worker.start()
+        elif kind == "worker cut off":
+            await self._cut_off(worker, self.routers[self.faults[kind] % 2])
         elif kind == "clients stalled":
             await self._stall_clients()
         else:
@@ -232,7 +274,7 @@ class Chaos:
             await asyncio.to_thread(router.server.process.wait)
             await self._start_router(router)
         self.faults[kind] += 1
-        if kind in ("worker killed", "worker frozen"):
+        if kind in ("worker killed", "worker frozen", "worker fails all"):
             self.felt[f"retries, {kind}"] += round(
                 await self._metric(self.routers, "tailcut_retries_total") - retries
             )
@@ -296,6 +338,8 @@ async def _run(requests: int, seed: int, log: IO[bytes]) -> bool:
         f"no process logs a traceback\n{rest[:3000]}": not traceback,
         "a killed worker causes retries": chaos.felt["retries, worker killed"] > 0,
         "a frozen worker causes retries": chaos.felt["retries, worker frozen"] > 0,
+        "a failing worker causes retries": chaos.felt["retries, worker fails all"] > 0,
+        "a partition drops connections": chaos.felt["connections cut off"] > 0,
         "every stalled client is ended": 0
         < chaos.felt["stalled clients ended"]
         == 2 * chaos.faults["clients stalled"],

@@ -29,12 +29,15 @@ def _exactly(tokens: int, row: Row) -> Row:
     return Row(0, request, row.prompt, tokens, None, "")
 
 
-async def cpu_ms(server: processes.Server, url: str, rows: list[Row]) -> float:
-    """For each 200-chunk answer, with about 30 streams open."""
+async def cpu_ms(server: processes.Server, url: str, rows: list[Row], tokens: int = 200) -> float:
+    """For each answer: of 200 chunks with about 30 streams open, or of one token at 200 a second."""
     async with senders.connected(url, "simulated") as send:
         before = server.cpu_s()
         run = await load.drive(
-            send, [_exactly(200, row) for row in rows], poisson(len(rows), 30, 0, bursts=False), 60
+            send,
+            [_exactly(tokens, row) for row in rows],
+            poisson(len(rows), 30 if tokens > 1 else 200, 0, bursts=False),
+            60,
         )
     assert not run.more["errors"], run.more
     return (server.cpu_s() - before) * 1000 / len(rows)
@@ -66,6 +69,24 @@ async def _memory_mb(server: processes.Server, url: str, rows: list[Row]) -> flo
             call.cancel()
         await asyncio.wait(calls)
     return memory
+
+
+async def _waiting_memory(server: processes.Server, url: str, row: Row) -> float:
+    """What 500 more add, after 100 have started the helper process."""
+    request = _exactly(9000, row).request | {"messages": [{"role": "user", "content": "word " * 80_000}]}
+    calls, memory_mb = [], []
+    async with senders.connected(url) as send:
+        for count in (100, 500):
+            for _ in range(count):
+                calls.append(asyncio.ensure_future(send(request, senders.Answer())))
+                await asyncio.sleep(0.02)
+            await asyncio.sleep(3)
+            memory_mb.append(server.memory_mb())
+        assert not any(call.done() for call in calls)
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+    return (memory_mb[1] - memory_mb[0]) / (500 * 0.4)
 
 
 async def _longest_gap_ms(url: str, row: Row) -> float:
@@ -129,7 +150,7 @@ def decisions() -> Iterator[list[object]]:
     for name, figure in {
         "a decision on 500 replicas, p50: 10,000 wait for slots": _decision_us(32, 10_000),
         "the same: they wait for prefills": _decision_us(256, 10_000),
-        "the same: they wait for KV, and are of 500 tenants": _decision_us(128, 10_000, 500, 40_000),
+        "the same: they wait for KV, and are of 10,000 tenants": _decision_us(128, 10_000, 10_000, 40_000),
         "the same: none waits": _decision_us(256, 0),
     }.items():
         yield [name, f"{figure:.0f} µs"]
@@ -149,6 +170,11 @@ def _table(rows: list[Row]) -> Iterator[list[object]]:
         yield ["CPU for a 200-chunk answer: vllm-router", f"{theirs:.1f} ms"]
         yield ["the same: Tailcut, HTTP", f"{http:.1f} ms, {http / theirs:.2f}x the peer"]
         yield ["the same: Tailcut, gRPC", f"{grpc:.1f} ms, {grpc / http:.2f}x our HTTP"]
+        theirs, http = (
+            statistics.median(lifetime.run(cpu_ms(*way, rows[:1000], 1)) for _ in range(3))
+            for way in ways[:2]
+        )
+        yield ["CPU for a one-token answer: Tailcut, HTTP", f"{http:.2f} ms, {http / theirs:.2f}x the peer"]
         for name, server in (("Tailcut", ours), ("vllm-router", peer)):
             added_ms = lifetime.run(_added_ms(urls[0], server.url, rows[:600]))
             yield [f"added to time to first token, p50: {name}", f"{added_ms:.2f} ms"]
@@ -159,6 +185,11 @@ def _table(rows: list[Row]) -> Iterator[list[object]]:
             with processes.tailcut(urls, POOLS, 1000) as ours:
                 memory = lifetime.run(_memory_mb(ours, ours.url if api == "HTTP" else ours.grpc, rows))
             yield [f"memory with 2,000 open {api} streams", f"{memory:.0f} MB"]
+    with processes.workers(1, 1, 1) as urls:
+        for api in ("HTTP", "gRPC"):
+            with processes.tailcut(urls, ["all"], 1) as ours:
+                ratio = lifetime.run(_waiting_memory(ours, ours.url if api == "HTTP" else ours.grpc, rows[0]))
+            yield [f"memory for waiting {api} prompts of 400 kB", f"{ratio:.2f}x their bytes"]
     yield from decisions()
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -62,9 +62,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(*command: object, port: int, log: IO[bytes] | None = None) -> Iterator[Server]:
+def started(
+    *command: object, port: int, log: IO[bytes] | None = None, env: Mapping[str, str] | None = None
+) -> Iterator[Server]:
     with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=log or subprocess.DEVNULL
+        list(map(str, command)),
+        stdout=subprocess.DEVNULL,
+        stderr=log or subprocess.DEVNULL,
+        env={**os.environ, **(env or {})},
     ) as child:
         try:
             yield Server(psutil.Process(child.pid), f"http://127.0.0.1:{port}")

@@ -56,6 +56,7 @@ class InferenceServicer:
 
     def Generate(self, request, context):
         """Streams an answer. The last reply also carries finish_reason, usage, pool and timings.
+        While it waits, an empty reply comes about every 10 s.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
