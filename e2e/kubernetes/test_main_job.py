@@ -17,7 +17,7 @@ def test_install_apply_call_scale_and_delete(cluster):
 
     with cluster.calling("sim", ESSAY, streams=40) as burst:
         until(lambda: "long=3/3" in cluster.kubectl("get", "tcsvc"))
-        assert cluster.replicas("sim") == {"short": 1, "medium": 1, "long": 3}
+        until(lambda: cluster.replicas("sim")["medium"] > 1)  # 40 streams are more than long may have
     assert [answer for answer in burst if not answer["whole"]] == []
     assert "long 1→" in cluster.kubectl("get", "events", "--field-selector=reason=Scaled")
     until(lambda: cluster.replicas("sim") == {"short": 1, "medium": 1, "long": 1}, 180)
@@ -42,7 +42,7 @@ def test_long_prompts_with_short_answers_scale_up_past_a_capped_pool_and_back_do
         until(lambda: "long=3/3" in cluster.kubectl("get", "tcsvc"), 180)
         assert "its demand goes to long" in cluster.condition("prefill", "ScalingActive")["message"]
         until(lambda: cluster.get("tcsvc", "prefill")["status"].get("gpuTime", {}).get("standard", 0) > 0.3)
-    assert {(answer["whole"], answer["tokens"] < 20) for answer in answers} == {(True, True)}
+    assert [answer for answer in answers if not (answer["whole"] and answer["tokens"] < 20)] == []
     until(lambda: cluster.replicas("prefill") == {"short": 1, "long": 0}, 180)
 
 

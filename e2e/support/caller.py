@@ -25,11 +25,12 @@ async def over_grpc(channel):
 
 
 async def over_http(session):
-    async with session.post("/v1/chat/completions", json={"messages": messages, "stream": True}) as reply:
+    body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+    async with session.post("/v1/chat/completions", json=body) as reply:
         reply.raise_for_status()
         chunks = [json.loads(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
-    assert chunks[-1]["choices"][0]["finish_reason"]
-    text = "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
+    assert chunks[-2]["choices"][0]["finish_reason"]
+    text = "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks[:-1])
     return text, chunks[-1]["usage"]["completion_tokens"], reply.headers["x-tailcut-pool"]
 
 

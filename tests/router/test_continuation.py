@@ -4,7 +4,7 @@ import json
 
 import pytest
 from aiohttp import web
-from scripted import DONE, event, streams
+from scripted import DONE, answers, event, streams
 from stack import SHORT, chat, chunks_of, text_of
 
 BEGUN = [event("The sky", tokens=2), event(" is", tokens=3)]
@@ -98,3 +98,8 @@ async def test_text_held_back_for_a_stop_string_is_said_and_counted_once(stack, 
     usage = chunks[-1]["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (5, 5)
     assert usage["prompt_tokens_details"]["cached_tokens"] == 5
+
+
+async def test_a_worker_that_will_not_say_whether_it_continues_is_not_trusted_to(stack):
+    chunks, asked = await broken(stack, own=answers({"error": "busy"}, 429))
+    assert ("error" in chunks[-1], asked) == (True, [])

@@ -41,11 +41,38 @@ async def test_one_worker_of_six_that_fails_at_once_fails_next_to_nothing(stack,
     assert f"worker {failing.url} gets no requests" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "bad",
+    [
+        answers({"error": "no such model"}, 404),
+        answers({"object": "error", "code": 400}),
+        answers({"detail": "down"}),
+    ],
+    ids=["404", "400 under 200", "detail"],
+)
+async def test_so_is_one_that_passes_its_failure_off_as_the_requests(stack, bad):
+    failing = await stack.scripted(bad)
+    failing.own_script = bad
+    router = await stack.router({"short": failing, "long": await stack.sim()})
+    statuses = [(await router.post(chat(SHORT)))[0].status for _ in range(25)]
+    assert (statuses[-10:], serves(router, failing)) == ([200] * 10, False)
+
+
 async def test_a_failure_that_follows_the_request_ejects_no_worker(stack, caplog):
     workers = [await stack.scripted(answers({"error": "cannot fetch the image"}, 500)) for _ in range(2)]
     router = await stack.router({"short": workers})
     assert {(await router.post(chat(SHORT)))[0].status for _ in range(12)} == {500}
     assert "gets no requests" not in caplog.text
+
+
+async def test_workers_that_all_have_no_chat_route_stay_through_their_clients_mistakes(stack, caplog):
+    workers = [await stack.scripted(answers({"error": "too long"}, 400)) for _ in range(2)]
+    for worker in workers:
+        worker.own_script = answers({"detail": "Not Found"}, 404)
+    router = await stack.router({"short": workers})
+    for _ in range(12):
+        await router.post({"input": SHORT}, "/v1/embeddings")
+    assert (all(worker.warm_ups for worker in workers), "gets no requests" in caplog.text) == (True, False)
 
 
 async def test_a_worker_whose_queue_is_full_stays_while_it_works(stack, caplog):
@@ -86,6 +113,8 @@ def quick_probes(monkeypatch):
 @pytest.mark.usefixtures("quick_probes")
 async def test_a_stream_may_be_silent_for_long_while_the_engine_holds_back_a_tool_call(stack):
     async def holds_back(request):
+        if len(worker.bodies) > 1:  # its image is still being fetched, so the engine does not count it
+            await asyncio.Future()
         reply = await streams(event("Let me see."))(request)
         await asyncio.sleep(2.6)
         await reply.write(event(finish="tool_calls") + DONE)
@@ -94,7 +123,11 @@ async def test_a_stream_may_be_silent_for_long_while_the_engine_holds_back_a_too
     worker = await stack.scripted(holds_back)
     counts = asyncio.create_task(counting(worker, running=1))
     router = await stack.router({"short": worker}, router=QUICK)
-    assert (await router.post(chat(SHORT, stream=True, tools=[{}])))[1].endswith(DONE)
+    answer = asyncio.create_task(router.post(chat(SHORT, stream=True, tools=[{}])))
+    await asyncio.sleep(1.5)
+    beside = asyncio.create_task(router.post(chat(SHORT)))
+    assert (await answer)[1].endswith(DONE)
+    beside.cancel()
     counts.cancel()
 
 

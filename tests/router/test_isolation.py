@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -189,7 +190,11 @@ async def test_a_reader_of_the_log_that_pauses_holds_up_nothing_and_is_told_what
     os.close(writing)
     with open(reading, "rb") as pipe:
         read, _ = await asyncio.gather(asyncio.to_thread(pipe.readlines), asyncio.to_thread(file.close))
-    assert f"{1000 - len(read)} lines of the request log were dropped" in caplog.text
+    assert (
+        sum(map(int, re.findall(r"(\d+) lines of the request log were", caplog.text)))
+        == 1000 - len(read)
+        > 900
+    )
 
 
 async def test_sighup_reopens_the_log_and_a_lack_of_descriptors_is_logged(stack, tmp_path):

@@ -138,9 +138,10 @@ async def test_a_200_that_holds_no_whole_answer_is_a_failure(stack, path, body):
 
 
 @pytest.mark.parametrize(("second", "is_whole"), [([event("b", choice={"index": 1})], False), ([], True)])
-async def test_an_engine_may_give_fewer_choices_but_none_by_half(stack, second, is_whole):
+@pytest.mark.parametrize("path", [CHAT, "/invocations"])
+async def test_an_engine_may_give_fewer_choices_but_none_by_half(stack, second, is_whole, path):
     router = await stack.router({"short": await stack.scripted(streams(*second, event("a", "stop"), DONE))})
-    assert (DONE in (await router.post(chat(SHORT, n=2, stream=True)))[1]) == is_whole
+    assert (DONE in (await router.post(chat(SHORT, n=2, stream=True), path))[1]) == is_whole
 
 
 async def test_response_created_is_no_first_token_so_another_worker_can_still_answer(stack):

@@ -6,8 +6,8 @@ import json
 import aiohttp
 import pytest
 from aiohttp import web
-from scripted import DONE, answers, event, streams
-from stack import CHAT, SHORT, chat, chunks_of, message, text_of
+from scripted import DONE, answers, event, hangs, streams
+from stack import CHAT, SHORT, chat, chunks_of, message, text_of, until
 
 from tailcut.client import AsyncClient
 from tailcut.router.admit.body import admit
@@ -60,9 +60,10 @@ async def test_each_json_route_goes_through_unchanged_and_needs_a_key(stack, pat
         (b"/v1/rerank", {"query": "word " * 800, "documents": ["text " * 80] * 10}, 11_000, 1),
         (b"/inference/v1/generate", {"token_ids": [7] * 5000, "sampling_params": {"n": 2}}, 5000, 2),
         (b"/v1/chat/completions/batch", {"messages": [chat("word " * 800)["messages"]] * 3}, 3000, 3),
+        (b"/v1/embeddings", {"messages": [chat("word " * 800)["messages"]] * 3}, 3000, 1),
         (b"/v1/embeddings", {"input": [[12345] * 1000] * 300}, 300_000, 1),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_route_costs_what_it_asks_of_a_gpu(path, asked, tokens, slots):
     prompt = admit(json.dumps(asked).encode(), ROUTES[path])[0].prompt
@@ -147,3 +148,28 @@ async def test_a_refusal_after_a_keep_alive_is_an_error_event(stack, monkeypatch
     reply, body = await router.post(chat(SHORT, stream=True))
     assert (reply.status, chunks_of(body)[-1]["error"]["code"], DONE in body) == (200, "unavailable", False)
     held.close()
+
+
+async def test_a_grpc_stream_is_kept_alive_while_its_engine_sends_only_comments(stack, monkeypatch):
+    monkeypatch.setattr(keepalive, "EVERY_S", 0.03)
+    worker = await stack.scripted(streams(event("a"), *[b": ping\n\n"] * 150, event("b", "stop"), DONE))
+    replies = [reply async for reply in (await stack.router({"short": worker})).grpc.Generate(message(SHORT))]
+    assert 0 in [reply.ByteSize() for reply in replies[1:]]
+
+
+@pytest.mark.parametrize(
+    ("path", "asked", "answer"),
+    [
+        ("/v1/messages/count_tokens", chat(SHORT), {"input_tokens": 9}),
+        ("/v1/completions/render", {"prompt": SHORT}, [{"token_ids": [1]}]),
+    ],
+)
+async def test_work_for_a_workers_cpu_waits_for_no_slot(stack, path, asked, answer):
+    worker = await stack.scripted(
+        lambda request: (hangs if request.path == CHAT else answers(answer))(request)
+    )
+    router = await stack.router({"short": worker}, slots=1)
+    held = asyncio.create_task(router.post(chat(SHORT)))
+    await until(lambda: worker.open)
+    assert json.loads((await router.post(asked, path, headers={"x-tailcut-timeout": "5"}))[1]) == answer
+    held.cancel()

@@ -33,6 +33,11 @@ def _as_message(item: Any) -> Any:
     return item
 
 
+def _has_several_chats(request: Json) -> bool:
+    given = request.get("messages")
+    return isinstance(given, list) and bool(given) and isinstance(given[0], list)
+
+
 def chat(request: Json) -> tuple[Json, bool]:
     return request, True
 
@@ -78,6 +83,8 @@ def token_ids(request: Json) -> tuple[Json, bool]:
 
 
 def embeddings(request: Json) -> tuple[Json, bool]:
+    if _has_several_chats(request):
+        return texts(request)
     if "messages" in request:
         return {"messages": request["messages"], "tools": request.get("tools"), "max_tokens": 1}, True
     if request.get("input") in (None, []):
@@ -96,7 +103,7 @@ def texts(request: Json) -> tuple[Json, bool]:
 
 def by_shape(request: Json) -> tuple[Json, bool]:
     """SageMaker sends every kind of request to one path."""
-    if "messages" in request or "prompt" in request:
+    if ("messages" in request or "prompt" in request) and not _has_several_chats(request):
         return request, "messages" in request
     return texts(request)
 

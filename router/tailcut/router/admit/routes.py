@@ -29,6 +29,10 @@ class Route:
     def has_choices(self) -> bool:
         return self.events == "chunks"
 
+    @property
+    def needs_gpu(self) -> bool:
+        return self.read is not readers.nothing
+
 
 def _generating(
     path: bytes, operation: str, read: readers.Reader, events: Literal["chunks", "named"]

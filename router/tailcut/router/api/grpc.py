@@ -75,7 +75,6 @@ class _Outbox:
 
     def write(self, events: bytes) -> None:
         self._events += events
-        self.has_written = True
         if not self._resting:
             self._ready.set()
         if len(self._events) > _MAX_BUFFERED_BYTES:
@@ -185,6 +184,7 @@ class _Inference:
                 await outbox.wait()
                 ended = running.done()
                 if written := replies.add(payloads(outbox.take())):
+                    outbox.has_written = True
                     outbox.rest()
                 elif outbox.is_nudged:
                     written = [pb.GenerateReply()]

@@ -10,13 +10,15 @@ One that only declines, and is seen to work meanwhile, is full and stays. So doe
 """
 
 import asyncio
+import random
 
 from tailcut.router.fleet.watchdog import Watchdog
-from tailcut.router.fleet.workers import Worker, Workers
+from tailcut.router.fleet.workers import Trouble, Worker, Workers
 
 _ASK_AFTER = 3
 _AT_FAULT_AFTER = 5
 _PROBE_TIMEOUT_S = 10.0
+_BETWEEN_PROBES_S = 1.0
 
 
 class Failures:
@@ -60,12 +62,18 @@ class Failures:
     async def _probe(self, worker: Worker) -> None:
         url = worker.address.url
         trouble = await self._workers.trouble_at(url, _PROBE_TIMEOUT_S)
-        if (
-            trouble
-            and not (trouble.may_be_full and self._watchdog.is_working(url))
-            and self._can_spare(worker)
-        ):
+        if trouble and await self._is_its_own(worker, trouble) and self._can_spare(worker):
+            worker.must_chat = worker.must_chat or trouble.is_refusal
             self._workers.eject(url, f"it fails the router's own request too: {trouble.cause}")
+        else:
+            await asyncio.sleep(_BETWEEN_PROBES_S)
+
+    async def _is_its_own(self, worker: Worker, trouble: Trouble) -> bool:
+        if not trouble.is_refusal:
+            return not (trouble.may_be_full and self._watchdog.is_working(worker.address.url))
+        serving = self._workers.serving(worker.offer.target) if worker.offer else []
+        alike = [other.address.url for other in serving if other is not worker]
+        return bool(alike) and not await self._workers.trouble_at(random.choice(alike), _PROBE_TIMEOUT_S)
 
     def _can_spare(self, worker: Worker) -> bool:
         return bool(worker.offer) and self._workers.any_serving(but=[worker.address.url])

@@ -48,6 +48,8 @@ class _Busy:
     calls: set[Watch] = field(default_factory=set)
     probe: asyncio.Task[Trouble | None] | None = None
     probed_at: float = -math.inf
+    short_since: float | None = None
+    """Since when the engine has said that it has fewer requests than it should."""
 
 
 class Watchdog:
@@ -121,23 +123,28 @@ class Watchdog:
                 watched.probe = asyncio.create_task(self._workers.trouble_at(url, self._stall_s))
 
     def _lost(self, watched: _Busy, calls: set[Watch], worker: Worker | None, now: float) -> Watch | None:
-        """The call, if any, that a live worker is not working on. The longest silent goes first."""
+        """The call, if any, that a live worker is not working on."""
         usual_s = _LOST_AFTER_STALLS * self._stall_s
-        silent = sorted((c for c in calls if c.silent_s(now) > usual_s), key=lambda c: -c.silent_s(now))
+        silent = [call for call in calls if call.silent_s(now) > usual_s]
         if not silent:
+            watched.short_since = None
             return None
         # The router's own probes move the counters too.
         moves = bool(worker and now - (worker.progress_at or 0) < self._stall_s + _LATELY_S)
         moves = moves and now - watched.probed_at > usual_s / 2
-        holds_all = None
-        if worker and worker.holds is not None:
-            holds_all = worker.holds >= sum(c.sent_at < worker.measured_at - _ON_ITS_WAY_S for c in calls)
+        is_counted = bool(worker and worker.holds is not None)
+        # Any other may not have reached the engine yet, as while its image is fetched.
+        surely_there = {*silent, *(call for call in calls if call.relay.is_flowing)}
+        is_short = bool(worker and worker.holds is not None and worker.holds < len(surely_there))
+        watched.short_since = (watched.short_since or now) if is_short else None
+        if worker and watched.short_since and worker.measured_at > watched.short_since + _ON_ITS_WAY_S:
+            watched.short_since = None
+            # A stream with no first token has least excuse, and the newest has least to lose.
+            return min(silent, key=lambda call: (not call.relay.stream, call.relay.is_flowing, -call.sent_at))
         for call in silent:
             ticket, relay = call.ticket, call.relay
-            if holds_all is False:
-                return call
             prompt_tokens, tokens = 0 if relay.is_flowing else ticket.prompt_tokens, 0
-            if not relay.stream or (moves and (holds_all or relay.is_flowing or len(silent) == len(calls))):
+            if not relay.stream or (moves and (is_counted or relay.is_flowing or len(silent) == len(calls))):
                 tokens = ticket.max_tokens or _LONGEST_SILENT_TOKENS
             if call.silent_s(now) > usual_s + Costs.slowest_s(prompt_tokens, tokens):
                 return call

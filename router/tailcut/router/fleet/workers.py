@@ -61,6 +61,8 @@ class Worker:
     """In a row."""
     faults: int = 0
     """Those of them that another worker then answered."""
+    must_chat: bool = False
+    """It has refused a chat that another worker of its model answered."""
     rest_s: float = 0.0
     rests_until: float = 0.0
     """One that passes a warm-up and still fails requests stays out for longer each time."""
@@ -77,15 +79,17 @@ class Trouble(NamedTuple):
 
     cause: str
     may_be_full: bool
+    is_refusal: bool = False
+    """A 4xx. A model with no chat template gives one, and may serve other routes."""
 
 
 async def _generate(worker: Worker, model: str, words: int, tokens: int, timeout_s: float) -> Trouble | None:
-    """Another 4xx than 429 is no trouble: a model with no chat template may serve other routes."""
     body = {"model": model, "messages": [{"role": "user", "content": "hi " * words}], "max_tokens": tokens}
     try:
         reply = await worker.origin.fetch(b"/v1/chat/completions", [msgspec.json.encode(body)], timeout_s)
-        if not 400 <= reply.status < 429:
-            check_whole(reply.status, bytes(reply.body))
+        if 400 <= reply.status < 429:
+            return Trouble(f"it answered {reply.status}", may_be_full=False, is_refusal=True)
+        check_whole(reply.status, bytes(reply.body))
     except RequestError as error:
         return Trouble(f"{error.status}, {str(error)[:200]!r}", error.status in (429, 503))
     except TransportError as error:
@@ -133,6 +137,9 @@ class Workers:
         """What a worker calls its model. None unless it serves."""
         offer = self.known[url].offer if url in self.known else None
         return offer.name if offer else None
+
+    def serving(self, target: Target) -> list[Worker]:
+        return [worker for worker in self.known.values() if worker.offer and worker.offer.target == target]
 
     def one_serving(self, target: Target) -> str | None:
         return next((url for url, w in self.known.items() if w.offer and w.offer.target == target), None)
@@ -201,7 +208,8 @@ class Workers:
         address = worker.address
         offer = await self._catalog.offer_of(worker.origin, address.pool)
         for words in _WARM_UP_WORDS if cold else ():
-            if trouble := await _generate(worker, offer.name, words, 4, _WARM_UP_TIMEOUT_S):
+            trouble = await _generate(worker, offer.name, words, 4, _WARM_UP_TIMEOUT_S)
+            if trouble and (worker.must_chat or not trouble.is_refusal):
                 raise TransportError(f"a warm-up request failed: {trouble.cause}")
         self._catalog.add(offer)
         worker.offer = offer

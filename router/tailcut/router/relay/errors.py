@@ -15,6 +15,7 @@ _FULL = "try again later or on a different instance"
 """In what vLLM answers, with 503, when its queue is full."""
 _GIVEN_UP = ("abort", "error", "cancelled", "failed")
 _is_page = re.compile(rb"\s*<(!doctype html|html|head|body)\b", re.IGNORECASE).match
+_is_object = re.compile(rb'\s*\{\s*"').match
 
 
 def worker_error(status: int, body: bytes) -> RequestError:
@@ -40,6 +41,7 @@ def worker_error(status: int, body: bytes) -> RequestError:
 class _Ending(msgspec.Struct):
     """Of a choice, a delta or a response."""
 
+    index: int = 0
     finish_reason: Any = ""
     stop_reason: Any = ""
     status: Any = None
@@ -56,6 +58,8 @@ class Head(_Ending):
     type: Any = None
     error: Any = None
     code: Any = None
+    detail: Any = None
+    """FastAPI's errors have nothing else."""
     choices: list[_Ending] | None = None
     delta: _Ending | str | None = None
     response: _Ending | None = None
@@ -64,15 +68,21 @@ class Head(_Ending):
 _head = msgspec.json.Decoder(Head).decode
 
 
-def checked(data: bytes) -> Head:
+def checked(data: bytes, *, is_event: bool = True) -> Head:
     """Takes an unstreamed reply or an event's data. Raises if that is an error, or ends an answer early."""
     try:
         head = _head(data)
     except (ValueError, RecursionError):
         raise TransportError("the reply is not a JSON object of the API's shape") from None
-    if head.error or "error" in (head.object, head.type) or head.type == "response.failed":
+    if (
+        head.error
+        or (head.detail and not head.choices)
+        or "error" in (head.object, head.type)
+        or head.type == "response.failed"
+    ):
         code = head.error.get("code") if isinstance(head.error, dict) else head.code
-        raise worker_error(code if type(code) is int and 400 <= code < 600 else 502, data)
+        # A stream's status is sent before its request is checked. A whole reply could have had the right one.
+        raise worker_error(code if is_event and type(code) is int and 400 <= code < 600 else 502, data)
     parts = [
         part for part in (head, head.delta, head.response, *(head.choices or ())) if isinstance(part, _Ending)
     ]
@@ -85,11 +95,13 @@ def checked(data: bytes) -> Head:
     return head
 
 
-def check_whole(status: int, body: bytes, *, is_json: bool = True) -> None:
-    """Raises unless an unstreamed reply is a whole answer."""
+def check_whole(status: int, body: bytes, *, is_generated: bool = True) -> None:
+    """Raises unless an unstreamed reply is whole. Other routes may also answer with a list, text or bytes."""
     if status != 200:
         raise worker_error(status, body)
     if _is_page(body):
         raise TransportError("the reply is a web page")
-    if is_json and any(choice.finish_reason is None for choice in checked(body).choices or ()):
-        raise TransportError("the reply has a choice that was not finished")
+    if is_generated or _is_object(body):
+        choices = checked(body, is_event=False).choices or ()
+        if is_generated and any(choice.finish_reason is None for choice in choices):
+            raise TransportError("the reply has a choice that was not finished")

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from tailcut.core.http.client import TransportError
 from tailcut.core.http.events import DONE, payloads
-from tailcut.router.relay.errors import checked
+from tailcut.router.relay.errors import Head, checked
 
 Passed = tuple[bytes, bytes]
 """An event as the transcript keeps it, and as the client sees it. Both end in a blank line."""
@@ -21,6 +22,8 @@ class Events:
         """What comes before the engine has so much as queued the request. It is held back, so that it is not
         taken for a first token, and so that another worker can still be tried."""
         self._with_usage: list[bytes] = []
+        self._is_finished: dict[int, bool] = {}
+        """By choice, where it has them."""
         self.done = False
 
     @property
@@ -28,7 +31,12 @@ class Events:
         return self.done
 
     def vet(self, event: bytes, data: bytes) -> Iterator[Passed]:
-        kind = None if data == DONE else checked(data).type
+        head = Head() if data == DONE else checked(data)
+        kind = head.type
+        for choice in head.choices or ():
+            self._is_finished[choice.index] = bool(choice.finish_reason)
+        if data == DONE and not all(self._is_finished.values()):
+            raise TransportError("the stream ended before the answer did")
         self.done = self.done or (kind in _CLOSING if self._are_named else data == DONE)
         if b'"usage"' in data:
             self._with_usage = [*self._with_usage[-1:], event]

@@ -33,14 +33,14 @@ class Relay:
         write: Callable[[bytes], None],
         transcript: Transcript | None = None,
         *,
-        must_be_json: bool = True,
+        is_generated: bool = True,
     ) -> None:
         """`stream` is None for an unstreamed answer."""
         self.stream = stream
         self._opened: Callable[[], None] | None = opened
         self._write = write
         self._transcript = transcript
-        self._must_be_json = must_be_json
+        self._is_generated = is_generated
         self._framer = Framer()
         self._direct: Chunks | None = None
         """The stream, while its events need no closer look."""
@@ -146,8 +146,7 @@ class Relay:
         """Call when the reply has ended: raises unless it was a whole answer. Returns an unstreamed one."""
         if self._status != 200 or not self.stream:
             body = bytes(self._unstreamed)
-            is_json = self._must_be_json or self._headers.get(b"content-type", _JSON).startswith(_JSON)
-            check_whole(self._status, body, is_json=is_json)
+            check_whole(self._status, body, is_generated=self._is_generated)
             self._is_whole = True
             return body
         if self._framer.partial.rstrip().endswith((b"}", DONE)):
@@ -161,7 +160,7 @@ class Relay:
     def header_lines(self) -> bytes:
         """Those of an unstreamed answer that its client needs. vLLM describes raw embeddings in
         `metadata`."""
-        kind = _JSON if self._must_be_json else self._headers.get(b"content-type", _JSON)
+        kind = _JSON if self._is_generated else self._headers.get(b"content-type", _JSON)
         metadata = self._headers.get(b"metadata")
         return b"content-type: %b\r\n%b" % (kind, b"metadata: %b\r\n" % metadata if metadata else b"")
 

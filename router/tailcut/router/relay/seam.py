@@ -11,7 +11,7 @@ from tailcut.router.relay.transcript import Transcript
 
 Chunk = dict[str, Any]
 
-_OPENING_CHARACTERS = 32
+_OPENING_CHARACTERS = 16
 _LEAST_OPENING = 3
 """A shorter one may well come twice, as in ** or 11."""
 _LEAST_WHEN_CUT_SHORT = 8

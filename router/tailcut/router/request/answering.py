@@ -5,7 +5,7 @@ import dataclasses
 import time
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.http.client import TransportError
+from tailcut.core.http.client import NoDescriptorError, TransportError
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.router.admit.body import Asked, with_model
@@ -115,7 +115,7 @@ class Answering:
         self.failures.append((lease.url, failure))
         if failure is Failure.UNREACHABLE:
             workers.eject(lease.url, str(error))
-        elif failure in retry.WORKERS_DOING:
+        elif not isinstance(error, NoDescriptorError):  # a 404 for every request is no bad request
             self.backend.failures.failed(lease.url)
         is_free = self.backend.failures.stands_out(lease.url)
         verdict = retry.decide(

@@ -140,7 +140,12 @@ class Attempt:
         """For an answer that is being continued, or that may be recalled. Returns the body to send."""
         continuing, lease = self._backend.continuing, self.lease
         needs_template = transcript.chat and (transcript.text_to_send or not self._continued)
-        if needs_template and not await continuing.model_continues(lease.url, lease.ticket.target):
+        continues = not needs_template or await continuing.model_continues(lease.url, lease.ticket.target)
+        if continues is None and self._continued:
+            raise RequestError(
+                Ending.UNAVAILABLE, "a worker failed, and the next could not take its answer on"
+            )
+        if not continues:
             transcript.is_faithful = False
             if self._continued:
                 self.stop = Stop.REFUSED
@@ -162,7 +167,7 @@ class Attempt:
             stream = Events(are_named=record.route.events == "named")
         opened = functools.partial(_first_token, self.lease, record, client, bool(self._hold))
         write = self._hold.write if self._hold else client.write
-        return Relay(stream, opened, write, self._transcript, must_be_json=record.route.generates)
+        return Relay(stream, opened, write, self._transcript, is_generated=record.route.generates)
 
     async def _call(self, body: list[bytes], headers: bytes) -> bytes:
         """Whatever happens, the record gets what is known of the reply."""

@@ -44,13 +44,14 @@ class Continuing:
             return None
         return not question or left_open <= question + 1 or left_open < closed
 
-    async def model_continues(self, url: str, target: Target) -> bool:
-        """True unless the worker has shown that it does not. A start over is still caught later."""
+    async def model_continues(self, url: str, target: Target) -> bool | None:
+        """None if the worker does not answer. One that counts no tokens is believed, and watched for a start
+        over."""
         if (finding := self._findings.get(target)) is None:
             finding = self._findings[target] = asyncio.create_task(self._find_out(url))
         if (found := await asyncio.shield(finding)) is None:
             self._findings.pop(target, None)
-        return found is not False
+        return found
 
     async def rest_of(self, url: str, path: bytes, transcript: Transcript, body: bytes) -> list[bytes]:
         """The request for the rest of the answer.

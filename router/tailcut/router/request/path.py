@@ -17,6 +17,7 @@ from tailcut.router.fleet.catalog import Catalog
 from tailcut.router.request.answering import Answering
 from tailcut.router.request.attempt import Backend
 from tailcut.router.request.client import Client
+from tailcut.router.request.cpuwork import CpuWork
 from tailcut.router.request.ending import named_ending
 from tailcut.router.request.headers import for_worker
 from tailcut.router.request.retry import Budget
@@ -37,6 +38,7 @@ class RequestPath:
     catalog: Catalog
     tickets: Tickets
     backend: Backend
+    cpu_work: CpuWork
     budget: Budget
     recorder: Recorder
 
@@ -57,6 +59,12 @@ class RequestPath:
                     ticket = self.tickets.write(record, asked, priority, client.timeout_s or 0)
                     record.repeated_share = self.recorder.repeats.note(ticket.prefix) / ticket.prompt_tokens
 
+                    headers = for_worker(record, priority) + trace_headers
+                    if not record.route.needs_gpu and (
+                        answer := await self.cpu_work.answer(ticket.target, record, body, headers)
+                    ):
+                        return answer
+
                     # Lease a replica and relay, as often as it takes.
                     if asked.stream:
                         client.streams()
@@ -71,7 +79,7 @@ class RequestPath:
                         client,
                         self.recorder.in_progress,
                     )
-                    return await answering.run(ticket, body, for_worker(record, priority) + trace_headers)
+                    return await answering.run(ticket, body, headers)
         finally:
             self.budget.earn()
             self.tickets.learn(record)

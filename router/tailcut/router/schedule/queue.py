@@ -67,6 +67,7 @@ class Queue:
         account = ticket.priority, ticket.tenant
         if (group := self._groups.get(account)) is None:
             group = self._groups[account] = _Group(account)
+            self._groups.move_to_end(account, last=False)  # the rotation sees a newcomer first
             self._await_turn(group)
         entry = self._entries[ticket] = (ticket.due, next(self._order), ticket, lane_key)
         lane = group.lanes.get(lane_key) or group.lanes.setdefault(lane_key, _Lane())
@@ -143,7 +144,7 @@ class Queue:
         if refusals > _MOST_REFUSALS:
             self._full_round_at = now + _BETWEEN_FULL_ROUNDS_S + _AND_FOR_EACH_REFUSAL_S * refusals
         elif are_many and refusals == _MOST_REFUSALS:
-            self._offer_in_rotation(take, while_)
+            self._offer_in_rotation(take, while_, group.account[0])
 
     def _offer_head(self, ticket: Ticket, group: _Group, lane: _Lane, take: Callable[[Ticket], bool]) -> bool:
         ticket.lane_since = min(ticket.arrival, next(iter(lane.tickets)).arrival)
@@ -155,9 +156,12 @@ class Queue:
             self._await_turn(group)
         return True
 
-    def _offer_in_rotation(self, take: Callable[[Ticket], bool], while_: Callable[[], bool]) -> None:
+    def _offer_in_rotation(
+        self, take: Callable[[Ticket], bool], while_: Callable[[], bool], priority: int
+    ) -> None:
+        """Nothing below `priority` may pass the tickets of that priority which the round did not reach."""
         for group in list(itertools.islice(self._groups.values(), _GROUPS_IN_ROTATION)):
             self._groups.move_to_end(group.account)
-            for lane in list(group.lanes.values()):
+            for lane in list(group.lanes.values()) if group.account[0] <= priority else ():
                 if while_():
                     self._offer_head(lane.heap[0][2], group, lane, take)

@@ -50,11 +50,16 @@ class LineFile:
     def _keep_writing(self) -> None:
         while line := self._waiting.get():
             self._write_now(line)
-            # Only now, since the process's own log may go to the same reader.
-            if self._dropped and self._waiting.empty():
-                log.error("%d lines of the request log were dropped while it was not read", self._dropped)
-                self._dropped = 0
+            if self._waiting.empty():
+                self._log_dropped()
+        self._log_dropped()
         os.close(self._descriptor)
+
+    def _log_dropped(self) -> None:
+        """Only once the reader has caught up, since the process's own log may go to it too."""
+        if dropped := self._dropped:
+            self._dropped -= dropped
+            log.error("%d lines of the request log were dropped while it was not read", dropped)
 
     def _write_now(self, line: bytes) -> None:
         try:

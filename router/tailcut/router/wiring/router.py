@@ -23,6 +23,7 @@ from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
 from tailcut.router.request.attempt import Backend
 from tailcut.router.request.continuing import Continuing
+from tailcut.router.request.cpuwork import CpuWork
 from tailcut.router.request.path import RequestPath
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.tickets import Tickets
@@ -99,6 +100,7 @@ class Router:
                 self.failures,
                 Continuing(self.workers),
             ),
+            cpu_work=CpuWork(self.workers),
             budget=Budget(max(self._slots.values())),
             recorder=self.recorder,
         )
