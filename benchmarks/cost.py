@@ -182,7 +182,7 @@ def _table(rows: list[Row]) -> Iterator[list[object]]:
         yield ["longest gap in a 5 ms stream, beside 30 MB bodies", f"{gap_ms:.0f} ms"]
     with processes.workers(3, 1000, 1, "--kv-tokens", 10**8, "--max-num-batched-tokens", 10**6) as urls:
         for api in ("HTTP", "gRPC"):
-            with processes.tailcut(urls, POOLS, 1000) as ours:
+            with processes.tailcut(urls, POOLS, 1000, "--max-queue", 2000) as ours:
                 memory = lifetime.run(_memory_mb(ours, ours.url if api == "HTTP" else ours.grpc, rows))
             yield [f"memory with 2,000 open {api} streams", f"{memory:.0f} MB"]
     with processes.workers(1, 1, 1) as urls:

@@ -39,8 +39,6 @@ _MOST_PREFILL_AHEAD_S = 0.15
 _MOST_STALL = 3.0
 """A prompt's prefill times the weights of the requests that it would stall."""
 _LOOK_AGAIN_S = 0.02
-_NO_WAIT_S = 0.06
-"""About one full step, which a lent replica must finish too."""
 
 _SESSION_SHARE = 0.75
 """A prompt with this much cached, and in use by no running request, is taken for a session's next turn."""
@@ -113,10 +111,8 @@ class Placement(Policy):
             return None
         candidates = self._candidates(ticket, self._without_reserve(ticket, now))
         lent = self.pools.lent
-        if lent:
-            kept = [r for r in candidates if r not in lent and r.meter.prefill_until - now < _NO_WAIT_S]
-            if replica := self._to_start_on(ticket, kept, now):
-                return replica
+        if lent and (replica := self._to_start_on(ticket, [r for r in candidates if r not in lent], now)):
+            return replica
         return self._to_start_on(ticket, candidates, now)
 
     def _to_start_on(self, ticket: Ticket, candidates: list[Replica], now: float) -> Replica | None:

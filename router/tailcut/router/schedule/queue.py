@@ -18,7 +18,8 @@ from tailcut.router.schedule.ticket import Ticket
 
 _MOST_REFUSALS = 24
 _MOST_GROUPS_IN_A_FULL_ROUND = 100
-_GROUPS_IN_ROTATION = 24
+_GROUPS_IN_ROTATION = 12
+"""And as many refusals in order, so that a round takes no longer for the rotation."""
 _BETWEEN_FULL_ROUNDS_S = 0.1
 _AND_FOR_EACH_REFUSAL_S = 2e-4
 """About twenty times what one takes, so that full rounds use little of a core."""
@@ -120,7 +121,8 @@ class Queue:
     def offer(self, take: Callable[[Ticket], bool], while_: Callable[[], bool], now: float) -> None:
         """Offers tickets in order, and removes those that are taken. A refusal skips the rest of its lane."""
         are_many = len(self._groups) > _MOST_GROUPS_IN_A_FULL_ROUND
-        most_refusals = _MOST_REFUSALS if are_many or now < self._full_round_at else math.inf
+        most_refusals = _MOST_REFUSALS if now < self._full_round_at else math.inf
+        most_refusals = _GROUPS_IN_ROTATION if are_many else most_refusals
         heads: dict[_Group, list[_Entry]] = {}
         passed_over, refusals = [], 0
         while self._turns and refusals < most_refusals and while_():
@@ -143,7 +145,7 @@ class Queue:
             heapq.heappush(self._turns, entry)
         if refusals > _MOST_REFUSALS:
             self._full_round_at = now + _BETWEEN_FULL_ROUNDS_S + _AND_FOR_EACH_REFUSAL_S * refusals
-        elif are_many and refusals == _MOST_REFUSALS:
+        elif are_many and refusals == most_refusals:
             self._offer_in_rotation(take, while_, group.account[0])
 
     def _offer_head(self, ticket: Ticket, group: _Group, lane: _Lane, take: Callable[[Ticket], bool]) -> bool:

@@ -56,11 +56,10 @@ def _saving(ours: Fleet, rival: Fleet) -> str:
         gain = "but has the shorter tail" if helps(ours, rival) else "and its tail is not clearly shorter"
         return f"Tailcut saves no GPU against {name}, {gain}."
     saved = rival.cost_per_hour - ours.cost_per_hour
-    return (
-        f"Tailcut {'saves' if saved > 0 else 'costs'} {abs(saved) / rival.cost_per_hour:.0%}"
-        f"{'' if saved > 0 else ' more'} against {name}: {ours.replicas} replicas against {rival.replicas}, "
-        f"or {abs(saved):.2f} an hour."
-    )
+    share = f"{abs(saved) / rival.cost_per_hour:.0%}"
+    compared = f"saves {share} against" if saved > 0 else f"costs {share} more than"
+    sizes = f"{ours.replicas} replicas against {rival.replicas}"
+    return f"Tailcut {compared} {name}: {sizes}, or {abs(saved):.2f} an hour."
 
 
 def verdict(plan: Plan) -> str:
