@@ -3,6 +3,7 @@
 | to change | go to |
 |---|---|
 | whether a failed request is tried again | `retry.py`: a kind in `Failure`, and a rule in `decide` |
+| what follows a failure or a recall | `answering.py` |
 | how one worker is called, and given up | `attempt.py` |
 | which routes reach a worker | `admit/routes.py` |
 | where and when a request runs | `schedule/placement.py` |
