@@ -14,6 +14,7 @@ NAMES = [
     "latency",
     "cost",
     "routers",
+    "cutoff",
     "scheduling",
     "batching",
     "tuning",

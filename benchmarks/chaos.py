@@ -1,6 +1,6 @@
-"""Requests over both APIs and two routers, while workers are killed, frozen, added, cut off from one router
-or fail every request, routers get SIGTERM, and clients cancel or stall. Every answer is checked token by
-token.
+"""Requests over every API and two routers, while workers are killed, frozen, slowed, added, cut off from one
+router or fail every request, routers get SIGTERM or stop hearing each other, and clients cancel or stall.
+Every answer is checked token by token.
 
 The exit status says whether all held, and whether every kind of fault was both injected and felt.
 """
@@ -15,7 +15,6 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import IO, Any
 
 import aiohttp
@@ -23,79 +22,17 @@ import grpc
 import psutil
 import typer
 
-from benchmarks import impostors, processes
+from benchmarks import calls, impostors, pair, processes
+from benchmarks.pair import Member
 from tailcut.core import lifetime
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
 
-POOLS = ["short", "short", "medium", "medium", "long", "long"]
-SLOTS, CLIENTS = 8, 56
+CLIENTS = 56
 MOST_GROWTH = 1.15
 FAULTS = ["router restarted", "worker killed", "worker frozen", "worker added", "clients stalled"]
-FAULTS += ["worker fails all", "worker cut off"]
+FAULTS += ["worker fails all", "worker cut off", "worker slow", "router unheard"]
 ENDLESS = {"messages": [{"role": "user", "content": "Say 90000 tokens."}], "stream": True}
-
-
-class CutError(Exception):
-    """An answer that ended in an explicit error."""
-
-
-@dataclass
-class Member:
-    """A process that is started again on the same ports."""
-
-    command: list[object]
-    port: int
-    log: IO[bytes]
-    grpc: int = 0
-    admin: int = 0
-    key: str = ""
-    """What a router shows to workers, by which a partition tells it from the other."""
-    routed: bool = False
-    """Whether a load balancer would send to it."""
-    exits: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-
-    async def start(self) -> None:
-        self.exits.close()
-        self.server = self.exits.enter_context(
-            processes.started(
-                *processes.TAILCUT,
-                *self.command,
-                port=self.port,
-                log=self.log,
-                env={"TAILCUT_WORKER_KEY": self.key},
-            )
-        )
-        await asyncio.to_thread(self.server.wait)
-        self.routed = True
-
-
-def _members(log: IO[bytes]) -> tuple[list[Member], list[Member]]:
-    ports = iter(processes.free_port, 0)
-    engine = ["worker", "sim", "simulated", "--max-num-seqs", SLOTS, "--tokens-per-second", 200]
-    workers = [Member([*engine, "--port", (port := next(ports))], port, log) for _ in POOLS]
-    flags = [f"--worker={pool}=127.0.0.1:{worker.port}" for pool, worker in zip(POOLS, workers, strict=True)]
-    flags += [f"--slots={SLOTS}", "--stall-timeout=3s", "--client-timeout=4s"]
-    peers, routers = [next(ports), next(ports)], []
-    for own, other in (peers, peers[::-1]):
-        http, rpc, admin = next(ports), next(ports), next(ports)
-        listening = [
-            f"--http-port={http}",
-            f"--grpc-port={rpc}",
-            f"--admin-port={admin}",
-            f"--peer-port={own}",
-        ]
-        routers.append(
-            Member(
-                ["route", *flags, *listening, f"--peer=127.0.0.1:{other}"],
-                http,
-                log,
-                rpc,
-                admin,
-                f"router-{own}",
-            )
-        )
-    return workers, routers
 
 
 class Chaos:
@@ -103,7 +40,8 @@ class Chaos:
 
     def __init__(self, requests: int, seed: int, http: aiohttp.ClientSession, log: IO[bytes]) -> None:
         self._left, self._rng, self._http = requests, random.Random(seed), http
-        self.workers, self.routers = _members(log)
+        self.workers = pair.workers(log)
+        self.routers, self.gates = pair.routers([worker.port for worker in self.workers], log)
         self._channels: dict[int, grpc.aio.Channel] = {}
         self.results: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
@@ -111,42 +49,11 @@ class Chaos:
         """What the routers counted during the faults."""
         self.memory_mb: list[float] = []
 
-    async def _over_http(self, router: Member, body: dict[str, Any]) -> tuple[str, int, str]:
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        usage = {"stream_options": {"include_usage": True}} if body["stream"] else {}
-        async with self._http.post(router.server.url + path, json=body | usage) as reply:
-            text = await reply.text()
-        if reply.status != 200:
-            raise CutError(reply.status)
-        chunks = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")] or [
-            json.loads(text)
-        ]
-        if error := chunks[-1].get("error"):
-            raise CutError(error["code"])
-        choices = [choice for chunk in chunks for choice in chunk["choices"]]
-        said = "".join(
-            (choice.get("delta") or choice.get("message") or {}).get("content") or choice.get("text", "")
-            for choice in choices
-        )
-        as_one = len({chunk["id"] for chunk in chunks}) == 1 and (
-            not body["stream"] or text.endswith("[DONE]\n\n")
-        )
-        return said, chunks[-1]["usage"]["completion_tokens"], choices[-1]["finish_reason"] if as_one else ""
-
-    async def _over_grpc(self, router: Member, body: dict[str, Any]) -> tuple[str, int, str]:
-        stub = pb_grpc.InferenceStub(self._channels[router.grpc])  # type: ignore[no-untyped-call]
-        call = (stub.Generate if body["stream"] else stub.Complete)(pb.GenerateRequest(extra=body))
-        try:
-            replies = [reply async for reply in call] if body["stream"] else [await call]
-        except grpc.aio.AioRpcError as error:
-            raise CutError(f"{error.code().name} {str(error.details())[:60]}") from None
-        finally:
-            call.cancel()
-        return (
-            "".join(r.text for r in replies),
-            replies[-1].usage.completion_tokens,
-            replies[-1].finish_reason,
-        )
+    async def _send(self, router: Member, body: dict[str, Any]) -> calls.Said:
+        if self._rng.random() < 0.45:
+            return await calls.over_grpc(self._channels[router.grpc], body)
+        shapes = [calls.openai] * 8 + [calls.messages, calls.responses] * ("messages" in body)
+        return await self._rng.choice(shapes)(self._http, router.server.url, body)
 
     async def _one(self) -> str:
         rng = self._rng
@@ -156,17 +63,14 @@ class Chaos:
         if rng.random() < 0.2:
             body, cap = {"prompt": prompt}, cap or 999
         body |= {"max_tokens": cap, "stream": rng.random() < 0.8}
-        send, router = (
-            rng.choice([self._over_http, self._over_grpc]),
-            rng.choice([r for r in self.routers if r.routed]),
-        )
+        router = rng.choice([r for r in self.routers if r.routed])
         cancels = rng.random() < 0.03
         try:
             async with asyncio.timeout(rng.uniform(0, 0.1) if cancels else 60):
-                text, counted, finish = await send(router, body)
+                text, counted, finish = await self._send(router, body)
         except TimeoutError:
             return "cancelled" if cancels else "WRONG: never ended"
-        except (CutError, aiohttp.ClientError) as error:
+        except (calls.CutError, aiohttp.ClientError) as error:
             return f"error around {FAULTS[self.faults.total() % len(FAULTS)]}: {error}"
         tokens, (first, *words) = min(length, cap or length), text.split(" ")
         tag = words[0].partition(".")[0] if words else ""
@@ -234,8 +138,9 @@ class Chaos:
         with behind.exits:
             await behind.start()
             worker.exits.close()
-            async with impostors.partition(worker.port, port, router.key) as dropped:
-                await asyncio.sleep(6)
+            async with impostors.Gate(worker.port, port) as gate:
+                with gate.losing(router.key) as dropped:
+                    await asyncio.sleep(6)
         self.felt["connections cut off"] += len(dropped)
         await worker.start()
 
@@ -262,6 +167,17 @@ class Chaos:
             await worker.start()
         elif kind == "worker cut off":
             await self._cut_off(worker, self.routers[self.faults[kind] % 2])
+        elif kind == "worker slow":
+            await worker.start("--tokens-per-second", 8)
+            await asyncio.sleep(10)
+            self.felt["slow workers avoided"] += round(
+                await self._metric(self.routers, "tailcut_slow_replicas")
+            )
+            await worker.start()
+        elif kind == "router unheard":
+            with self.gates[self.faults[kind] % 2].losing() as links:
+                await asyncio.sleep(6)
+            self.felt["links between routers cut"] += len(links)
         elif kind == "clients stalled":
             await self._stall_clients()
         else:
@@ -311,7 +227,8 @@ async def _run(requests: int, seed: int, log: IO[bytes]) -> bool:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         chaos = Chaos(requests, seed, http, log)
         try:
-            left = await chaos.run()
+            async with chaos.gates[0], chaos.gates[1]:
+                left = await chaos.run()
         finally:
             for member in chaos.workers + chaos.routers:
                 with contextlib.suppress(psutil.Error):
@@ -340,6 +257,7 @@ async def _run(requests: int, seed: int, log: IO[bytes]) -> bool:
         "a frozen worker causes retries": chaos.felt["retries, worker frozen"] > 0,
         "a failing worker causes retries": chaos.felt["retries, worker fails all"] > 0,
         "a partition drops connections": chaos.felt["connections cut off"] > 0,
+        "a router goes unheard": chaos.felt["links between routers cut"] > 0,
         "every stalled client is ended": 0
         < chaos.felt["stalled clients ended"]
         == 2 * chaos.faults["clients stalled"],

@@ -57,6 +57,17 @@ def _until_stop(text: str, stops: list[str]) -> tuple[str, str, bool]:
     return text[:at], text[at:], False
 
 
+def room_for_answer(engine: Engine, prompt_tokens: int, max_tokens: int | None) -> int:
+    room = engine.context_tokens - prompt_tokens
+    if room < (max_tokens or 1):
+        raise RequestError(
+            Ending.INVALID,
+            f"This model's maximum context length is {engine.context_tokens} tokens, and the "
+            f"request has {prompt_tokens} tokens of prompt and asks for {max_tokens or 1} of output.",
+        )
+    return max_tokens or room
+
+
 class Answer:
     """Starts a job for each choice, and writes what they emit."""
 
@@ -96,19 +107,11 @@ class Answer:
 
     def _add(self, request: dict[str, Any], max_tokens: int | None, choices: int) -> None:
         prepared, tokens = self._engine.prepare(request, self._chat)
-        room = self._engine.context_tokens - tokens
-        if room < (max_tokens or 1):
-            raise RequestError(
-                Ending.INVALID,
-                f"This model's maximum context length is {self._engine.context_tokens} tokens, and the "
-                f"request has {tokens} tokens of prompt and asks for {max_tokens or 1} of output.",
-            )
+        room = room_for_answer(self._engine, tokens, max_tokens)
         self._prompt_tokens += tokens
         for _ in range(choices):
             choice = _Choice(len(self._choices))
-            choice.job = Job(
-                prepared, tokens, max_tokens or room, request, functools.partial(self._emit, choice)
-            )
+            choice.job = Job(prepared, tokens, room, request, functools.partial(self._emit, choice))
             self._choices.append(choice)
 
     async def send(self) -> None:

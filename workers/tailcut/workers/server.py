@@ -13,6 +13,7 @@ from tailcut.core.http.listener import Server
 from tailcut.core.http.server import JSON, TEXT, Connection, Request
 from tailcut.workers.answer import Answer, Progress
 from tailcut.workers.engine import Engine
+from tailcut.workers.named import SHAPES
 
 
 class _Routes:
@@ -25,14 +26,17 @@ class _Routes:
         path, given = request.path, request.headers.get(b"authorization", b"").removeprefix(b"Bearer ")
         if self._key and path.startswith(b"/v1") and not hmac.compare_digest(given, self._key):
             raise RequestError(Ending.UNAUTHENTICATED, "Unauthorized")
-        if path in (b"/v1/chat/completions", b"/v1/completions"):
+        if path in (b"/v1/chat/completions", b"/v1/completions", *SHAPES):
             try:
                 body = msgspec.json.decode(b"".join(request.body), type=dict)
             except (ValueError, RecursionError) as error:
                 raise RequestError(Ending.INVALID, f"the body is not a JSON object: {error}") from None
             if body.get("model") not in (None, "", self._model):
                 raise RequestError(Ending.NOT_FOUND, f"The model `{body['model']}` does not exist.")
-            await Answer(self._engine, self._model, body, b"chat" in path, client, self._progress).send()
+            if shape := SHAPES.get(path):
+                await shape(self._engine, self._model, body, client, self._progress).send()
+            else:
+                await Answer(self._engine, self._model, body, b"chat" in path, client, self._progress).send()
         elif path == b"/health":
             client.send(200 if self._engine.healthy() else 503, b"", b"")
         elif path == b"/v1/models":

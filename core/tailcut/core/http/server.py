@@ -83,6 +83,7 @@ class Connection(asyncio.Protocol):
         self._drained: asyncio.Event | None = None
         self.is_streaming = False
         self._chunked = True
+        self._unsent_head = b""
         self.has_written = False
         """Set by each `write`, for whoever watches for silence and clears it."""
         self.opened_at = self.active_at = time.monotonic()
@@ -255,22 +256,26 @@ class Connection(asyncio.Protocol):
         if not self.transport.is_closing():
             self._send(head if self._current.method == b"HEAD" else head + body)
 
-    def start(self, headers: bytes) -> None:
+    def start(self, headers: bytes, *, with_first_write: bool = False) -> None:
         self.is_streaming, self._chunked = True, self._current.chunked_reply
-        if not self.transport.is_closing():
-            self._send(self._head(200, headers + b"transfer-encoding: chunked\r\n" * self._chunked))
+        self._unsent_head = self._head(200, headers + b"transfer-encoding: chunked\r\n" * self._chunked)
+        if not with_first_write:
+            self._send_after_head(b"")
+
+    def _send_after_head(self, data: bytes) -> None:
+        head, self._unsent_head = self._unsent_head, b""
+        try:
+            self._send(head + data)
+        except RuntimeError:  # the transport has just closed, and `connection_lost` is on its way
+            self._send = lambda data: None
 
     def write(self, data: bytes) -> None:
         """Sends `data`, which must not be empty."""
         self.has_written = True
-        try:
-            self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-        except RuntimeError:  # the transport has just closed, and `connection_lost` is on its way
-            self._send = lambda data: None
+        self._send_after_head(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
     def end(self) -> None:
-        if self._chunked and not self.transport.is_closing():
-            self._send(b"0\r\n\r\n")
+        self._send_after_head(b"0\r\n\r\n" * self._chunked)
 
     def fail(self, error: RequestError, headers: bytes = b"", event: bytes = b"") -> None:
         """Ends the reply with `error`: as the status if none has been sent, otherwise as a last event."""

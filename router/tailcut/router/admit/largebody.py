@@ -20,6 +20,8 @@ INLINE_BYTES = 256 << 10
 _INLINE_GRPC_BYTES = 64 << 10
 """A number in `extra` takes far longer to read than one in JSON."""
 _HUGE_BYTES = 2 << 20
+_PIECE_BYTES = 32 << 10
+"""Small pieces fit the holes that earlier bodies have left in the heap."""
 _SIZES = struct.Struct("!QQ")
 Shape = str | GrpcCall
 """What a body is: a route's path, or a gRPC message."""
@@ -91,7 +93,7 @@ class _Helper:
         verdict = msgspec.json.decode(await back.readexactly(verdict_bytes), type=_Verdict)
         changed = []
         while left:
-            changed.append(await back.readexactly(min(left, INLINE_BYTES)))
+            changed.append(await back.readexactly(min(left, _PIECE_BYTES)))
             left -= len(changed[-1])
         return verdict, changed or pieces
 

@@ -1,5 +1,6 @@
 """The OpenAI API."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from tailcut.router.admit.bodies import COUNTED_FROM_BYTES
 from tailcut.router.admit.routes import DESCRIBING, ROUTES, Route
 from tailcut.router.api.cors import Cors
 from tailcut.router.api.keepalive import KeepAlive
+from tailcut.router.api.pacing import PacedStream, Pacer
 from tailcut.router.api.readiness import Readiness
 from tailcut.router.relay.backpressure import Backpressure
 from tailcut.router.request.client import Client
@@ -65,6 +67,7 @@ class HttpApi:
         self._client_timeout_s = seconds(path.config.routing.client_timeout)
         self._cors = Cors(path.config.routing.cors_origins or ())
         self._keep_alive = KeepAlive()
+        self._pacer = Pacer()
 
     def vet(self, request: Request) -> None:
         """A stranger's large body is refused unread."""
@@ -115,7 +118,7 @@ class HttpApi:
 
         def opened() -> None:
             if not connection.is_streaming:
-                connection.start(EVENT_STREAM + _headers(record))
+                connection.start(EVENT_STREAM + _headers(record), with_first_write=True)
 
         def nudge() -> None:
             opened()
@@ -123,8 +126,9 @@ class HttpApi:
 
         streams = functools.partial(self._keep_alive.watch, connection, nudge)
         try:
-            client = Client(backpressure, _timeout_s(record.headers), connection.write, opened, streams)
-            unstreamed = await self._path.serve(record, request.body, route.path.decode(), client)
+            with contextlib.closing(PacedStream(self._pacer, connection.write)) as paced:
+                client = Client(backpressure, _timeout_s(record.headers), paced.write, opened, streams)
+                unstreamed = await self._path.serve(record, request.body, route.path.decode(), client)
         except RequestError as error:
             connection.fail(error, _headers(record), _named_error_event(error) * (route.events == "named"))
             return

@@ -86,7 +86,8 @@ class Tickets:
         """In the model's own tokens. An engine caches a prompt apart for each adapter, hence the name."""
         name = asked.model or next(iter(self.catalog.cards), "")
         salt, scale = zlib.crc32(name.encode(errors="replace")), tokens / asked.prompt.tokens
-        return [(key ^ salt, int(length * scale)) for key, length in asked.prompt.prefix]
+        prefix, asked.prompt.prefix = asked.prompt.prefix, []  # a request that waits holds only one copy
+        return [(key ^ salt, int(length * scale)) for key, length in prefix]
 
     def learn(self, record: Record) -> None:
         """An answer that its client cut off still gives a least length."""
