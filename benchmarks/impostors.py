@@ -64,7 +64,7 @@ class Gate:
                 writer.close()
 
     async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
             self._writers.add(writer)
             back, onward = await asyncio.open_connection("127.0.0.1", self._to_port)
             await asyncio.gather(self._copy(reader, onward, writer), self._copy(back, writer, None))
