@@ -20,6 +20,7 @@ NAMES = [
     "tuning",
     "autoscaling",
     "flex",
+    "sharing",
     "learning",
     "overload",
 ]

@@ -62,16 +62,19 @@ class Day:
     profile: str
 
     @classmethod
-    def of(cls, source: sources.Source, mean_rate: float, profile: str) -> "Day":
+    def of(cls, source: sources.Source, mean_rate: float, profile: str, later: float = 0.0) -> "Day":
+        """`later` moves the peak by that share of the day."""
         assert source.times is not None
         clock = np.arange(HOURS * 3600.0)
-        due = (mean_rate * (1 - 0.6 * np.cos(2 * np.pi * clock / len(clock)))).cumsum()
+        due = (mean_rate * (1 - 0.6 * np.cos(2 * np.pi * (clock / len(clock) - later)))).cumsum()
         own = replayed(source.times, int(due[-1]), 1)
         own = own[own < due[-1]]
         return cls(source.stream(len(own), 0), np.interp(own, due, clock), profile)
 
     def run(self, spec: Spec, counts: Sequence[int], scaling: Scaling | None) -> Result:
-        simulation = Simulation(spec, counts, scaling=scaling)
+        return self.result_of(spec, Simulation(spec, counts, scaling=scaling))
+
+    def result_of(self, spec: Spec, simulation: Simulation) -> Result:
         outcome = simulation.run(self.requests, self.arrivals)
         steps = np.diff([sum(wanted) for wanted in simulation.fleet.history] or [0])
         reversals = int(np.count_nonzero(np.diff(np.sign(steps[steps != 0]))))

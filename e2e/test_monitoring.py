@@ -34,7 +34,7 @@ async def loaded(stack):
             await router.post(chat(text, stream=True, max_tokens=300))
 
     clients = asyncio.gather(*map(client, range(12)))
-    while router.parts.recorder.metrics.endings.total() < 200:
+    while router.endings.total() < 200:
         await asyncio.sleep(0.1)
     yield router
     clients.cancel()

@@ -12,8 +12,10 @@ import isolated
 import openai
 import psutil
 import pytest
+import torch
 from cluster import manifest
 from commands import ANY_PORTS, FIXTURES, ROOT, serving
+from safetensors.torch import save_file
 from stack import CHAT, chat, chunks_of, text_of
 from wire import *  # noqa: F403 - the tests that the sim and torch engines pass
 from wire import STORY, running
@@ -57,6 +59,40 @@ def test_vllms_own_parser_takes_every_rendered_argument():
         [os.environ["VLLM_PYTHON"], "-c", PARSE], input=json.dumps(checked), text=True, capture_output=True
     )
     assert result.stderr.strip().endswith("unrecognized arguments: --no-such-flag"), result.stderr
+
+
+def lora(folder):
+    """A real adapter, with random weights that are large enough to change an answer."""
+    folder.mkdir()
+    torch.manual_seed(0)
+    names = (f"base_model.model.model.layers.{layer}.self_attn.q_proj" for layer in range(30))
+    shapes = {"lora_A": (4, 576), "lora_B": (576, 4)}
+    weights = {
+        f"{name}.{part}.weight": 0.3 * torch.randn(shape) for name in names for part, shape in shapes.items()
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q_proj"], "bias": "none"}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+def test_a_real_adapter_is_loaded_and_answers_under_its_name_beside_one_that_fails(tmp_path):
+    adapters = [{"name": "noisy", "source": lora(tmp_path / "noisy")}, {"name": "gone", "source": "/no/such"}]
+    engine = {"type": "vllm", "slots": 4, "contextLength": 2048, "args": ON_A_CPU.split()}
+    pools = [{"name": "all", "minReplicas": 1, "maxReplicas": 1}]
+    spec = manifest("real", model=MODEL, servedNames=["chat"], adapters=adapters, engine=engine, pools=pools)
+    (path := tmp_path / "service.yaml").write_text(json.dumps(spec))
+    with serving("up", "-f", path, *ANY_PORTS) as process:
+        api = openai.OpenAI(base_url=f"http://127.0.0.1:{process.ports[0]}/v1", api_key="none", max_retries=0)
+        asked = chat("Why is the sky blue?", max_tokens=12, temperature=0)
+        base, adapted = (api.chat.completions.create(model=name, **asked) for name in ("chat", "noisy"))
+        assert (base.model, adapted.model) == ("chat", "noisy")
+        assert base.choices[0].message.content != adapted.choices[0].message.content
+        assert {chunk.model for chunk in api.chat.completions.create(model="chat", stream=True, **asked)} == {
+            "chat"
+        }
+        with pytest.raises(openai.InternalServerError, match="gone could not be loaded"):
+            api.chat.completions.create(model="gone", **asked)
 
 
 @pytest.fixture(scope="module")

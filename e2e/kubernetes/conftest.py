@@ -19,6 +19,7 @@ def installed(request):
 @pytest.fixture
 def cluster(installed):
     yield installed
-    print(installed.kubectl("get", "tcsvc,pods,events", check=False)[-6000:])  # shown on a failure
+    print(installed.kubectl("get", "pods,events", check=False)[-4000:])  # shown on a failure
+    print(installed.kubectl("get", "tcsvc,tcep", "-o", "jsonpath={.items[*].status}", check=False))
     print(installed.kubectl("logs", "deploy/tailcut-operator", "--tail=40", check=False))
-    installed.kubectl("delete", "tcsvc", "--all")
+    installed.kubectl("delete", "tcsvc,tcep", "--all")

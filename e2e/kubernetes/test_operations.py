@@ -18,7 +18,7 @@ def pools(short=1, long=1, most=3):
 
 def replaced(cluster, name, component, before):
     now = cluster.pods(name, component)
-    return not now.keys() & before.keys() and "rollout" not in cluster.condition(name, "Ready")["message"]
+    return not now.keys() & before.keys() and cluster.condition(name, "Progressing")["reason"] == "Done"
 
 
 def test_no_stream_is_lost_to_a_scale_down_a_rollout_or_an_operator_restart(cluster):

@@ -12,8 +12,8 @@ from commands import ANY_PORTS
 from stack import CHAT, ENDLESS, SHORT, chat
 
 from tailcut.core.files.spec import load_spec
+from tailcut.core.spec.lineup import engine_hash
 from tailcut.core.stats import RouterStats
-from tailcut.operator.manifests import engine_hash
 
 ENGINE_HASHES = """
 import json, sys

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -70,11 +71,18 @@ class Cluster:
     def get(self, *what):
         return json.loads(self.kubectl("get", *what, "-o", "json"))
 
-    def ready(self, name):
-        self.kubectl("wait", "--for=condition=Ready", f"tcsvc/{name}", "--timeout=4m")
+    def settled(self, name, kind="tcsvc"):
+        """As a pipeline would wait. Returns the reason and the message."""
+        self.kubectl("wait", "--for=condition=Progressing=False", f"{kind}/{name}", "--timeout=4m")
+        found = self.condition(name, "Progressing", kind)
+        return found["reason"], found["message"]
 
-    def condition(self, name, kind):
-        conditions = self.get("tcsvc", name).get("status", {}).get("conditions", [])
+    def ready(self, name, kind="tcsvc"):
+        assert self.settled(name, kind)[0] == "Done"
+        self.kubectl("wait", "--for=condition=Ready", f"{kind}/{name}", "--timeout=1m")
+
+    def condition(self, name, kind, of="tcsvc"):
+        conditions = self.get(of, name).get("status", {}).get("conditions", [])
         return next((c for c in conditions if c["type"] == kind), {})
 
     def replicas(self, name):
@@ -112,10 +120,13 @@ class Cluster:
         results = []
         with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as caller:
             assert caller.stdout.readline() == "calling\n"
+            reader = threading.Thread(target=lambda: results.extend(map(json.loads, caller.stdout)))
+            reader.start()
             try:
                 yield results
             finally:
-                results += map(json.loads, caller.communicate("stop\n")[0].splitlines())
+                caller.stdin.close()
+                reader.join()
         assert caller.returncode == 0
 
     def call(self, service, prompt, **options):

@@ -40,7 +40,7 @@ async def test_a_full_queue_is_retried_a_bounded_number_of_times(stack, kind, me
         await call(kind, router, method, SHORT, retries=0)
     assert caught.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
     calling = asyncio.create_task(call(kind, router, method, SHORT, max_tokens=2))
-    await until(lambda: router.parts.recorder.metrics.endings["short", "queue_full"] == 2)
+    await until(lambda: router.endings["short", "queue_full"] == 2)
     held.close()
     replies = await calling
     assert is_whole("".join(reply.text for reply in replies), 2)

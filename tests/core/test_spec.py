@@ -8,7 +8,7 @@ from refusals import BAD_SPECS
 
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import load_spec, parse_spec
-from tailcut.core.spec.crd import crd_yaml, reference_markdown
+from tailcut.core.spec.crd import KINDS, crd_yaml, generated_files
 
 
 def test_a_model_alone_is_a_spec_with_three_pools_on_vllm():
@@ -64,9 +64,8 @@ def test_a_stored_v1alpha1_object_opens_whole():
 
 
 def test_the_crd_and_its_reference_are_those_of_the_model():
-    assert (ROOT / "crds/inferenceservices.yaml").read_text() == crd_yaml()
-    assert (ROOT / "charts/tailcut/files/crd.yaml").read_text() == crd_yaml()
-    assert (ROOT / "docs/reference.md").read_text() == reference_markdown()
+    for path, text in generated_files().items():
+        assert (ROOT / path).read_text() == text
 
 
 def test_every_field_has_a_description_for_kubectl_explain():
@@ -74,7 +73,8 @@ def test_every_field_has_a_description_for_kubectl_explain():
         fields = schema.get("items", schema).get("properties", {}).values()
         return all(field["description"] and described(field) for field in fields)
 
-    assert described(yaml.safe_load(crd_yaml())["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
+    for kind in KINDS:
+        assert described(yaml.safe_load(crd_yaml(kind))["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
 
 
 def test_the_generated_grpc_code_is_that_of_the_proto(tmp_path):

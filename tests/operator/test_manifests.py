@@ -5,7 +5,8 @@ from tailcut.core.errors import InputError
 from tailcut.core.files.spec import load_spec, parse_spec
 from tailcut.core.spec.engine import Engine
 from tailcut.core.spec.launch import worker_command
-from tailcut.operator import manifests, rollout, status
+from tailcut.core.spec.lineup import engine_hash
+from tailcut.operator import manifests, podstates
 from tailcut.operator.installation import Installation
 
 OWNER, INSTALLATION = (
@@ -14,9 +15,17 @@ OWNER, INSTALLATION = (
 )
 
 
-def children(installation=INSTALLATION, **spec):
-    made = manifests.children(OWNER, parse_spec({"model": "m"} | spec), installation)
+def made_of(spec, installation=INSTALLATION):
+    installation.check(spec)
+    builds = {p.name: manifests.build(OWNER, f"chat-{p.name}", spec, p, installation) for p in spec.pools}
+    made = manifests.front(OWNER, spec, installation, {}, []) + manifests.workers(
+        OWNER, builds, dict.fromkeys(builds, 1)
+    )
     return {(child.resource.kind, child.name): child for child in made}
+
+
+def children(installation=INSTALLATION, **spec):
+    return made_of(parse_spec({"model": "m"} | spec), installation)
 
 
 def pod(made, part):
@@ -32,11 +41,7 @@ def flag(container, name):
 )
 def test_a_worker_outlives_its_drain_and_needs_no_spare_gpu_to_roll(path):
     spec = load_spec(path)
-    made = {
-        child.pool: child.body["spec"]
-        for child in manifests.children(OWNER, spec, INSTALLATION)
-        if child.pool
-    }
+    made = {pool.name: made_of(spec)["Deployment", f"chat-{pool.name}"].body["spec"] for pool in spec.pools}
     for pool in spec.pools:
         assert (
             made[pool.name]["template"]["spec"]["terminationGracePeriodSeconds"] > spec.drain_s_of(pool) + 5
@@ -95,37 +100,6 @@ def test_an_installation_can_forbid_images_and_templates(spec):
         children(Installation("a", "b", "c", custom_images=False, pod_templates=False), **spec)
 
 
-def staged(existing, **options):
-    pools = {child.pool: child for child in children(**options).values() if child.pool}
-    made = rollout.staged(pools, existing, dict.fromkeys(pools, 1))
-    settled = {
-        "observedGeneration": 1,
-        **dict.fromkeys(("replicas", "readyReplicas", "updatedReplicas", "availableReplicas"), 1),
-    }
-    return {
-        p: c.body | {"metadata": c.body["metadata"] | {"generation": 1}, "status": settled}
-        for p, c in made.items()
-    }
-
-
-def changed(before, after):
-    return [pool for pool in before if before[pool]["spec"] != after[pool]["spec"]]
-
-
-def test_pools_roll_one_at_a_time():
-    old, edit = staged({}), {"engine": {"slots": 3}}
-    first = staged(old, **edit)
-    assert changed(old, first) == ["long"]
-    loading = first | {"long": first["long"] | {"status": {"observedGeneration": 1}}}
-    assert changed(first, staged(loading, **edit)) == []
-    assert changed(first, staged(first, **edit)) == ["medium"]
-
-
-def test_a_new_operator_with_new_defaults_restarts_no_engine():
-    old = staged({})
-    assert changed(old, staged(old, installation=Installation("tailcut:2", "torch:2", "vllm:2"))) == []
-
-
 @pytest.mark.parametrize(
     ("written", "released"),
     [
@@ -135,7 +109,7 @@ def test_a_new_operator_with_new_defaults_restarts_no_engine():
 )
 def test_engine_hashes_are_those_that_running_pools_carry(written, released):
     spec = parse_spec({"model": "m"} | written)
-    assert manifests.engine_hash(spec, spec.pools[0]) == released
+    assert engine_hash(spec, spec.pools[0]) == released
 
 
 def test_a_new_spec_field_with_a_default_restarts_no_engine_until_it_is_set():
@@ -145,7 +119,7 @@ def test_a_new_spec_field_with_a_default_restarts_no_engine_until_it_is_set():
     spec, hashes = parse_spec({"model": "m"}), []
     for written in ({}, {"warmUps": 2}, {"warmUps": 3}):
         spec.engine = LaterEngine.model_validate(written)
-        hashes.append(manifests.engine_hash(spec, spec.pools[0]))
+        hashes.append(engine_hash(spec, spec.pools[0]))
     assert hashes[0] == hashes[1] == "e091ac01ca984f50" != hashes[2]
 
 
@@ -164,4 +138,4 @@ def test_a_new_spec_field_with_a_default_restarts_no_engine_until_it_is_set():
     ],
 )
 def test_status_names_why_a_pod_is_stuck(seen, reason):
-    assert status.stuck([], [{"metadata": {"name": "p"}, "status": seen}])[0] == reason
+    assert podstates.stuck([], [{"metadata": {"name": "p"}, "status": seen}])[0] == reason

@@ -11,16 +11,18 @@ from tailcut.core.kube.resources import (
     COMPONENT_LABEL,
     DEPLOYMENTS,
     INFERENCE_SERVICES,
+    LINEUP,
     PODS,
-    POOL_LABEL,
     SERVICE_LABEL,
     SERVICES,
+    annotation,
 )
 from tailcut.core.spec import service
 from tailcut.core.stats import Offered, PoolStats, ReplicaStats, RouterStats
 from tailcut.operator import signals
 from tailcut.operator.cache import Cache
 from tailcut.operator.installation import Installation
+from tailcut.operator.neighbours import Neighbours
 from tailcut.operator.reconciler import Reconciler
 from tailcut.operator.writer import OwnerGoneError
 
@@ -38,18 +40,18 @@ class Cluster:
         self.figures = lambda now: {}
         metadata = {"namespace": "ns", "name": "chat", "uid": "1"}
         body = self.kube.store(PATH, {"metadata": metadata, "spec": {"model": "m", "pools": pools(3, 3)}})
-        self.reconciler = Reconciler(self.kube, self.cache, Installation("a", "b", "c"), body)
+        self.reconciler = Reconciler(self.kube, self.cache, Neighbours(), Installation("a", "b", "c"), body)
 
-    async def report(self, pod):
+    async def report(self, pod, service):
         pool = msgspec.structs.replace(PoolStats.at_start(), **self.figures(self.now))
-        return self.unreadable or RouterStats("r", self.now, {"all": pool}, self.replicas)
+        return self.unreadable or [RouterStats("r", self.now, {"all": pool}, self.replicas)]
 
     async def reconcile(self, after_s=2):
         """Returns what was written."""
         self.now += after_s
         self.kube.writes.clear()
         self.reconciler.wake()
-        await self.reconciler._reconcile()
+        await self.reconciler.reconcile()
         return self.kube.writes
 
     def edit(self, **spec):
@@ -69,11 +71,15 @@ class Cluster:
         status = {"podIP": address, "conditions": [{"type": "Ready", "status": "True"}]}
         self.put(PODS, {"metadata": metadata, "status": status})
 
+    @property
+    def worker_labels(self):
+        return self.get(DEPLOYMENTS, "chat-all")["spec"]["selector"]["matchLabels"]
+
     async def serve(self, in_flight=(0, 0, 0)):
         await self.reconcile()
         self.pod("router", "127.0.0.9", {COMPONENT_LABEL: "router"})
         for number, count in enumerate(in_flight, 1):
-            self.pod(f"worker-{number}", f"127.0.0.{number}", {POOL_LABEL: "all"})
+            self.pod(f"worker-{number}", f"127.0.0.{number}", self.worker_labels)
             self.replicas.append(ReplicaStats(f"http://127.0.0.{number}:8000", "all", 8, count, True))
         for name, ready in (("chat-router", 1), ("chat-all", 3)):
             self.put(
@@ -132,7 +138,7 @@ async def test_status_says_when_no_number_of_replicas_would_meet_the_objective(c
 async def test_a_pod_that_gets_no_gpu_is_not_taken_for_one_that_loads(cluster):
     await cluster.serve(in_flight=(0, 0))
     cluster.put(DEPLOYMENTS, cluster.get(DEPLOYMENTS, "chat-all") | {"status": {"readyReplicas": 2}})
-    metadata = {"namespace": "ns", "name": "p", "labels": {SERVICE_LABEL: "chat", POOL_LABEL: "all"}}
+    metadata = {"namespace": "ns", "name": "p", "labels": cluster.worker_labels}
     unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
     cluster.put(PODS, {"metadata": metadata, "status": {"conditions": [unplaced]}})
     cluster.figures = lambda now: {"offered": Offered(seconds=2.5 * now)}
@@ -180,7 +186,10 @@ async def test_a_bad_edit_is_named_and_changes_no_child(cluster):
     await cluster.serve()
     cluster.edit(pools=pools(4, 3))
     assert await cluster.reconcile() == [("PATCH", "inferenceservices/chat/status")]
-    assert cluster.condition("Ready") == ("False", "InvalidSpec")
+    assert (cluster.condition("Ready"), cluster.condition("Progressing")) == (
+        ("True", "Serving"),
+        ("False", "Failed"),
+    )
 
 
 async def test_nothing_is_made_for_a_service_that_was_deleted_and_applied_again(cluster):
@@ -205,7 +214,7 @@ async def test_a_hung_engine_is_restarted_and_then_ever_more_seldom(cluster):
     cluster.replicas[1].serving = False
     deleted_at = []
     for minute in range(25):
-        cluster.pod("worker-2", "127.0.0.2", {POOL_LABEL: "all", COMPONENT_LABEL: "worker"})
+        cluster.pod("worker-2", "127.0.0.2", cluster.worker_labels)
         deletions = [path for method, path in await cluster.reconcile(after_s=60) if method == "DELETE"]
         deleted_at += [(minute, path) for path in deletions]
     assert deleted_at == [(minute, "pods/worker-2") for minute in (3, 8, 18)]
@@ -238,32 +247,26 @@ async def test_routers_are_told_the_slots_that_an_engine_of_an_earlier_release_r
     cluster, monkeypatch
 ):
     def slots():
-        [router], [engine] = (
-            cluster.get(DEPLOYMENTS, name)["spec"]["template"]["spec"]["containers"]
-            for name in ("chat-router", "chat-all")
-        )
-        [config] = [json.loads(each["value"]) for each in router["env"] if each["name"] == "TAILCUT_CONFIG"]
-        return config["pools"][0]["slots"], int(
-            engine["command"][engine["command"].index("--max-num-seqs") + 1]
-        )
+        lineup = json.loads(annotation(cluster.get(SERVICES, "chat-router"), LINEUP))
+        return [revision["config"]["pools"][0]["slots"] for revision in lineup["revisions"]]
 
     with monkeypatch.context() as earlier:
         earlier.setattr(service, "SLOTS", 64)
         await cluster.serve()
     upgraded = Installation("new", "b", "c")
-    cluster.reconciler = Reconciler(cluster.kube, cluster.cache, upgraded, cluster.kube.objects[PATH])
+    cluster.reconciler = Reconciler(
+        cluster.kube, cluster.cache, Neighbours(), upgraded, cluster.kube.objects[PATH]
+    )
     await cluster.reconcile()
-    assert slots() == (64, 64)
+    assert slots() == [64]
     cluster.edit(engine={"env": {"NEW": "1"}})
     await cluster.reconcile()
-    assert slots() == (64, 256)
-    await cluster.reconcile()
-    assert slots() == (256, 256)
+    assert slots() == [64, 256]
 
 
 async def test_one_unreadable_router_of_two_gives_no_demand_rather_than_half(cluster, monkeypatch):
-    async def report(pod):
-        return "no answer" if pod["metadata"]["name"] == "other" else await cluster.report(pod)
+    async def report(pod, service):
+        return "no answer" if pod["metadata"]["name"] == "other" else await cluster.report(pod, service)
 
     await cluster.serve()
     cluster.pod("other", "127.0.0.8", {COMPONENT_LABEL: "router"})

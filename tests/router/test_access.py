@@ -135,7 +135,7 @@ async def test_both_ports_take_only_tls_and_follow_the_certificate(stack, tmp_pa
     certify(tmp_path)
     router = await stack.router({"short": await stack.sim()}, files={"tls": tmp_path})
     renewed = certify(tmp_path)
-    router.parts.tls.reload()
+    router.whole.tls.reload()
     async with aiohttp.ClientSession(f"https://127.0.0.1:{router.ports.http}") as http:
         reply = await http.post(
             CHAT, json=chat(SHORT, stream=True), ssl=ssl.create_default_context(cadata=renewed)

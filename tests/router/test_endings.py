@@ -27,10 +27,7 @@ async def test_a_cancelled_call_stops_generating(stack, way):
     await until(lambda: worker.running)
     call.cancel()
     await until(lambda: not worker.running and router.idle)
-    assert (
-        sum(n for (_, ending), n in router.parts.recorder.metrics.endings.items() if ending == "cancelled")
-        == 1
-    )
+    assert sum(n for (_, ending), n in router.endings.items() if ending == "cancelled") == 1
 
 
 async def test_a_request_cancelled_in_the_queue_is_never_sent(stack):
@@ -100,6 +97,6 @@ async def test_every_count_is_zero_after_a_thousand_cancels_timeouts_and_errors(
 
     await asyncio.gather(*(client() for _ in range(20)))
     await until(lambda: router.idle and not any(worker.open for worker in workers))
-    endings = {ending for _, ending in router.parts.recorder.metrics.endings}
+    endings = {ending for _, ending in router.endings}
     assert {"cancelled", "completed", "invalid_request"} <= endings
     assert "internal_error" not in endings

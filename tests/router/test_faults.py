@@ -69,7 +69,7 @@ async def test_an_answer_goes_on_when_its_worker_dies(stack, way, cap):
     await next(worker for worker in workers.values() if worker.running).kill()
     said, counted, finish = await asking
     assert (is_whole(said, tokens), counted, finish) == (True, tokens, "length" if cap else "stop")
-    assert json.loads(router.parts.recorder.log.recent[-1])["attempts"] == 2
+    assert json.loads(router.whole.recorder.log.recent[-1])["attempts"] == 2
 
 
 async def test_space_that_a_chat_template_would_trim_is_said_once(stack):
@@ -180,7 +180,7 @@ async def test_a_slow_engine_that_progresses_stays(stack, stream):
     workers = {"short": await stack.sim(1, speed=2), "long": await stack.sim(1, speed=2)}
     router = await stack.router(workers, slots=1, router={"stallTimeout": "2.5s"})
     reply, _ = await router.post(chat("Say 8 tokens.", stream=stream))
-    assert (reply.status, json.loads(router.parts.recorder.log.recent[-1])["attempts"]) == (200, 1)
+    assert (reply.status, json.loads(router.whole.recorder.log.recent[-1])["attempts"]) == (200, 1)
 
 
 async def test_with_no_worker_a_request_waits_for_one_and_then_gets_an_error(stack):
@@ -213,13 +213,7 @@ async def test_a_client_that_stops_reading_loses_its_slot(stack, api):
         else:
             call = router.grpc.Generate(message(SHORT))
             await call.read()
-        await until(
-            lambda: (
-                router.parts.recorder.metrics.endings["short", "client_stalled"]
-                and router.idle
-                and not worker.open
-            )
-        )
+        await until(lambda: router.endings["short", "client_stalled"] and router.idle and not worker.open)
     assert sent < 50e6
 
 

@@ -85,7 +85,7 @@ async def test_health_and_reflection_are_the_standard_ones(stack):
 async def test_a_second_router_cannot_share_the_port(stack):
     router = await stack.three_pools()
     with pytest.raises(InputError, match="in use"):
-        await GrpcServer(router.parts.path, None).listen("127.0.0.1", router.ports.grpc)
+        await GrpcServer(router.whole.path, None).listen("127.0.0.1", router.ports.grpc)
 
 
 async def test_a_message_over_grpcs_default_limit_is_taken(stack):

@@ -143,7 +143,7 @@ async def test_a_low_priority_key_cannot_use_up_the_room_for_bodies_on_either_ap
     held.close()
     assert (await urgent)[0].status == 200
     await asyncio.gather(*calls)
-    await until(lambda: router.parts.path.bodies.total == 0)
+    await until(lambda: router.whole.path.bodies.total == 0)
 
 
 async def test_a_large_grpc_message_is_parsed_only_with_a_key_and_not_in_the_router(stack, keys, monkeypatch):

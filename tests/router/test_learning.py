@@ -169,7 +169,10 @@ async def test_a_bad_model_gives_the_fallback_and_a_good_one_swaps_in_under_a_st
     await until(lambda: (stats().model, stats().problem) == ("given", ""))
     (tmp_path / "p/manifest.json").write_text("{")
     await until(lambda: "last good" in stats().problem)
-    assert (is_whole((await call).text, 200), router.parts.predictor.learner.predictor.model.rows) == (
+    assert (
+        is_whole((await call).text, 200),
+        router.parts.overview.predictor.learner.predictor.model.rows,
+    ) == (
         True,
         200,
     )

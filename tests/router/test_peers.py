@@ -104,7 +104,7 @@ async def test_a_leader_ignores_a_later_versions_fields_and_messages(stack):
     worker = await stack.sim()
     leader = await stack.router({"short": worker}, peer=0)
     leader.parts.mesh.update([("127.0.0.1", leader.ports.peer)])
-    await until(lambda: leader.parts.mesh._is_listed("127.0.0.1"))
+    await until(lambda: leader.parts.mesh.is_listed("127.0.0.1"))
     reader, writer, send = await dial(leader.ports.peer, [*HELLO[:3], [2, 3], "more"])
     send({"kind": "gossip", "about": 1}, SUBMIT | {"revision": "b"})
     heard = None
@@ -134,7 +134,7 @@ async def test_routers_that_cannot_share_a_queue_say_so(stack, caplog, differenc
     pools = {"pools": [{"name": "short"}]} if difference == "pools and model" else {}
     second = await stack.router({"short": worker}, peer=0, **pools)
     if difference == "protocols":
-        second.parts.mesh._hello.protocols = (9,)
+        second.parts.mesh.hello.protocols = (9,)
     for router in (first, second):
         router.parts.mesh.update(("127.0.0.1", each.ports.peer) for each in (first, second))
     await until(lambda: first.parts.mesh.apart and second.parts.mesh.apart)

@@ -38,7 +38,7 @@ async def test_named_events_are_relayed_and_counted_and_a_cut_is_an_error(stack,
     worker = await stack.scripted(streams(*STREAMS[path]))
     router = await stack.router({"short": worker})
     assert (await router.post(ASKED | {"stream": True}, path))[1] == b"".join(STREAMS[path])
-    assert json.loads(router.parts.recorder.log.recent[-1])["output_tokens"] == 7
+    assert json.loads(router.whole.recorder.log.recent[-1])["output_tokens"] == 7
     worker.script = streams(*STREAMS[path][:-1])
     assert b"\n\nevent: error\n" in (await router.post(ASKED | {"stream": True}, path))[1]
 

@@ -136,11 +136,11 @@ def test_other_tools_system_prompt_or_salt_share_nothing(other):
 
 
 async def test_an_adapter_shares_no_prefix_with_its_model_and_the_log_says_what_was_repeated(stack):
-    router = await stack.router({"short": await stack.sim()})
-    router.parts.catalog.cards["adapter"] = {"id": "adapter"}
+    await (worker := await stack.sim()).load("adapter")
+    router = await stack.router({"short": worker})
     for model in ("m", None, "adapter"):
         await router.post(chat(WORDS, model=model, max_tokens=1))
-    first, again, adapter = map(json.loads, router.parts.recorder.log.recent)
+    first, again, adapter = map(json.loads, router.whole.recorder.log.recent)
     assert (first["repeated_tokens"], first["cached_tokens"], adapter["repeated_tokens"]) == (0, 0, 0)
     assert again["repeated_tokens"] == pytest.approx(again["cached_tokens"], abs=5)
     assert again["cached_tokens"] > 900

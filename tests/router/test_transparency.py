@@ -31,7 +31,7 @@ async def test_a_client_gets_usage_exactly_where_the_engine_would_put_it(stack, 
 
     async with aiohttp.request("POST", worker.url + CHAT, json=asked) as direct:
         assert usages((await router.post(asked))[1]) == usages(await direct.read())
-    assert json.loads(router.parts.recorder.log.recent[-1])["output_tokens"] == 9 * fields.get("n", 1)
+    assert json.loads(router.whole.recorder.log.recent[-1])["output_tokens"] == 9 * fields.get("n", 1)
 
 
 async def test_the_fingerprint_stays_on_the_last_chunk_that_the_client_sees(stack):

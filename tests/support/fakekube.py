@@ -14,6 +14,8 @@ class FakeKube:
         """A kind whose writes are answered 403."""
         self._versions = itertools.count(1)
 
+    copy = staticmethod(copy.deepcopy)
+
     def store(self, path, body):
         body = self.objects[path] = copy.deepcopy(body)
         body["metadata"]["resourceVersion"] = str(next(self._versions))
@@ -33,4 +35,6 @@ class FakeKube:
             return copy.deepcopy(self.objects[path])
         if method == "DELETE":
             return self.objects.pop(path)
-        return self.store(path, body if method == "PUT" else merge(self.objects[path], body))
+        if method == "PUT":
+            return self.store(path, body | {"status": self.objects[path].get("status", {})})
+        return self.store(path, merge(self.objects[path], body))

@@ -17,3 +17,8 @@ BAD_SPECS = [
     ({"objective": {"preset": "chat", "queueWaitP95": "1s"}}, "not both"),
     ({"objective": {"queueWaitP95": "0ms"}}, "longer than zero"),
 ]
+BAD_SPECS += [
+    ({"adapters": [{"name": "a", "source": "x"}, {"name": "a", "source": "y"}]}, "must be unique"),
+    ({"servedNames": ["a"], "adapters": [{"name": "a", "source": "x"}]}, "not the model's"),
+    ({"engine": {"type": "torch"}, "adapters": []}, "takes no adapters"),
+]

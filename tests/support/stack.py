@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from collections import Counter
 from dataclasses import dataclass
 
 import aiohttp
@@ -10,6 +11,7 @@ import grpc
 from scripted import Scripted
 
 from tailcut.core.files.spec import parse_spec
+from tailcut.core.spec.lineup import Lineup, RevisionRoute
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.fleet.workers import Address
 from tailcut.router.wiring import router as wiring
@@ -72,6 +74,11 @@ class Sim:
         self.task.cancel()
         await asyncio.wait([self.task])
 
+    async def load(self, adapter, action="load"):
+        async with aiohttp.ClientSession() as http:
+            body = {"lora_name": adapter, "lora_path": f"team/{adapter}"}
+            (await http.post(f"{self.url}/v1/{action}_lora_adapter", json=body)).raise_for_status()
+
     @property
     def generated(self):
         steps = self.engine._steps
@@ -84,11 +91,21 @@ class Sim:
 
 @dataclass
 class Router:
-    parts: wiring.Router
+    whole: wiring.Router
     ports: Ports
     http: aiohttp.ClientSession
     channel: grpc.aio.Channel
     task: asyncio.Task
+
+    @property
+    def parts(self):
+        return self.whole.parts[0]
+
+    @property
+    def endings(self):
+        """By home pool and ending."""
+        every = self.endings.elements()
+        return Counter((home, ending) for _, _, home, ending in every)
 
     @property
     def url(self):
@@ -149,13 +166,18 @@ class Stack:
 
     async def router(self, workers, config=None, *, files=None, peer=None, **spec):
         """`workers` maps each pool to one worker, or to a list of them."""
-        parts = wiring.Router(config or config_of(**spec), wiring.Files(**files or {}))
-        parts.workers.update(
+        config, files = config or config_of(**spec), wiring.Files(**files or {})
+        whole = wiring.Router(config.routing, files)
+        whole.publish([whole.host(Lineup(revisions=[RevisionRoute.unnamed(config)]), files.belongings)])
+        whole.parts[0].workers.update(
             Address(worker.url, pool)
             for pool, members in workers.items()
             for worker in (members if isinstance(members, list) else [members])
         )
-        running = serving(parts, Ports("127.0.0.1", 0, 0, 0, peer))
+        return await self.serve(whole, peer)
+
+    async def serve(self, whole, peer=None):
+        running = serving(whole, Ports("127.0.0.1", 0, 0, 0, peer))
         ports, task = await self.exits.enter_async_context(_apart(running))
         http = aiohttp.ClientSession(
             f"http://127.0.0.1:{ports.http}", connector=aiohttp.TCPConnector(limit=0)
@@ -163,7 +185,7 @@ class Stack:
         channel = grpc.aio.insecure_channel(f"127.0.0.1:{ports.grpc}", [("grpc.enable_http_proxy", 0)])
         for client in (http, channel):
             await self.exits.enter_async_context(client)
-        return Router(parts, ports, http, channel, task)
+        return Router(whole, ports, http, channel, task)
 
     async def three_pools(self, slots=2, speed=1000, **spec):
         workers = {pool: await self.sim(slots, speed) for pool in ("short", "medium", "long")}

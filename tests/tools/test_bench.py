@@ -20,7 +20,7 @@ async def test_it_measures_a_router_on_either_api(stack, tmp_path, api):
     prompts = corpus.write(tmp_path / "p", [{"prompt": f"Say {n} tokens."} for n in (2, 20, 200)])
     url = router.url if api == "http" else f"grpc://127.0.0.1:{router.ports.grpc}"
     run = await bench(url, "--prompts", prompts, "--plot", tmp_path / "p.svg")
-    assert (run["requests"], run["failed"], sum(router.parts.recorder.metrics.endings.values())) == (
+    assert (run["requests"], run["failed"], sum(router.endings.values())) == (
         12,
         0,
         12,

@@ -29,6 +29,10 @@ spec:
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
       priority: 0
+    - name: Rollout
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Progressing")].reason
+      priority: 0
     - name: Replicas
       type: string
       jsonPath: .status.replicas
@@ -37,6 +41,10 @@ spec:
       type: string
       jsonPath: .status.queueWaitP95
       priority: 0
+    - name: Revision
+      type: string
+      jsonPath: .status.revision
+      priority: 1
     - name: Engine
       type: string
       jsonPath: .spec.engine.type
@@ -71,8 +79,55 @@ spec:
                 maxLength: 256
                 pattern: ^[^-\s]\S*$
                 type: string
-                description: Hugging Face id of the model, or its path in the container. Clients ask for it by this
-                  name.
+                description: Hugging Face id of the model, or its path in the container.
+              servedNames:
+                items:
+                  maxLength: 128
+                  pattern: ^[!-~]+$
+                  type: string
+                maxItems: 16
+                minItems: 1
+                type: array
+                description: 'What clients call the model, whatever its weights. Default: [model].'
+              adapters:
+                items:
+                  type: object
+                  properties:
+                    name:
+                      maxLength: 128
+                      pattern: ^[!-~]+$
+                      type: string
+                      description: What clients call it.
+                    source:
+                      maxLength: 256
+                      pattern: ^[^-\s]\S*$
+                      type: string
+                      description: Its Hugging Face id, or its path in the engine's container. Give changed weights
+                        a new source.
+                  required:
+                  - name
+                  - source
+                maxItems: 128
+                type: array
+                description: LoRA adapters, which come and go in running engines. vLLM is started for them if this
+                  is given at all, even empty.
+              rollout:
+                type: object
+                properties:
+                  canaryPercent:
+                    maximum: 100
+                    minimum: 0
+                    type: integer
+                    description: The share of conversations for a new revision. Below 100, the rollout holds there.
+                    default: 100
+                  readyWithin:
+                    maxLength: 12
+                    pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                    type: string
+                    description: How long a new pod may take to serve before the rollout fails.
+                    default: 1h
+                description: How changes reach the workers.
+                default: {}
               engine:
                 type: object
                 properties:
@@ -372,6 +427,10 @@ spec:
                     type: integer
                     description: Most GPUs for the whole service, shared among pools by need. Minimum replicas come
                       first.
+                  priority:
+                    type: integer
+                    description: Its claim on an InferenceEndpoint's GPU budget. Lower goes first.
+                    default: 0
                   gpuPricePerHour:
                     minimum: 0
                     type: number
@@ -882,6 +941,11 @@ spec:
             required:
             - model
             x-kubernetes-validations:
+            - rule: '!has(self.adapters) || self.adapters.all(a, a.name != self.model && !(has(self.servedNames)
+                && a.name in self.servedNames) && self.adapters.exists_one(b, a.name == b.name))'
+              message: an adapter's name must be unique, and not the model's
+            - rule: '!has(self.adapters) || self.engine.type != ''torch'''
+              message: the torch engine takes no adapters
             - rule: self.pools.all(a, self.pools.exists_one(b, a.name == b.name))
               message: pool names must be unique
             - rule: (size(self.pools) < 2 || has(self.pools[0].upToTokens) && (!(has(self.pools[1].upToTokens) &&
@@ -910,7 +974,7 @@ spec:
               message: the last pool must run the service's own model
             - rule: self.engine.type == 'custom' || self.pools.all(p, !has(p.engine) || !has(p.engine.command))
               message: only a custom engine takes a command
-            description: The model, and how to serve it.
+            description: One model, and how to serve it.
           status:
             type: object
             properties:
@@ -923,9 +987,7 @@ spec:
                   properties:
                     type:
                       type: string
-                      description: 'Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive:
-                        statistics arrive. ObjectiveReachable: some number of replicas would meet the objective.
-                        PredictorHealthy: its files can be read and written.'
+                      description: What it is about. docs/troubleshooting.md explains each type and reason.
                     status:
                       enum:
                       - 'True'
@@ -953,7 +1015,8 @@ spec:
                   - lastTransitionTime
                   - observedGeneration
                 type: array
-                description: Ready, WorkersHealthy, ScalingActive, ObjectiveReachable and PredictorHealthy.
+                description: Ready, Progressing, WorkersHealthy, ScalingActive, ObjectiveReachable, PredictorHealthy
+                  and AdaptersLoaded.
               endpoint:
                 type: string
                 description: Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000.
@@ -1053,4 +1116,346 @@ spec:
                   - recommendedReplicas
                 type: array
                 description: Each pool in detail.
+              revision:
+                type: string
+                description: The stable revision.
+              revisions:
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      description: As in the x-tailcut-revision header.
+                    role:
+                      enum:
+                      - stable
+                      - canary
+                      type: string
+                      description: The newcomer of any rollout is the canary.
+                    model:
+                      type: string
+                      description: Its weights.
+                    readyReplicas:
+                      type: integer
+                      description: Replicas that serve.
+                    trafficPercent:
+                      type: integer
+                      description: Its share of conversations.
+                    requests:
+                      type: integer
+                      description: Those that it answered or failed.
+                    errors:
+                      type: integer
+                      description: Those that it failed, though the stable revision may then have answered them.
+                    firstTokenP95:
+                      type: string
+                      description: From arrival to the first token.
+                    totalP95:
+                      type: string
+                      description: From arrival to the end.
+                    meanOutputTokens:
+                      type: integer
+                      description: The length of its answers.
+                  required:
+                  - name
+                  - role
+                  - model
+                  - readyReplicas
+                  - trafficPercent
+                  - requests
+                  - errors
+                type: array
+                description: The stable revision and, during a rollout, the new one beside it.
+              adapters:
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      description: Name of the adapter.
+                    readyReplicas:
+                      type: integer
+                      description: Replicas that have it.
+                    problem:
+                      type: string
+                      description: Why an engine could not load it.
+                  required:
+                  - name
+                  - readyReplicas
+                type: array
+                description: Each adapter.
             description: What is running, and why.
+---
+# Generated by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: inferenceendpoints.serving.tailcut.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: serving.tailcut.dev
+  scope: Namespaced
+  names:
+    kind: InferenceEndpoint
+    plural: inferenceendpoints
+    singular: inferenceendpoint
+    shortNames:
+    - tcep
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+      priority: 0
+    - name: Models
+      type: string
+      jsonPath: .status.models
+      priority: 0
+    - name: GPUs
+      type: integer
+      jsonPath: .status.gpus
+      priority: 0
+    - name: Budget
+      type: integer
+      jsonPath: .spec.gpuBudget
+      priority: 0
+    - name: Endpoint
+      type: string
+      jsonPath: .status.endpoint
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: One address, one set of keys and one GPU budget for several InferenceServices.
+        required:
+        - spec
+        properties:
+          spec:
+            type: object
+            properties:
+              selector:
+                type: object
+                properties:
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: Labels that must all be there.
+                  matchExpressions:
+                    items:
+                      type: object
+                      properties:
+                        key:
+                          type: string
+                          description: The label.
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                          description: How it is tested.
+                        values:
+                          items:
+                            type: string
+                          type: array
+                          description: For In and NotIn.
+                      required:
+                      - key
+                      - operator
+                      x-kubernetes-validations:
+                      - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                        message: In and NotIn need values, and the others take none
+                    maxItems: 32
+                    type: array
+                    description: Tests that must all pass.
+                description: The InferenceServices of this namespace that it serves. An empty one selects them all.
+              gpuBudget:
+                minimum: 1
+                type: integer
+                description: Most GPUs for those services together, shared by need and by their scaling.priority.
+                  Minimum replicas come first.
+              router:
+                type: object
+                properties:
+                  replicas:
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    description: Routers. All of them serve, and they share the workers' slots.
+                    default: 1
+                  apiKeysSecret:
+                    type: string
+                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: anyone may
+                      call.'
+                  tlsSecret:
+                    type: string
+                    description: A kubernetes.io/tls Secret. With it, both client ports take only TLS.
+                  env:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: Environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+                  requestLog:
+                    type: boolean
+                    description: Write a JSON line for each request, without its text, to standard output.
+                    default: false
+                  pod:
+                    type: object
+                    properties:
+                      tokenSecret:
+                        type: string
+                        description: Secret whose `token` key holds a Hugging Face token.
+                      cacheClaim:
+                        type: string
+                        description: 'PersistentVolumeClaim that caches model weights. Default: each pod downloads
+                          its own.'
+                      shmSize:
+                        maxLength: 16
+                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
+                        type: string
+                        description: 'Size of the memory-backed /dev/shm. Default: 2Gi.'
+                      cpu:
+                        maxLength: 16
+                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
+                        type: string
+                        description: CPU request, as a string such as "4" or "500m".
+                      memory:
+                        maxLength: 16
+                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
+                        type: string
+                        description: Memory request, such as 32Gi.
+                      nodeSelector:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Labels that the node must have.
+                      tolerations:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                        description: Tolerations, as in a pod.
+                      affinity:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: Affinity, as in a pod.
+                      imagePullSecrets:
+                        items:
+                          type: string
+                        type: array
+                        description: Names of Secrets for pulling the image.
+                      template:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: A pod template merged over the generated one. The engine's container is named
+                          `engine`.
+                    description: Placement, requests and template of the routers' pods. The container is named `router`.
+                  clientTimeout:
+                    maxLength: 12
+                    pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                    type: string
+                    description: How long in all a client may hold its answer up by not reading.
+                    default: 60s
+                  corsOrigins:
+                    items:
+                      pattern: ^(\*|[A-Za-z][A-Za-z0-9+.-]*://[^/ ]+/?)$
+                      type: string
+                    type: array
+                    description: 'Origins whose pages may call from a browser, or * for all. Default: none.'
+                description: The routers, with their keys and certificate.
+                default: {}
+            required:
+            - selector
+            description: Which services, and what they share.
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that the operator last acted on.
+              conditions:
+                items:
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                      description: What it is about. docs/troubleshooting.md explains each type and reason.
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                      description: Whether the condition holds.
+                    reason:
+                      type: string
+                      description: The cause, in one word.
+                    message:
+                      type: string
+                      description: The cause, for people.
+                    lastTransitionTime:
+                      type: string
+                      description: When the status last changed.
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the spec that this describes.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+                type: array
+                description: Ready, Progressing and NamesUnique.
+              endpoint:
+                type: string
+                description: Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000.
+              models:
+                type: string
+                description: The names that clients can call, in one line.
+              gpus:
+                type: integer
+                description: GPUs that its services have.
+              services:
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      description: Name of the InferenceService.
+                    models:
+                      items:
+                        type: string
+                      type: array
+                      description: The names that reach it here.
+                    ready:
+                      type: boolean
+                      description: Whether it is Ready.
+                    gpus:
+                      type: integer
+                      description: GPUs that it has.
+                    gpusNeeded:
+                      type: integer
+                      description: GPUs that it would have with no budget.
+                  required:
+                  - name
+                  - models
+                  - ready
+                  - gpus
+                  - gpusNeeded
+                type: array
+                description: Each selected service, oldest first.
+            description: What an endpoint serves.

@@ -18,10 +18,10 @@ metadata:
   labels: {{- include "tailcut.labels" . | nindent 4 }}
 rules:
   - apiGroups: [serving.tailcut.dev]
-    resources: [inferenceservices]
+    resources: [inferenceservices, inferenceendpoints]
     verbs: [get, list, watch]
   - apiGroups: [serving.tailcut.dev]
-    resources: [inferenceservices/status]
+    resources: [inferenceservices/status, inferenceendpoints/status]
     verbs: [patch]
   # What an InferenceService becomes.
   - apiGroups: [apps]

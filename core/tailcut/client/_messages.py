@@ -58,6 +58,7 @@ class Reply:
     prompt_tokens: int
     completion_tokens: int
     timings_ms: dict[str, float]
+    revision: str = ""
 
 
 def request_of(messages: Messages, options: Options) -> pb.GenerateRequest:
@@ -90,4 +91,5 @@ def reply_of(message: pb.GenerateReply) -> Reply:
         prompt_tokens=message.usage.prompt_tokens,
         completion_tokens=message.usage.completion_tokens,
         timings_ms={name.removesuffix("_ms"): ms for name, ms in timings.items()},
+        revision=message.revision,
     )

@@ -96,6 +96,8 @@ class Prompt(msgspec.Struct):
     prefix: Prefix = []
     digest: int = 0
     """Identifies the whole prompt."""
+    opening: int = 0
+    """Identifies its turns up to the user's first, which every later turn of a conversation repeats."""
 
 
 def _invalid(message: str) -> RequestError:
@@ -250,9 +252,10 @@ def read_prompt(request: dict[str, Any], *, chat: bool) -> Prompt:
     parts = Parts()
     turns = turns_of(request, chat, parts)
     prompt = summarise(request, turns, chat=chat)
-    data = _preamble(request) + "".join([f"{role}\n{text}\n" for role, text in turns]).encode(
-        errors="replace"
-    )
+    encoded = [f"{role}\n{text}\n".encode(errors="replace") for role, text in turns]
+    data = _preamble(request) + b"".join(encoded)
+    first_asked = next((number for number, (role, _) in enumerate(turns) if role == "user"), 0)
+    prompt.opening = zlib.crc32(b"".join(encoded[: first_asked + 1]))
     prompt.tokens = len(data) // BYTES_PER_TOKEN + 1
     prompt.makeup = _makeup(data, parts, len(turns), chat=chat)
     prompt.token_ids = 0 if chat else parts.token_ids

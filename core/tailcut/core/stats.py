@@ -114,6 +114,12 @@ class ReplicaStats(msgspec.Struct):
     """Of this router's own requests."""
     serving: bool
     kv_tokens: int | None = None
+    serving_s: float | None = None
+    """For how long it has served."""
+    problem: str = ""
+    """Why it does not serve, though it is up."""
+    adapters: dict[str, str] = {}
+    """Of those that it should have: empty if it has it, or why it could not load it. The rest are loading."""
 
 
 class PredictorStats(msgspec.Struct):
@@ -129,8 +135,20 @@ class PredictorStats(msgspec.Struct):
     bounds: dict[str, int] = {}
 
 
+class Outcomes(msgspec.Struct):
+    """What became of one revision's requests, since the service last gained or lost a revision."""
+
+    answers: int = 0
+    errors: int = 0
+    output_tokens: int = 0
+    first_token: Histogram = {}
+    total: Histogram = {}
+    recent: int = 0
+    recent_errors: int = 0
+
+
 class RouterStats(msgspec.Struct):
-    """One router's report."""
+    """One router's report on one revision of a service."""
 
     router: str
     """New at each start."""
@@ -140,3 +158,5 @@ class RouterStats(msgspec.Struct):
     predictor: PredictorStats | None = None
     scheduled: int = 0
     """Requests, of any router, that this one's queue holds or has started."""
+    revision: str = ""
+    outcomes: Outcomes | None = None

@@ -1,4 +1,4 @@
-"""What a request's `model` resolves to."""
+"""What a request's `model` resolves to within one revision of a service."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,14 @@ class Target(NamedTuple):
 
     weights: str
     """By the name that workers serve them under."""
+    adapter: str = ""
+    """Any further name that a worker lists, such as a LoRA's."""
+
+    @property
+    def base(self) -> "Target":
+        """What a pool runs."""
+        return Target(self.weights) if self.adapter else self
 
 
 DISCOVERED = Target("*")
-"""The weights of workers that Tailcut did not start. The first worker to answer says what they are."""
+"""The weights of workers that Tailcut did not start. The workers say what they are."""

@@ -43,6 +43,10 @@ class Timeline(msgspec.Struct, kw_only=True):
     tenant: str = ""
     tier: str = STANDARD
     ending: str = ""
+    service: str = ""
+    model: str = ""
+    """The name that was called, if it is served."""
+    revision: str = ""
     home: str | None = None
     pool: str | None = None
     worker: str | None = None

@@ -1,10 +1,11 @@
-"""The kopf operator. Its one handler passes each InferenceService to a reconciler of its own.
+"""The kopf operator. Its one handler passes each service and each endpoint to a loop of its own.
 
 kopf's timers and daemons would add a finalizer, and deletion would then hang while the operator is down.
 Children carry owner references instead, so deletion needs no operator at all.
 """
 
 import asyncio
+from collections import defaultdict
 from typing import Any
 
 import kopf
@@ -12,25 +13,31 @@ import kopf
 from tailcut.core.kube.client import Kube, KubeError
 from tailcut.core.kube.resources import INFERENCE_SERVICES, Json
 from tailcut.core.lifetime import background
+from tailcut.core.spec.endpoint import ENDPOINT_KIND, ENDPOINT_PLURAL
 from tailcut.core.spec.service import GROUP, PLURAL, VERSION
 from tailcut.operator.cache import Cache, Key
+from tailcut.operator.endpoint import EndpointReconciler
 from tailcut.operator.installation import Installation
+from tailcut.operator.loop import Loop
+from tailcut.operator.neighbours import Neighbours
 from tailcut.operator.reconciler import Reconciler
 
 WATCH_FOR_S = 60
 """A watch that has gone silent is replaced ten seconds after this."""
 
 
-class _Services:
+class _Loops:
     def __init__(self, kube: Kube, installation: Installation) -> None:
         self._kube, self._installation = kube, installation
-        self._running: dict[str, tuple[Reconciler, asyncio.Task[None]]] = {}
-        self._by_key: dict[Key, Reconciler] = {}
+        self._running: dict[str, tuple[Loop, asyncio.Task[None]]] = {}
+        """By uid."""
+        self._by_key: defaultdict[Key, set[Loop]] = defaultdict(set)
         self.cache = Cache(self._wake)
+        self.neighbours = Neighbours()
 
     def _wake(self, key: Key) -> None:
-        if reconciler := self._by_key.get(key):
-            reconciler.wake()
+        for loop in self._by_key.get(key, ()):
+            loop.wake()
 
     def seen(self, body: Json, gone: bool) -> None:
         uid = body["metadata"]["uid"]
@@ -39,16 +46,20 @@ class _Services:
         elif uid in self._running:
             self._running[uid][0].update(body)
         else:
-            reconciler = Reconciler(self._kube, self.cache, self._installation, body)
-            task = asyncio.create_task(reconciler.run())
+            kind = EndpointReconciler if body["kind"] == ENDPOINT_KIND else Reconciler
+            loop = kind(self._kube, self.cache, self.neighbours, self._installation, body)
+            task = asyncio.create_task(loop.run())
             task.add_done_callback(lambda _: self._forget(uid))
-            self._running[uid], self._by_key[reconciler.key] = (reconciler, task), reconciler
+            self._running[uid] = loop, task
+            self._by_key[loop.key].add(loop)
 
     def _forget(self, uid: str) -> None:
-        if entry := self._running.pop(uid, None):
-            entry[1].cancel()
-            if self._by_key.get(entry[0].key) is entry[0]:
-                del self._by_key[entry[0].key]
+        if uid in self._running:
+            loop, task = self._running.pop(uid)
+            task.cancel()
+            self._by_key[loop.key].remove(loop)
+            if not self._by_key[loop.key]:
+                del self._by_key[loop.key]
 
 
 async def run(installation: Installation, namespace: str, liveness: str | None) -> None:
@@ -61,7 +72,7 @@ async def run(installation: Installation, namespace: str, liveness: str | None) 
     settings.watching.connect_timeout = 10
 
     async with Kube.connect() as kube:
-        services = _Services(kube, installation)
+        loops = _Loops(kube, installation)
 
         @kopf.on.login(registry=registry)
         def login(**kwargs: Any) -> kopf.ConnectionInfo | None:
@@ -69,8 +80,9 @@ async def run(installation: Installation, namespace: str, liveness: str | None) 
 
         # By group and plural: KServe's resource has the same kind.
         @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+        @kopf.on.event(GROUP, VERSION, ENDPOINT_PLURAL, registry=registry, id="endpoints")
         async def on_event(event: Any, **_: Any) -> None:
-            services.seen(event["object"], event["type"] == "DELETED")
+            loops.seen(event["object"], event["type"] == "DELETED")
 
         @kopf.on.probe(id="api", registry=registry)
         async def probe(**_: Any) -> str:
@@ -80,7 +92,7 @@ async def run(installation: Installation, namespace: str, liveness: str | None) 
                 raise kopf.PermanentError(str(error)) from None  # any other error leaves /healthz at 200
             return "ok"
 
-        async with background(services.cache.follow(kube, namespace)):
+        async with background(loops.cache.follow(kube, namespace), loops.neighbours.follow(kube, namespace)):
             await kopf.operator(
                 registry=registry,
                 settings=settings,

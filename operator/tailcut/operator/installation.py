@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tailcut.core.errors import InputError
+from tailcut.core.spec.engine import PodSettings
 from tailcut.core.spec.service import Spec
 
 
@@ -25,7 +26,10 @@ class Installation:
         )
         if not self.custom_images and any(engine.image or engine.command for engine in engines):
             raise InputError("this installation forbids engine.image and engine.command (allow.customImages)")
-        if not self.pod_templates and any(pod and pod.template for pod in (*pods, spec.router.pod)):
-            raise InputError("this installation forbids pod.template (allow.podTemplates)")
+        self.check_pods(*pods, spec.router.pod)
         if spec.engine.type == "custom" and not all(engine.image for engine in engines):
             raise InputError("a custom engine needs engine.image")
+
+    def check_pods(self, *pods: PodSettings | None) -> None:
+        if not self.pod_templates and any(pod and pod.template for pod in pods):
+            raise InputError("this installation forbids pod.template (allow.podTemplates)")

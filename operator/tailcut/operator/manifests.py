@@ -1,29 +1,40 @@
-"""Everything that an InferenceService becomes, as a pure function of it."""
+"""Everything that a service or an endpoint becomes, as pure functions of it."""
 
-import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tailcut.core.kube import resources
-from tailcut.core.kube.resources import COMPONENT_LABEL, POOL_LABEL, SERVICE_LABEL, Json, Resource
+from tailcut.core.kube.resources import (
+    COMPONENT_LABEL,
+    ENGINE_HASH,
+    POOL_LABEL,
+    SERVICE_LABEL,
+    Json,
+    Resource,
+    annotation,
+    label,
+)
 from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, WORKER_PORT
-from tailcut.core.spec.service import API_VERSION, GROUP, KIND, Pool, Spec
+from tailcut.core.spec.lineup import digest, engine_hash
+from tailcut.core.spec.service import API_VERSION, GROUP, Pool, RouterPods, Routing, Spec
 from tailcut.operator import names
 from tailcut.operator.installation import Installation
-from tailcut.operator.pods import router_template, worker_template
+from tailcut.operator.pods import Mounts, router_template, service_mounts, worker_template
 
-ENGINE_HASH = f"{GROUP}/engine-hash"
+GPUS = f"{GROUP}/gpus"
 TEMPLATE = f"{GROUP}/template"
 _WARM_UP_S = 5
 
 
 @dataclass(frozen=True)
 class Owner:
-    """The InferenceService that children belong to."""
+    """The service or endpoint that children belong to."""
 
     namespace: str
     name: str
     uid: str
+    resource: Resource = resources.INFERENCE_SERVICES
 
 
 @dataclass(frozen=True)
@@ -37,31 +48,30 @@ class Child:
     def name(self) -> str:
         return str(self.body["metadata"]["name"])
 
-    @property
-    def pool(self) -> str | None:
-        """Set for a pool's Deployment, whose `replicas` the caller fills in."""
-        labels: dict[str, str] = self.body["metadata"]["labels"]
-        return labels.get(POOL_LABEL) if self.resource == resources.DEPLOYMENTS else None
 
+@dataclass(frozen=True)
+class Build:
+    """How the pods of one group are made. It never changes, so an upgrade of the operator restarts none."""
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    name: str
+    pool: str
+    engine_hash: str
+    gpus: int
+    selector: dict[str, str]
+    template: Json
 
-
-def engine_hash(spec: Spec, pool: Pool) -> str:
-    """A pool's engines restart when this changes, so it must outlive an upgrade of the operator.
-
-    A field that has its default is left out, and adding one to the spec therefore changes no hash. The
-    exceptions below are in the hashes that running pools already carry.
-    """
-    engine, pod = (
-        part.model_dump(by_alias=True, exclude_none=True, exclude_defaults=True)
-        for part in (spec.engine_of(pool), spec.pod_of(pool))
-    )
-    engine.setdefault("type", "vllm")
-    if "speculative" in engine:
-        engine["speculative"] = {"method": "ngram", "tokens": 3} | engine["speculative"]
-    return digest([spec.model_of(pool), engine, pod])
+    @classmethod
+    def of(cls, deployment: Json, spec: Spec) -> "Build":
+        pool, given = label(deployment, POOL_LABEL), deployment["spec"]
+        in_spec = next((each for each in spec.pools if each.name == pool), spec.pools[-1])
+        return cls(
+            deployment["metadata"]["name"],
+            pool,
+            annotation(deployment, ENGINE_HASH),
+            int(annotation(deployment, GPUS) or spec.gpus_of(in_spec)),
+            given["selector"]["matchLabels"],
+            json.loads(annotation(deployment, TEMPLATE) or "null") or given["template"],
+        )
 
 
 def _labels(owner: Owner, component: str, pool: str | None = None) -> dict[str, str]:
@@ -72,7 +82,7 @@ def _labels(owner: Owner, component: str, pool: str | None = None) -> dict[str, 
 def _child(owner: Owner, resource: Resource, name: str, labels: dict[str, str], **fields: object) -> Child:
     reference = {
         "apiVersion": API_VERSION,
-        "kind": KIND,
+        "kind": owner.resource.kind,
         "name": owner.name,
         "uid": owner.uid,
         "controller": True,
@@ -107,43 +117,63 @@ def _deployment(labels: dict[str, str], template: Json, *, surge: int, **more: o
     return spec | {"revisionHistoryLimit": 2, **more}
 
 
-def _pool(owner: Owner, spec: Spec, pool: Pool, installation: Installation) -> list[Child]:
-    name, labels = names.child(owner.name, pool.name), _labels(owner, "worker", pool.name)
+def build(owner: Owner, name: str, spec: Spec, pool: Pool, installation: Installation) -> Build:
+    hashed = engine_hash(spec, pool)
+    labels = _labels(owner, "worker", pool.name) | {ENGINE_HASH: hashed}
     template = worker_template(spec, pool, labels, installation)
-    # No surge: with no spare GPU, a pod that must start before another stops would wait for ever.
-    rollout = _deployment(labels, template, surge=0, minReadySeconds=_WARM_UP_S, progressDeadlineSeconds=3600)
-    deployment = _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout)
+    return Build(name, pool.name, hashed, spec.gpus_of(pool), labels, template)
+
+
+def _group(owner: Owner, made: Build, replicas: int) -> list[Child]:
+    # No surge, for `kubectl rollout restart`: with no spare GPU, a pod that must start first would wait for
+    # ever.
+    settings = {"replicas": replicas, "minReadySeconds": _WARM_UP_S, "progressDeadlineSeconds": 3600}
+    spec = _deployment(made.selector, made.template, surge=0, **settings)
+    deployment = _child(owner, resources.DEPLOYMENTS, made.name, made.selector, spec=spec)
     deployment.body["metadata"]["annotations"] = {
-        ENGINE_HASH: engine_hash(spec, pool),
-        TEMPLATE: json.dumps(template, separators=(",", ":")),
+        ENGINE_HASH: made.engine_hash,
+        GPUS: str(made.gpus),
+        TEMPLATE: json.dumps(made.template, separators=(",", ":")),
     }
-    return [
-        deployment,
-        _child(
-            owner,
-            resources.SERVICES,
-            name,
-            labels,
-            spec=_service(labels, {"http": WORKER_PORT}, clusterIP="None"),
-        ),
-        _child(owner, resources.DISRUPTION_BUDGETS, name, labels, spec=_budget(labels)),
-    ]
+    listing = _service(made.selector, {"http": WORKER_PORT}, clusterIP="None")
+    return [_child(owner, resources.SERVICES, made.name, made.selector, spec=listing), deployment]
 
 
-def _router(owner: Owner, spec: Spec, installation: Installation) -> list[Child]:
+def workers(owner: Owner, builds: Mapping[str, Build], replicas: Mapping[str, int]) -> list[Child]:
+    """`replicas` has each group that there should be."""
+    made = [child for name, count in replicas.items() for child in _group(owner, builds[name], count)]
+    for pool in dict.fromkeys(builds[name].pool for name in replicas):
+        name, labels = names.child(owner.name, pool), _labels(owner, "worker", pool)
+        made.append(_child(owner, resources.DISRUPTION_BUDGETS, name, labels, spec=_budget(labels)))
+    return made
+
+
+def routers(
+    owner: Owner,
+    pods: RouterPods,
+    routing: Routing,
+    mounts: Mounts,
+    told: dict[str, str],
+    installation: Installation,
+) -> list[Child]:
+    """`told` is the annotations that they follow."""
     name, labels = names.child(owner.name, "router"), _labels(owner, "router")
-    rule = {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]}
+    rules = [
+        {"apiGroups": [group], "resources": [kind], "verbs": ["list", "watch"]}
+        for group, kind in (("discovery.k8s.io", "endpointslices"), ("", "services"))
+    ]
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
     account = {"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}
-    rollout = _deployment(
-        labels, router_template(spec, name, labels, installation), surge=1, replicas=spec.router.replicas
-    )
+    template = router_template(pods, routing, mounts, name, labels, installation)
+    rollout = _deployment(labels, template, surge=1, replicas=pods.replicas)
     clients = _service(labels, {"grpc": GRPC_PORT, "http": HTTP_PORT})
     clients["ports"][0]["appProtocol"] = "kubernetes.io/h2c"
     admin = _service(labels, {"admin": ADMIN_PORT}, clusterIP="None", publishNotReadyAddresses=True)
+    listing = _child(owner, resources.SERVICES, name, labels, spec=admin)
+    listing.body["metadata"]["annotations"] = told
     return [
         _child(owner, resources.SERVICE_ACCOUNTS, name, labels),
-        _child(owner, resources.ROLES, name, labels, rules=[rule]),
+        _child(owner, resources.ROLES, name, labels, rules=rules),
         _child(owner, resources.ROLE_BINDINGS, name, labels, roleRef=role, subjects=[account]),
         _child(
             owner,
@@ -152,20 +182,35 @@ def _router(owner: Owner, spec: Spec, installation: Installation) -> list[Child]
             _labels(owner, "endpoint"),
             spec=clients,
         ),
-        _child(owner, resources.SERVICES, name, labels, spec=admin),
+        listing,
         _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout),
         _child(owner, resources.DISRUPTION_BUDGETS, name, labels, spec=_budget(labels)),
     ]
 
 
-def _fences(owner: Owner) -> list[Child]:
+def _routers_of(endpoint: str) -> dict[str, str]:
+    return {SERVICE_LABEL: names.client_service(endpoint), COMPONENT_LABEL: "router"}
+
+
+def _peers(owner: Owner, endpoint: str) -> Child:
+    """Lists an endpoint's routers among the service's own, so that they all share its queue."""
+    spec = _service(
+        _routers_of(endpoint), {"peer": PEER_PORT}, clusterIP="None", publishNotReadyAddresses=True
+    )
+    name = names.child(owner.name, f"via-{digest(endpoint)[:6]}")
+    return _child(owner, resources.SERVICES, name, _labels(owner, "peers"), spec=spec)
+
+
+def _fences(owner: Owner, endpoints: Sequence[str]) -> list[Child]:
     routers, workers = _labels(owner, "router"), _labels(owner, "worker")
 
     def fence(part: str, labels: dict[str, str], *rules: Json) -> Child:
         spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": list(rules)}
         return _child(owner, resources.NETWORK_POLICIES, names.child(owner.name, part), labels, spec=spec)
 
-    own = {"from": [{"podSelector": {"matchLabels": routers}}]}
+    own = {
+        "from": [{"podSelector": {"matchLabels": each}} for each in (routers, *map(_routers_of, endpoints))]
+    }
     public = {"ports": [{"port": port} for port in (HTTP_PORT, GRPC_PORT, ADMIN_PORT)]}
     return [
         fence("workers", workers, own | {"ports": [{"port": WORKER_PORT}]}),
@@ -173,14 +218,10 @@ def _fences(owner: Owner) -> list[Child]:
     ]
 
 
-def children(
-    owner: Owner, spec: Spec, installation: Installation, running: Spec | None = None
+def front(
+    owner: Owner, spec: Spec, installation: Installation, told: dict[str, str], endpoints: Sequence[str]
 ) -> list[Child]:
-    """`running` is what routers are told of the pools, where that differs from `spec`."""
-    installation.check(spec)
-    pools = [child for pool in spec.pools for child in _pool(owner, spec, pool, installation)]
-    return (
-        (_fences(owner) if spec.network_policy else [])
-        + _router(owner, running or spec, installation)
-        + pools
-    )
+    """All of a service but its workers. `endpoints` are those that select it."""
+    fences = _fences(owner, endpoints) if spec.network_policy else []
+    own = routers(owner, spec.router, spec.router, service_mounts(spec), told, installation)
+    return [*fences, *own, *(_peers(owner, endpoint) for endpoint in endpoints)]

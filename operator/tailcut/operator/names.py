@@ -4,6 +4,7 @@ import hashlib
 import re
 
 _ROOM_FOR_A_POOL = 17
+_HASH_LENGTH = 6
 
 
 def _valid(name: str, length: int) -> str:
@@ -20,3 +21,10 @@ def client_service(name: str) -> str:
 
 def child(name: str, part: str) -> str:
     return f"{_valid(name, 63 - _ROOM_FOR_A_POOL)}-{part}"
+
+
+def group(name: str, pool: str, engine_hash: str) -> str:
+    """A pool's first Deployment is given no hash."""
+    if not engine_hash:
+        return child(name, pool)
+    return f"{_valid(name, 63 - _ROOM_FOR_A_POOL - 1 - _HASH_LENGTH)}-{pool}-{engine_hash[:_HASH_LENGTH]}"

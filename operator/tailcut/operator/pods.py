@@ -1,13 +1,14 @@
 """Pod templates of workers and routers, as pure functions of the spec."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from tailcut.core.kube.resources import COMPONENT_LABEL, SERVICE_LABEL, Json
 from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, ROUTER_DRAIN_S, WORKER_PORT
 from tailcut.core.spec.engine import PodSettings
-from tailcut.core.spec.launch import worker_command
-from tailcut.core.spec.routing import RouterConfig
-from tailcut.core.spec.service import Pool, Spec
+from tailcut.core.spec.launch import worker_command, worker_env
+from tailcut.core.spec.lineup import Member, digest
+from tailcut.core.spec.service import Pool, PredictorSettings, RouterPods, Routing, Spec
 from tailcut.operator.installation import Installation
 
 PRE_STOP_S = 5
@@ -39,8 +40,8 @@ def _env(values: dict[str, str]) -> list[Json]:
     return [{"name": name, "value": _literal(value)} for name, value in sorted(values.items())]
 
 
-def _with_secret(env: list[Json], name: str, secret: str | None, key: str) -> list[Json]:
-    given = {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+def _with_secret(env: list[Json], name: str, secret: str | None, key: str, **more: bool) -> list[Json]:
+    given = {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, **more}}}
     return [*(item for item in env if item["name"] != name), given] if secret else env
 
 
@@ -89,7 +90,7 @@ def _template(
 def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], installation: Installation) -> Json:
     engine, settings, gpus = spec.engine_of(pool), spec.pod_of(pool), spec.gpus_of(pool)
     env = _env(
-        {"HOME": "/tmp", "HF_HOME": "/cache/huggingface", "VLLM_NO_USAGE_STATS": "1"} | (engine.env or {})
+        {"HOME": "/tmp", "HF_HOME": "/cache/huggingface", "VLLM_NO_USAGE_STATS": "1"} | worker_env(spec, pool)
     )
     env = _with_secret(env, "HF_TOKEN", settings.token_secret, "token")
     env = _with_secret(env, "VLLM_API_KEY", engine.api_key_secret, "key")
@@ -136,45 +137,86 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], installation
     return _template(labels, container, pod, settings, installation)
 
 
-def _router_files(spec: Spec) -> tuple[list[str], list[Json]]:
-    """The router's flags, and the volumes that they name, each mounted at its name under /tailcut."""
-    router, predictor = spec.router, spec.predictor
-    flags, volumes = [], []
-    if router.request_log:
-        flags += ["--request-log=-", "--log-features" if predictor.learn else "--no-log-features"]
+@dataclass
+class Mounts:
+    """What a router is given beyond its keys and certificate. A volume is mounted at its name under
+    /tailcut."""
 
-    def mount(name: str, source: Json, inside: str = "") -> None:
-        flags.append(f"--{name}=/tailcut/{name}/{inside}")
-        volumes.append({"name": name} | source)
+    flags: list[str] = field(default_factory=list)
+    volumes: list[Json] = field(default_factory=list)
+    env: list[Json] = field(default_factory=list)
 
-    if predictor.config_map:  # optional: a missing model is a condition, and no outage
-        mount("predictor", {"configMap": {"name": predictor.config_map, "optional": True}})
-    if predictor.claim:
-        source = {"claimName": predictor.claim, "readOnly": predictor.claim != predictor.state_claim}
-        mount("predictor", {"persistentVolumeClaim": source}, predictor.path or "")
-    if predictor.state_claim and predictor.state_claim == predictor.claim:  # a pod cannot mount a claim twice
-        flags.append("--state=/tailcut/predictor/")
+    def mount(self, name: str, source: Json, inside: str = "") -> str:
+        """Returns the path."""
+        self.volumes.append({"name": name} | source)
+        return f"/tailcut/{name}/{inside}"
+
+    def predictor(self, name: str, predictor: PredictorSettings, *, is_written: bool) -> str:
+        if predictor.config_map:  # optional: a missing model is a condition, and no outage
+            return self.mount(name, {"configMap": {"name": predictor.config_map, "optional": True}})
+        if predictor.claim:
+            source = {"claimName": predictor.claim, "readOnly": not is_written}
+            return self.mount(name, {"persistentVolumeClaim": source}, predictor.path or "")
+        return ""
+
+    def member(self, service: str, spec: Spec) -> Member:
+        """For an endpoint. Only a service that has a key or a predictor of its own changes the routers'
+        pods."""
+        key, predictor = spec.engine.api_key_secret, spec.predictor
+        variable = f"TAILCUT_WORKER_KEY_{digest(key)[:8].upper()}" if key else ""
+        self.env = _with_secret(self.env, variable, key, "key", optional=True)
+        volume = f"predictor-{digest([predictor.config_map, predictor.claim])[:8]}"
+        self.volumes = [each for each in self.volumes if each["name"] != volume]
+        return Member(
+            service=service,
+            key_variable=variable,
+            predictor=self.predictor(volume, predictor, is_written=False),
+        )
+
+
+def service_mounts(spec: Spec) -> Mounts:
+    predictor = spec.predictor
+    mounts = Mounts(env=_with_secret([], "TAILCUT_WORKER_KEY", spec.engine.api_key_secret, "key"))
+    if not predictor.learn:
+        mounts.flags.append("--no-log-features")
+    is_one_claim = bool(predictor.claim and predictor.claim == predictor.state_claim)
+    if path := mounts.predictor("predictor", predictor, is_written=is_one_claim):
+        mounts.flags.append(f"--predictor={path}")
+    if is_one_claim:  # a pod cannot mount a claim twice
+        mounts.flags.append("--state=/tailcut/predictor/")
     elif predictor.state_claim:
-        mount("state", {"persistentVolumeClaim": {"claimName": predictor.state_claim}})
-    if router.api_keys_secret:
-        mount("api-keys", {"secret": {"secretName": router.api_keys_secret}}, "keys.yaml")
-    if router.tls_secret:
-        mount("tls", {"secret": {"secretName": router.tls_secret}})
-    return flags, volumes
+        path = mounts.mount("state", {"persistentVolumeClaim": {"claimName": predictor.state_claim}})
+        mounts.flags.append(f"--state={path}")
+    return mounts
 
 
-def router_template(spec: Spec, account: str, labels: dict[str, str], installation: Installation) -> Json:
+def router_template(
+    router: RouterPods,
+    routing: Routing,
+    given: Mounts,
+    account: str,
+    labels: dict[str, str],
+    installation: Installation,
+) -> Json:
     own = {"TAILCUT_NAMESPACE": "metadata.namespace", "TAILCUT_POD_IP": "status.podIP"}
-    config = RouterConfig.of(spec).model_dump_json(by_alias=True)
     ports = {"http": HTTP_PORT, "grpc": GRPC_PORT, "admin": ADMIN_PORT, "peer": PEER_PORT}
-    flags, volumes = _router_files(spec)
-    env = _env((spec.router.env or {}) | {"TAILCUT_CONFIG": config, "TAILCUT_SERVICE": labels[SERVICE_LABEL]})
+    mounts = Mounts(given.flags + ["--request-log=-"] * router.request_log, list(given.volumes))
+    for name, secret, inside in (
+        ("api-keys", router.api_keys_secret, "keys.yaml"),
+        ("tls", router.tls_secret, ""),
+    ):
+        if secret:
+            mounts.flags.append(f"--{name}={mounts.mount(name, {'secret': {'secretName': secret}}, inside)}")
+    flags, volumes = mounts.flags, mounts.volumes
+    settings = routing.model_dump_json(by_alias=True, include=set(Routing.model_fields))
+    env = _env((router.env or {}) | {"TAILCUT_ROUTING": settings, "TAILCUT_SERVICE": labels[SERVICE_LABEL]})
+    env = [each for each in env if each["name"] not in {secret["name"] for secret in given.env}] + given.env
     container = {
         "name": "router",
         "image": installation.image,
         "command": ["tailcut", "router-pod", *flags],
         "volumeMounts": [{"name": v["name"], "mountPath": f"/tailcut/{v['name']}"} for v in volumes] or None,
-        "env": _with_secret(env, "TAILCUT_WORKER_KEY", spec.engine.api_key_secret, "key")
+        "env": env
         + [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in own.items()],
         "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "startupProbe": _probe("admin", 1, 300),
@@ -196,4 +238,4 @@ def router_template(spec: Spec, account: str, labels: dict[str, str], installati
             spread | {"topologyKey": key} for key in ("topology.kubernetes.io/zone", "kubernetes.io/hostname")
         ],
     }
-    return _template(labels, container, pod, spec.router.pod or PodSettings(), installation)
+    return _template(labels, container, pod, router.pod or PodSettings(), installation)

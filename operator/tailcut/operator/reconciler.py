@@ -1,218 +1,198 @@
-"""One InferenceService's loop: read the routers, decide the counts, write the children, report."""
+"""One InferenceService's loop: read the routers, decide the counts, take a rollout's next step, write,
+report."""
 
-import asyncio
 import contextlib
-import logging
+import math
 import time
-from datetime import UTC, datetime
+from typing import Any
 
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.kube import resources
-from tailcut.core.kube.client import Kube, KubeError
-from tailcut.core.kube.resources import COMPONENT_LABEL, POOL_LABEL, Json
-from tailcut.core.ports import WORKER_PORT, url_of
+from tailcut.core.kube.client import KubeError
+from tailcut.core.kube.resources import POOL_LABEL, annotation, label
 from tailcut.core.scaling.autoscaler import Autoscaler, Count
-from tailcut.core.spec.service import API_VERSION, KIND, Spec
+from tailcut.core.scaling.windows import Window
+from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
-from tailcut.operator import manifests, names, rollout, status
-from tailcut.operator.cache import Cache
+from tailcut.operator import manifests, names, podstates, status
 from tailcut.operator.gputime import GpuTime
-from tailcut.operator.installation import Installation
+from tailcut.operator.groups import Scene, pods_of, url_of_pod
+from tailcut.operator.loop import EVERY_S, SETTLE_S, Loop, timestamp
 from tailcut.operator.restarts import Restarts
+from tailcut.operator.revisions import Revisions
 from tailcut.operator.signals import Signals
-from tailcut.operator.writer import NameTakenError, OwnerGoneError, Writer
 
-SCALE_EVERY_S = 2.0
-MEASUREMENTS_EVERY_S = 15.0
-"""The least time between status writes that only carry new measurements."""
-_SETTLE_S = 0.25
-_RETRY_S = 5.0
 _HUNG_GRACE_S = 10
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 
-log = logging.getLogger(__name__)
 
+class Reconciler(Loop):
+    """After an edit that is refused, it goes on with the spec before."""
 
-def _timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    resource = resources.INFERENCE_SERVICES
+    status_fields = Status
 
-
-class Reconciler:
-    """Acts whenever its service or a child changes, and every two seconds."""
-
-    def __init__(self, kube: Kube, cache: Cache, installation: Installation, body: Json) -> None:
-        self._kube, self._cache, self._installation = kube, cache, installation
-        self.owner = manifests.Owner(*(body["metadata"][key] for key in ("namespace", "name", "uid")))
-        self.key = self.owner.namespace, names.client_service(self.owner.name)
-        self._writer = Writer(kube, cache, self.owner)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._name = self.owner.namespace, self.owner.name
         self._signals = Signals()
         self._gpu_time = GpuTime()
         self._restarts = Restarts()
         self._seen = status.Observed()
-        self._status: Json = body.get("status") or {}
-        self._status_at = self._scaled_at = -MEASUREMENTS_EVERY_S
-        self._scaler: Autoscaler | None = None
-        self._generation = self._rendered = 0
-        self._templates: dict[str, str] = {}
-        """The pools' pod templates when the children were last rendered."""
-        self._woken = asyncio.Event()
-        self._changed = True
-        self.update(body)
+        self._scaled_at = -math.inf
+        self._accepted: tuple[Spec, int] | None = None
+        """The latest spec that was, and its generation."""
+        self._parsed = 0
+        self._parts: tuple[Revisions, Autoscaler] | None = None
+        self._written: object = None
 
-    def update(self, body: Json) -> None:
-        if body["metadata"]["generation"] > self._generation:
-            self._generation, self._raw_spec = body["metadata"]["generation"], body["spec"]
-            self.wake()
-
-    def wake(self) -> None:
-        self._changed = True
-        self._woken.set()
-
-    async def run(self) -> None:
-        await self._cache.synced.wait()
-        while True:
-            self._woken.clear()
-            pause_s = _SETTLE_S
+    def _parse(self) -> None:
+        if self._parsed != self._generation:
+            self._parsed = self._generation
             try:
-                await self._reconcile()
-            except OwnerGoneError:
-                return
-            except KubeError as error:
-                self._changed = True
-                if error.status != 409:  # a conflict only means that the cache was behind
-                    log.warning("%s/%s: %s", *self.key, error)
-                    pause_s = _RETRY_S
-            except Exception:
-                log.exception("%s/%s: reconciling failed", *self.key)
-                self._changed, pause_s = True, _RETRY_S
-            await asyncio.sleep(_RETRY_S if self._seen.failure else pause_s)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(SCALE_EVERY_S - _SETTLE_S):
-                    await self._woken.wait()
+                self._installation.check(spec := parse_spec(self._raw_spec))
+            except InputError as error:
+                self._seen.invalid = str(error)
+            else:
+                self._accepted, self._seen.invalid = (spec, self._generation), None
+                self._scaled_at = -math.inf
 
-    def _render(self) -> Autoscaler:
-        have = self._cache.of(resources.DEPLOYMENTS, self.key).values()
-        by_pool = {each["metadata"]["labels"].get(POOL_LABEL): each for each in have}
-        templates = {
-            pool: each["metadata"].get("annotations", {}).get(manifests.TEMPLATE)
-            for pool, each in by_pool.items()
-        }
-        if self._scaler is None or self._rendered != self._generation or templates != self._templates:
-            spec = parse_spec(self._raw_spec)
-            running = rollout.as_running(spec, by_pool)
-            self._children = manifests.children(self.owner, spec, self._installation, running)
-            self._spec: Spec = running
-            self._scaler = self._scaler or Autoscaler(self._spec)
-            self._scaler.configure(self._spec)
-            if self._rendered != self._generation:
-                self._scaled_at = -SCALE_EVERY_S
-            self._rendered = self._generation
-            self._templates = templates
-        return self._scaler
+    def _scene(self) -> Scene:
+        every = self._cache.of(resources.DEPLOYMENTS, self.key)
+        deployments = {name: each for name, each in every.items() if label(each, POOL_LABEL)}
+        return Scene(deployments, self._pods("worker"), self._signals, time.time())
 
-    def _deployments(self) -> dict[str, Json]:
-        """By pool."""
-        have = self._cache.of(resources.DEPLOYMENTS, self.key)
-        return {child.pool: have[child.name] for child in self._children if child.pool and child.name in have}
+    def _follow(self, spec: Spec, generation: int) -> tuple[Revisions, Autoscaler]:
+        if self._parts is None:
+            stored = self._cache.of(resources.SERVICES, self.key).get(names.child(self.owner.name, "router"))
+            self._parts = Revisions(self.owner, self._installation, stored), Autoscaler(spec)
+        revisions, scaler = self._parts
+        if revisions.follow(spec, generation, self._scene().deployments):
+            scaler.configure(revisions.spec)
+        return self._parts
 
-    def _pods(self, label: str, value: str) -> list[Json]:
-        pods = self._cache.of(resources.PODS, self.key).values()
-        return [pod for pod in pods if pod["metadata"]["labels"].get(label) == value]
-
-    def _counts(self) -> dict[str, Count]:
-        have = self._deployments()
-        counts = {}
-        for pool in self._spec.pools:
-            if (deployment := have.get(pool.name)) is None:
-                counts[pool.name] = Count(pool.min_replicas, 0)
-                continue
-            replicas = deployment["spec"]["replicas"]
-            ready = min(replicas, rollout.ready_replicas(deployment))
-            unplaced = status.unplaced(deployment, self._pods(POOL_LABEL, pool.name))
-            counts[pool.name] = Count(replicas, ready, min(replicas - ready, unplaced))
-        return counts
-
-    async def _reconcile(self) -> None:
-        try:
-            scaler = self._render()
-        except InputError as error:
-            verdict = {"Ready": (False, "InvalidSpec", str(error))}
-            conditions = status.conditions(verdict, self._status, self._generation, _timestamp())
+    async def reconcile(self) -> None:
+        self._parse()
+        seen = self._seen
+        if self._accepted is None:
+            await self._read_routers([])
             await self._report(
-                self._status | {"observedGeneration": self._generation, "conditions": conditions}
+                status.of_refused(seen, self._signals, self._status, self._parsed, timestamp())
             )
             return
-        seen = self._seen
-        if time.monotonic() - self._scaled_at >= SCALE_EVERY_S - _SETTLE_S:
-            await self._scale(scaler)
-        if self._changed or seen.failure:
-            self._changed = False
-            await self._write_children()
-        deployments = self._cache.of(resources.DEPLOYMENTS, self.key)
-        seen.counts = self._counts()
-        seen.routers_ready = rollout.ready_replicas(deployments.get(names.child(self.owner.name, "router")))
-        seen.rolling = any(map(rollout.is_rolling, deployments.values()))
-        seen.stuck = status.stuck(deployments.values(), self._cache.of(resources.PODS, self.key).values())
-        if url := self._signals.shunned:
-            hung = "NotAnswering", f"the worker at {url} is ready, but does not generate, so it is restarted"
-            seen.stuck = seen.stuck or hung
-            if not seen.rolling:  # routers also refuse a pod for having the model of before
-                await self._restart(url)
-        seen.predictor = self._signals.predictor
-        endpoint = f"{self.key[1]}.{self.owner.namespace}.svc"
-        await self._report(
-            status.status_of(self._spec, seen, self._status, endpoint, self._rendered, _timestamp())
-        )
+        revisions, scaler = self._follow(*self._accepted)
+        if time.monotonic() - self._scaled_at >= EVERY_S - SETTLE_S:
+            await self._scale(revisions, scaler)
+        await self._write_children(revisions)
+        while revisions.news:
+            await self._announce(*revisions.news.pop(0))
+        await self._observe(revisions)
+        new = status.status_of(revisions, seen, self._signals, self._status, self._parsed, timestamp())
+        await self._report(new | {"endpoint": self._host_name})
 
-    async def _scale(self, scaler: Autoscaler) -> None:
-        seen, have = self._seen, self._deployments()
-        windows, seen.no_signal = await self._signals.read(self._pods(COMPONENT_LABEL, "router"))
-        counts = self._counts()
+    async def _read_routers(self, pools: list[str]) -> dict[str, Window] | None:
+        owners = {self.owner.name, *self._neighbours.endpoints_of(self._name)}
+        routers = [pod for owner in owners for pod in self._pods("router", owner)]
+        windows, self._seen.no_signal = await self._signals.read(routers, self.key[1], pools)
+        return windows
+
+    def _counts(self, revisions: Revisions, scene: Scene) -> dict[str, Count]:
+        """Over both revisions. A newcomer that waits for a GPU is no sign that the pool could not grow."""
+        counts, groups = {}, revisions.groups(scene)
+        before = {pool["name"]: pool["replicas"] for pool in self._status.get("pools", ())}
+        for pool in revisions.spec.pools:
+            size = revisions.size_of(pool.name, scene)
+            size = before.get(pool.name, pool.min_replicas) if size is None else size
+            own = [group for group in groups if group.pool == pool.name]
+            ready = min(size, sum(group.serving for group in own))
+            unplaced = sum(group.unplaced for group in own if group.side != "new")
+            counts[pool.name] = Count(size, ready, min(size - ready, unplaced))
+        return counts
+
+    def _held_gpus(self, revisions: Revisions, scene: Scene) -> int:
+        """With those of pods that are leaving, or have been asked for."""
+        by_pool = {build.pool: build.gpus for build in revisions.builds.values()}
+        held, orphans = 0, list(scene.pods)
+        for name, deployment in scene.deployments.items():
+            pods = pods_of(deployment, scene.pods)
+            count = sum(map(podstates.is_leaving, pods)) + deployment["spec"]["replicas"]
+            held += max(count, len(pods)) * (revisions.builds[name].gpus if name in revisions.builds else 0)
+            orphans = [pod for pod in orphans if pod not in pods]
+        return held + sum(by_pool.get(label(pod, POOL_LABEL), 0) for pod in orphans)
+
+    async def _scale(self, revisions: Revisions, scaler: Autoscaler) -> None:
+        seen, spec = self._seen, revisions.spec
+        windows = await self._read_routers([pool.name for pool in spec.pools])
+        scene = self._scene()
+        counts = self._counts(revisions, scene)
         for pool in self._status.get("pools", ()):
             if (name := pool["name"]) in counts:
-                replicas = counts[name].replicas if name in have else pool["replicas"]
-                scaler.resume(name, replicas, pool.get("margin"), pool.get("startupSeconds"))
+                scaler.resume(name, counts[name].replicas, pool.get("margin"), pool.get("startupSeconds"))
                 seen.reasons.setdefault(name, pool.get("reason"))
         self._scaled_at = time.monotonic()
         if windows:
-            gpus = {pool.name: self._spec.gpus_of(pool) for pool in self._spec.pools}
-            self._gpu_time.add(self._scaled_at, windows, gpus)
+            self._gpu_time.add(
+                self._scaled_at, windows, {pool.name: spec.gpus_of(pool) for pool in spec.pools}
+            )
             seen.gpu_time = self._gpu_time.shares()
+        if seen.decisions:  # it has a claim only once it has decided
+            scaler.allowance = self._neighbours.allowance(self._name)[0]
         seen.decisions = scaler.decide(self._scaled_at, counts, windows)
+        self._neighbours.claims[self._name] = scaler.claim(self._held_gpus(revisions, scene))
         for name, decision in seen.decisions.items():
             if decision.reason:
-                seen.reasons[name], self._changed = decision.reason, True
-                reason = "Scaled" if self._spec.scaling.mode == "auto" else "Recommended"
-                await self._announce("Normal", reason, decision.reason)
+                seen.reasons[name] = decision.reason
+                await self._announce(
+                    "Normal", "Scaled" if spec.scaling.mode == "auto" else "Recommended", decision.reason
+                )
 
-    async def _write_children(self) -> None:
-        counts, have = self._counts(), self._deployments()
-        acts = self._spec.scaling.mode == "auto"
-        replicas = {p: d.replicas if acts else counts[p].replicas for p, d in self._seen.decisions.items()}
-        for pool, count in counts.items():
-            if replicas[pool] < count.replicas:
-                await self._mark_emptiest(pool, count.replicas - replicas[pool])
-        pools = rollout.staged({child.pool: child for child in self._children if child.pool}, have, replicas)
-        try:
-            await self._writer.sync([pools[child.pool] if child.pool else child for child in self._children])
-            self._seen.failure = None
-        except NameTakenError as error:
-            self._seen.failure = "NameTaken", str(error)
-        except KubeError as error:
-            if error.status not in (400, 403, 422):
-                raise
-            self._seen.failure = "ChildRefused", str(error)
+    async def _write_children(self, revisions: Revisions) -> None:
+        scene, spec = self._scene(), revisions.spec
+        counts, acts = self._counts(revisions, scene), spec.scaling.mode == "auto"
+        sizes = {p: d.replicas if acts else counts[p].replicas for p, d in self._seen.decisions.items()}
+        most_gpus = min(self._neighbours.allowance(self._name)[1], spec.scaling.gpu_budget or math.inf)
+        new_groups = set(revisions.wanted.groups.values()) - set(revisions.stable.groups.values())
+        if revisions.is_rolling and (
+            refused := [self._refused[name] for name in new_groups & self._refused.keys()]
+        ):
+            revisions.fail(": ".join(refused[0]))
+        replicas = revisions.advance(scene, sizes, most_gpus - self._held_gpus(revisions, scene))
+        revisions.progress.has_started |= all(
+            counts[pool.name].ready >= pool.min_replicas for pool in spec.pools
+        )
+        told, endpoints = revisions.annotations, list(self._neighbours.endpoints_of(self._name))
+        if self._changed or self._refused or self._written != (told, replicas, endpoints):
+            for name in replicas.keys() & scene.deployments.keys():
+                await self._mark_emptiest(
+                    scene, name, scene.deployments[name]["spec"]["replicas"] - replicas[name]
+                )
+            front = manifests.front(self.owner, spec, self._installation, told, endpoints)
+            await self._write(front + manifests.workers(self.owner, revisions.builds, replicas))
+            self._written = told, replicas, endpoints
 
-    async def _mark_emptiest(self, pool: str, leaving: int) -> None:
+    async def _observe(self, revisions: Revisions) -> None:
+        seen, scene, routers = self._seen, self._scene(), self._routers_deployment
+        seen.counts, seen.groups = self._counts(revisions, scene), revisions.groups(scene)
+        seen.refused = next(iter(self._refused.values()), None)
+        seen.routers_ready = podstates.ready_replicas(routers)
+        seen.are_routers_rolling = bool(routers and podstates.is_rolling(routers))
+        deployments = self._cache.of(resources.DEPLOYMENTS, self.key).values()
+        seen.stuck = podstates.stuck(deployments, self._cache.of(resources.PODS, self.key).values())
+        if url := self._signals.shunned:
+            hung = "NotAnswering", f"the worker at {url} is ready, but does not generate, so it is restarted"
+            seen.stuck = seen.stuck or hung
+            await self._restart(url)
+
+    async def _mark_emptiest(self, scene: Scene, group: str, leaving: int) -> None:
         """Kubernetes removes pods that are not ready first, and then those with the lowest cost."""
-        pods = [pod for pod in self._pods(POOL_LABEL, pool) if "deletionTimestamp" not in pod["metadata"]]
-        ready = [pod for pod in pods if status.pod_is_ready(pod)]
+        pods = [pod for pod in pods_of(scene.deployments[group], scene.pods) if not podstates.is_leaving(pod)]
+        ready = [pod for pod in pods if podstates.pod_is_ready(pod)]
         if leaving <= len(pods) - len(ready) or leaving >= len(pods):
             return
         for pod in ready:
-            cost = str(self._signals.in_flight[url_of(pod["status"]["podIP"], WORKER_PORT)])
-            if pod["metadata"].get("annotations", {}).get(_DELETION_COST, "0") != cost:
+            cost = str(self._signals.in_flight[url_of_pod(pod)])
+            if (annotation(pod, _DELETION_COST) or "0") != cost:
                 path = resources.PODS.path(self.owner.namespace, pod["metadata"]["name"])
                 with contextlib.suppress(KubeError):  # the pod may be gone, and any choice is still drained
                     await self._kube.call(
@@ -222,42 +202,11 @@ class Reconciler:
     async def _restart(self, url: str) -> None:
         """Its Deployment makes another pod. Nothing is left to drain, since routers have moved its
         requests."""
-        for pod in self._pods(COMPONENT_LABEL, "worker"):
-            metadata = pod["metadata"]
-            is_it = status.pod_is_ready(pod) and url_of(pod["status"]["podIP"], WORKER_PORT) == url
-            if is_it and "deletionTimestamp" not in metadata and self._restarts.is_due(time.monotonic()):
+        for pod in self._pods("worker"):
+            is_it = podstates.pod_is_ready(pod) and url_of_pod(pod) == url and not podstates.is_leaving(pod)
+            if is_it and self._restarts.is_due(time.monotonic()):
                 self._restarts.made(time.monotonic())
-                path = resources.PODS.path(self.owner.namespace, metadata["name"])
+                name = pod["metadata"]["name"]
+                path = resources.PODS.path(self.owner.namespace, name)
                 await self._kube.call("DELETE", path, {"gracePeriodSeconds": _HUNG_GRACE_S})
-                await self._announce("Warning", "Restarted", f"pod {metadata['name']} had stopped generating")
-
-    async def _announce(self, kind: str, reason: str, message: str) -> None:
-        owner, now = self.owner, _timestamp()
-        log.info("%s/%s: %s", *self.key, message)
-        event = {
-            "metadata": {"generateName": f"{self.key[1]}."},
-            "involvedObject": {"apiVersion": API_VERSION, "kind": KIND} | vars(owner),
-            "type": kind,
-            "reason": reason,
-            "message": message,
-            "source": {"component": "tailcut"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        try:
-            await self._kube.call("POST", resources.EVENTS.path(owner.namespace), event)
-        except KubeError as error:
-            log.warning("%s/%s: cannot record an Event: %s", *self.key, error)
-
-    async def _report(self, new: Json) -> None:
-        quiet = status.without_measurements(new) == status.without_measurements(self._status)
-        if new == self._status or (quiet and time.monotonic() - self._status_at < MEASUREMENTS_EVERY_S):
-            return
-        path = resources.INFERENCE_SERVICES.path(self.owner.namespace, self.owner.name) + "/status"
-        cleared = dict.fromkeys(field.alias for field in Status.model_fields.values())
-        try:
-            await self._kube.call("PATCH", path, {"status": cleared | new})
-        except KubeError as error:
-            raise OwnerGoneError if error.status == 404 else error from None
-        self._status, self._status_at = new, time.monotonic()
+                await self._announce("Warning", "Restarted", f"pod {name} had stopped generating")

@@ -1,83 +1,207 @@
-"""Which template each pool's Deployment has now. Pools change one at a time, while the others lend."""
+"""The next step of a rollout. No I/O and no clock.
 
-import itertools
-import json
-from collections.abc import Mapping
+A *group* is a pool's replicas that were started alike: one Deployment. Both revisions share the groups whose
+pool has not changed. The others are *old* or *new*.
 
-from tailcut.core.kube.resources import Json
-from tailcut.core.spec.engine import EngineSettings
-from tailcut.core.spec.service import GROUP, Spec
-from tailcut.operator.manifests import ENGINE_HASH, TEMPLATE, Child
+1. New replicas start one at a time until one is *proven*, by serving for a while, and then a quarter at
+   a time.
+2. Each that is proven replaces an old one. A canary replaces none, so that a rollback is instant.
+3. Where a new replica finds no GPU, an old one gives up its own, and no other until that is made good.
+4. The last old replica never goes for a canary. Otherwise it goes for a new revision that is proven, or after
+   a warning that requests will wait.
+5. Traffic follows the replicas that serve.
+"""
 
-READY_BEFORE = f"{GROUP}/ready-before-rollout"
-_SIZE_FLAGS = {"slots": "--max-num-seqs", "batch_tokens": "--max-num-batched-tokens"}
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
+from pydantic import BaseModel
 
-def _note(deployment: Json, key: str) -> str | None:
-    notes: dict[str, str] = deployment["metadata"].get("annotations", {})
-    return notes.get(key)
-
-
-def ready_replicas(deployment: Json | None) -> int:
-    return int((deployment or {}).get("status", {}).get("readyReplicas", 0))
-
-
-def is_rolling(deployment: Json) -> bool:
-    """Until the old pods are gone and as many serve as before. A pod that never had a GPU is not awaited."""
-    if (before := _note(deployment, READY_BEFORE)) is None:
-        return False
-    status = deployment.get("status", {})
-    return bool(
-        status.get("observedGeneration", 0) < deployment["metadata"]["generation"]
-        or status.get("updatedReplicas", 0) < status.get("replicas", 0)
-        or status.get("availableReplicas", 0) < min(int(before), deployment["spec"]["replicas"])
-    )
+WARNING_S = 15.0
+_SURGE_SHARE = 0.25
 
 
-def as_running(spec: Spec, existing: Mapping[str, Json]) -> Spec:
-    """The spec, with the slots and step size that each pool's vLLM was really started with.
+@dataclass
+class Group:
+    """As last seen."""
 
-    An upgrade restarts no engine, so a pool keeps an earlier release's defaults until its own spec changes
-    and its turn to roll has come.
-    """
-    running = spec.model_copy(deep=True)
-    for pool in running.pools if spec.engine.type == "vllm" else ():
-        if pool.name in existing and (template := _note(existing[pool.name], TEMPLATE)):
-            [engine] = [c for c in json.loads(template)["spec"]["containers"] if c["name"] == "engine"]
-            after = dict(itertools.pairwise(engine.get("command", ())))
-            sizes = {
-                field: int(after[flag])
-                for field, flag in _SIZE_FLAGS.items()
-                if getattr(spec.engine_of(pool), field) is None and after.get(flag, "").isdecimal()
-            }
-            pool.engine = (pool.engine or EngineSettings.model_validate({})).model_copy(update=sizes)
-    return running
+    name: str
+    pool: str
+    model: str
+    gpus: int
+    """Of one replica."""
+    side: Literal["old", "new", "shared"]
+    has_own_model: bool
+    """And not a smaller one."""
+    replicas: int = 0
+    serving: int = 0
+    proven: int = 0
+    unplaced: int = 0
+    leaving: int = 0
+    """Pods beyond `replicas`, which still have their GPUs."""
+    lacks_room: bool = False
+    """A pod has waited a while for a resource that another could give up."""
 
 
-def staged(
-    wanted: Mapping[str, Child], existing: Mapping[str, Json], replicas: Mapping[str, int]
-) -> dict[str, Child]:
-    """By pool. One keeps its last template until its spec has changed and its turn has come."""
-    stale = [
-        p for p, have in existing.items() if _note(have, ENGINE_HASH) != _note(wanted[p].body, ENGINE_HASH)
-    ]
-    rolling = [pool for pool, have in existing.items() if is_rolling(have)]
-    serving = [pool for pool in stale if ready_replicas(existing[pool])]
-    # A pool that is stuck in a rollout may take the fix, and one that serves nothing has nothing to lose.
-    turn = {pool for pool in stale if pool in rolling or pool not in serving} | set(
-        () if rolling else serving[-1:]
-    )
-    result = {}
-    for pool, child in wanted.items():
-        notes: dict[str, str | None] = dict(child.body["metadata"]["annotations"])
-        if have := existing.get(pool):
-            before = _note(have, READY_BEFORE) if pool in rolling else None
-            if pool in turn:
-                before = before or (str(ready_replicas(have)) if pool in serving else None)
-            elif _note(have, TEMPLATE):
-                notes = {key: _note(have, key) for key in (ENGINE_HASH, TEMPLATE)}
-            notes[READY_BEFORE] = before
-        spec = child.body["spec"] | {"template": json.loads(str(notes[TEMPLATE])), "replicas": replicas[pool]}
-        metadata = child.body["metadata"] | {"annotations": {k: v for k, v in notes.items() if v is not None}}
-        result[pool] = Child(child.resource, child.body | {"metadata": metadata, "spec": spec})
-    return result
+class Progress(BaseModel):
+    """What an operator must know to carry on from another. A new field needs a default."""
+
+    newcomer: str = ""
+    sizes: dict[str, int] = {}
+    """The replicas that each pool should have, for as long as its Deployments do not say."""
+    is_short_of_room: bool = False
+    proven: int = 0
+    taken_gpus: int = 0
+    """From the old revision, since that many new replicas were proven."""
+    warned_at: float | None = None
+    failure: str = ""
+    failed_generation: int = 0
+    has_served: bool = False
+    """Whether the stable revision ever has. If not, it has nothing to lose."""
+    has_started: bool = False
+    """Whether every pool has once had its minimum."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What to do now."""
+
+    replicas: dict[str, int]
+    """By group."""
+    share: float
+    state: Literal["running", "no room", "will wait", "held", "done"]
+
+
+def _goals(new: Sequence[Group], sizes: Mapping[str, int], percent: int) -> dict[str, int]:
+    """Each model gets a replica, even where it needs none, since nothing else would show that it works."""
+    due = {group.name: sizes[group.pool] * percent / 100 for group in new}
+    goals = dict.fromkeys(due, 0)
+    for _ in range(math.ceil(sum(due.values()) - 1e-9)):
+        goals[max(reversed(due), key=lambda name: due[name] - goals[name])] += 1
+    for model in {group.model for group in new}:
+        names = [group.name for group in reversed(new) if group.model == model]
+        if not any(goals[name] for name in names):
+            goals[max(names, key=due.__getitem__)] = 1
+    return goals
+
+
+class Rollout:
+    """One look at a rollout. `groups` go from the shortest pool to the longest. `step` changes `progress`."""
+
+    def __init__(
+        self, groups: Sequence[Group], sizes: Mapping[str, int], percent: int, progress: Progress
+    ) -> None:
+        self._old, self._new, self._shared = (
+            [g for g in groups if g.side == s] for s in ("old", "new", "shared")
+        )
+        self._sizes = sizes
+        self._percent = percent
+        self._progress = progress
+        self._goals = _goals(self._new, sizes, percent)
+        self._replicas = {group.name: sizes[group.pool] for group in self._shared}
+
+    def step(self, spare_gpus: float, now: float) -> Step:
+        """`spare_gpus` is what budgets leave."""
+        progress, is_canary = self._progress, self._percent < 100
+        if (proven := sum(group.proven for group in self._new)) != progress.proven:
+            progress.proven, progress.taken_gpus = proven, 0
+        if spare_gpus < 0 and not any(group.leaving for group in self._old + self._new):
+            progress.is_short_of_room = True
+        blocked = self._grow(spare_gpus)
+        is_complete = all(group.proven >= self._goals[group.name] for group in self._new)
+        self._shrink(is_complete, is_blocked=bool(blocked))
+        progress.sizes = dict(self._sizes)
+        if is_complete and is_canary:
+            return self._as("held")
+        if is_complete and self._can_do_without_old_pools():
+            return self._as("done")
+        return self._make_room(blocked, now) if blocked else self._as("running")
+
+    def _grow(self, spare_gpus: float) -> Group | None:
+        """Returns the group, if any, whose next replica has no room."""
+        replicas, progress = self._replicas, self._progress
+        is_careful = progress.is_short_of_room or not progress.proven
+        surge = 1 if is_careful else max(1, int(_SURGE_SHARE * sum(self._goals.values())))
+        blocked = next((group for group in reversed(self._new) if group.lacks_room), None)
+        for group in self._new:
+            waiting = group.unplaced - (group is blocked) if blocked else 0  # only one may wait for room
+            replicas[group.name] = min(group.replicas - max(0, waiting), self._goals[group.name])
+        on_trial = sum(max(0, replicas[group.name] - group.proven) for group in self._new)
+        # The longest pool first: it has the service's own model, and room for any prompt.
+        for group in reversed(self._new):
+            while replicas[group.name] < self._goals[group.name] and on_trial < surge:
+                if group.gpus > max(0, spare_gpus):
+                    return None if on_trial else group
+                replicas[group.name] += 1
+                spare_gpus -= group.gpus
+                on_trial += 1
+        is_loading = on_trial > 1
+        return None if is_loading else blocked
+
+    def _shrink(self, is_complete: bool, *, is_blocked: bool) -> None:
+        progress = self._progress
+        replaces = self._percent == 100 or progress.is_short_of_room
+        for group in self._old:
+            size = self._sizes[group.pool]
+            count = size - replaces * sum(new.proven for new in self._new if new.pool == group.pool)
+            if progress.is_short_of_room and not is_complete:
+                # It follows demand, but must not take back the GPU that it gave up.
+                count = min(count, group.replicas + max(0, size - progress.sizes.get(group.pool, size)))
+            if is_blocked:
+                count = min(count, group.replicas - group.unplaced)
+            self._replicas[group.name] = max(0, count)
+        # Until the end, a rollback must find something to go back to.
+        last = next((group for group in reversed(self._old) if group.has_own_model and group.serving), None)
+        if last and not self._stable_replicas() and self._replicas[last.name] < last.replicas:
+            self._replicas[last.name] = 1
+
+    def _stable_replicas(self) -> int:
+        """Of the own model, those that serve and will stay."""
+        own = [group for group in self._old + self._shared if group.has_own_model]
+        return sum(min(group.serving, self._replicas[group.name]) for group in own)
+
+    def _can_do_without_old_pools(self) -> bool:
+        """A pool that has left the spec hands its load to the others."""
+        if {group.pool for group in self._old} <= {group.pool for group in self._new}:
+            return True
+        return all(group.serving + group.unplaced >= self._sizes[group.pool] for group in self._shared)
+
+    def _make_room(self, blocked: Group, now: float) -> Step:
+        progress, replicas = self._progress, self._replicas
+        is_made = progress.taken_gpus >= max(1, blocked.gpus) or any(group.leaving for group in self._old)
+        if is_made or any(replicas[group.name] < group.replicas for group in self._old):
+            return self._as("will wait" if progress.warned_at else "running")
+
+        def is_last(group: Group) -> bool:
+            return (
+                group.has_own_model and replicas[group.name] <= group.serving and self._stable_replicas() == 1
+            )
+
+        donors = [group for group in self._old if replicas[group.name] and (group.gpus or not blocked.gpus)]
+        donor = min(
+            donors, key=lambda g: (is_last(g), g.serving >= g.replicas, g.pool != blocked.pool), default=None
+        )
+        if donor is None or is_last(donor):
+            is_proven = any(group.proven for group in self._new if group.has_own_model)
+            if is_proven:
+                return self._as("held" if self._percent < 100 else "done")
+            if donor is None or self._percent < 100:
+                return self._as("no room")
+            progress.warned_at = progress.warned_at or now
+            if now - progress.warned_at < WARNING_S:
+                return self._as("will wait")
+        replicas[donor.name] -= 1
+        progress.is_short_of_room = True
+        progress.taken_gpus += max(1, donor.gpus)
+        return self._as("will wait" if progress.warned_at else "running")
+
+    def _as(self, state: Literal["running", "no room", "will wait", "held", "done"]) -> Step:
+        new, old = (sum(group.serving for group in side) for side in (self._new, self._old))
+        if self._percent < 100:
+            goal = sum(self._goals.values())
+            share = self._percent / 100 * (min(1.0, new / goal) if goal else 1.0)
+        else:
+            share = new / (new + old) if new else 0.0
+        return Step(self._replicas, round(share, 4), state)

@@ -1,9 +1,9 @@
-"""Reads a service's routers."""
+"""Reads the routers that serve a service: its own, and those of its endpoints."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -11,48 +11,93 @@ from tailcut.core.http.client import Origin, TransportError
 from tailcut.core.kube.resources import Json
 from tailcut.core.ports import ADMIN_PORT, url_of
 from tailcut.core.scaling.windows import Window, Windows
-from tailcut.core.stats import PredictorStats, RouterStats
-from tailcut.operator.status import pod_is_ready
+from tailcut.core.stats import Outcomes, PredictorStats, ReplicaStats, RouterStats, merged
+from tailcut.operator.podstates import is_leaving, pod_is_ready
 
 _TIMEOUT_S = 3.0
 _LONGER_THAN_A_WARM_UP_S = 150
 
 
-async def _report(pod: Json) -> RouterStats | str | None:
-    """A string says why there is no report. None is a leaving router that has already stopped."""
+async def _report(pod: Json, service: str) -> list[RouterStats] | str:
+    """One for each revision. A string says why there is no report."""
     origin = Origin(url_of(pod["status"]["podIP"], ADMIN_PORT))
     try:
-        return msgspec.json.decode(
-            (await origin.fetch(b"/stats", timeout_s=_TIMEOUT_S)).body, type=RouterStats
-        )
+        reply = await origin.fetch(b"/revisions?service=%b" % service.encode(), timeout_s=_TIMEOUT_S)
+        if reply.status != 404:
+            return msgspec.json.decode(reply.body, type=list[RouterStats])
+        reply = await origin.fetch(b"/stats", timeout_s=_TIMEOUT_S)  # of the first release
+        return [msgspec.json.decode(reply.body, type=RouterStats)]
     except (TransportError, ValueError) as error:
-        leaving = "deletionTimestamp" in pod["metadata"]
-        return None if leaving else f"cannot read router {pod['metadata']['name']}: {error}"
+        return [] if is_leaving(pod) else f"cannot read router {pod['metadata']['name']}: {error}"
     finally:
         origin.close()
 
 
+def _by_known_pools(report: RouterStats, pools: Sequence[str]) -> Iterator[RouterStats]:
+    """The demand of a pool that is leaving the spec goes to the longest."""
+    yield msgspec.structs.replace(
+        report, pools={name: s for name, s in report.pools.items() if name in pools}
+    )
+    for name in report.pools.keys() - pools:
+        yield RouterStats(f"{report.router} {name}", report.clock_s, {pools[-1]: report.pools[name]}, [])
+
+
 class Signals:
-    """What the routers last said of demand, workers and the predictor."""
+    """What the routers last said of demand, workers, revisions and the predictor."""
 
     def __init__(self) -> None:
         self._windows = Windows()
+        self._read_for: Sequence[str] = ()
+        self.reports: list[RouterStats] = []
         self.in_flight: Counter[str] = Counter()
         """By worker URL."""
         self._unused_since: dict[str, float] = {}
         self.predictor: PredictorStats | None = None
 
+    def unused_s(self, url: str) -> float:
+        """For how long Kubernetes has called a worker ready, while no router could use it."""
+        return time.monotonic() - self._unused_since[url] if url in self._unused_since else 0.0
+
     @property
     def shunned(self) -> str | None:
-        """A worker that Kubernetes calls ready, and that no router has been able to use for long."""
-        limit = time.monotonic() - _LONGER_THAN_A_WARM_UP_S
-        return min((url for url, since in self._unused_since.items() if since < limit), default=None)
+        return min(
+            (url for url in self._unused_since if self.unused_s(url) > _LONGER_THAN_A_WARM_UP_S), default=None
+        )
 
-    async def read(self, routers: Iterable[Json]) -> tuple[dict[str, Window] | None, str | None]:
+    def _replicas(self, revision: str) -> list[ReplicaStats]:
+        """The first release's routers name no revision."""
+        return [
+            each for report in self.reports if report.revision in (revision, "") for each in report.replicas
+        ]
+
+    def replica(self, url: str, revision: str) -> ReplicaStats | None:
+        """As the router that has used it longest sees it."""
+        seen = (each for each in self._replicas(revision) if each.url == url)
+        return max(seen, key=lambda each: (each.serving, each.serving_s or 0), default=None)
+
+    def adapter(self, name: str, revision: str) -> tuple[int, str | None]:
+        """How many replicas have it, and why one could not load it."""
+        states = [(each.url, each.adapters.get(name)) for each in self._replicas(revision) if each.serving]
+        having = {url for url, state in states if state == ""}
+        return len(having), next((state for url, state in states if state and url not in having), None)
+
+    def outcomes(self, revision: str) -> Outcomes:
+        each = [report.outcomes for report in self.reports if report.revision == revision and report.outcomes]
+        counts = ("answers", "errors", "output_tokens", "recent", "recent_errors")
+        total = Outcomes(first_token=merged(o.first_token for o in each), total=merged(o.total for o in each))
+        return msgspec.structs.replace(
+            total, **{name: sum(getattr(o, name) for o in each) for name in counts}
+        )
+
+    async def read(
+        self, routers: Iterable[Json], service: str, pools: Sequence[str]
+    ) -> tuple[dict[str, Window] | None, str | None]:
         """The windows since the last call, and why a router could not be read."""
-        pods = [p for p in routers if pod_is_ready(p) or "deletionTimestamp" in p["metadata"]]
-        results = await asyncio.gather(*(_report(pod) for pod in pods if pod.get("status", {}).get("podIP")))
-        reports = [result for result in results if isinstance(result, RouterStats)]
+        pods = [p for p in routers if (pod_is_ready(p) or is_leaving(p)) and p.get("status", {}).get("podIP")]
+        results = await asyncio.gather(*(_report(pod, service) for pod in pods))
+        reports = self.reports = [
+            report for result in results if isinstance(result, list) for report in result
+        ]
         failure = next((r for r in results if isinstance(r, str)), None if reports else "no router is ready")
         self.in_flight = Counter()
         for replica in (replica for report in reports for replica in report.replicas):
@@ -70,4 +115,7 @@ class Signals:
             ),
         )
         self.predictor = ranked[-1].predictor if ranked else self.predictor
-        return self._windows.advance([] if failure else reports), failure
+        if pools != self._read_for:
+            self._windows, self._read_for = Windows(), pools
+        known = [each for report in reports for each in _by_known_pools(report, pools)] if pools else []
+        return self._windows.advance([] if failure else known), failure

@@ -1,20 +1,23 @@
 """A service's status, as a pure function of what was observed and decided."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tailcut.core.kube.resources import Json
 from tailcut.core.scaling.autoscaler import Count, Decision
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
-from tailcut.core.stats import PredictorStats, in_words
+from tailcut.core.stats import in_words, quantile_s
+from tailcut.operator.conditions import Verdict, conditions
+from tailcut.operator.podstates import Problem
+from tailcut.operator.revisions import WILL_WAIT, Revisions
+from tailcut.operator.rollout import Group
+from tailcut.operator.signals import Signals
 
-Verdict = tuple[bool, str, str]
-"""Whether a condition holds, its reason and its message."""
-
-_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _MEASURED = ("demand", "headroom", "margin", "gpuTime", "queueWaitP95", "predictor", "upToTokens")
+_MEASURED_OF_REVISIONS = ("requests", "errors", "firstTokenP95", "totalP95", "meanOutputTokens")
+_MAY_PASS = ("GPUShortage", "Unschedulable", "PodsRefused")
+"""A node may be on its way, or a quota be raised."""
 
 
 @dataclass
@@ -24,85 +27,68 @@ class Observed:
     counts: Mapping[str, Count] = field(default_factory=dict)
     decisions: Mapping[str, Decision] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
+    groups: list[Group] = field(default_factory=list)
     routers_ready: int = 0
-    rolling: bool = False
-    stuck: tuple[str, str] | None = None
-    failure: tuple[str, str] | None = None
-    """Why the children could not be written."""
+    are_routers_rolling: bool = False
+    stuck: Problem | None = None
+    invalid: str | None = None
+    """Why the latest spec was refused."""
+    refused: Problem | None = None
+    """Why a child could not be written."""
     no_signal: str | None = "no router has been read yet"
-    predictor: PredictorStats | None = None
     gpu_time: Mapping[str, float] | None = None
 
 
-def pod_is_ready(pod: Json) -> bool:
-    conditions = pod.get("status", {}).get("conditions", ())
-    return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
-
-
-def _pod_problem(pod: Json) -> tuple[str, str] | None:
-    status = pod.get("status", {})
-    for condition in status.get("conditions", ()):
-        if condition.get("reason") == "Unschedulable":
-            message = condition.get("message", "").split(" no new claims")[0].split(" preemption:")[0]
-            return "GPUShortage" if re.search(r"Insufficient \S+/", message) else "Unschedulable", message
-    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        waiting = container.get("state", {}).get("waiting", {})
-        ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get(
-            "terminated"
-        )
-        if waiting.get("reason") in _PULL:
-            return "ImagePullFailed", f"cannot pull {container['image']}: {waiting.get('message', '')}"
-        if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
-            return "CannotStart", waiting.get("message", "")
-        if ended and container["restartCount"] and not container["ready"]:
-            said = ended.get("message", "").strip().rpartition("\n")[2]
-            return "Crashing", f"exited with {ended['exitCode']} ({ended.get('reason')}): {said}"
-    return None
-
-
-def _refusal(deployment: Json) -> str | None:
-    """Why its pods cannot be made, as when a quota is used up."""
-    for condition in deployment.get("status", {}).get("conditions", ()):
-        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-            return str(condition.get("message"))
-    return None
-
-
-def unplaced(deployment: Json, pods: Iterable[Json]) -> int:
-    """How many of a pool's replicas have nowhere to run."""
-    staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-    conditions = [c for pod in staying for c in pod.get("status", {}).get("conditions", ())]
-    refused = max(0, deployment["spec"]["replicas"] - len(staying)) if _refusal(deployment) else 0
-    return refused + sum(condition.get("reason") == "Unschedulable" for condition in conditions)
-
-
-def stuck(deployments: Iterable[Json], pods: Iterable[Json]) -> tuple[str, str] | None:
-    """The reason and the message for the first pod that cannot be made, placed, pulled or kept running."""
-    for deployment in deployments:
-        if refusal := _refusal(deployment):
-            return "PodsRefused", f"{deployment['metadata']['name']}: {refusal}"
-    for pod in sorted(pods, key=lambda pod: pod["metadata"]["name"]):
-        if "deletionTimestamp" not in pod["metadata"] and (problem := _pod_problem(pod)):
-            return problem[0], f"pod {pod['metadata']['name']}: {problem[1]}"
-    return None
-
-
-def _ready(spec: Spec, seen: Observed, was_ready: bool) -> Verdict:
-    if seen.failure:
-        return False, *seen.failure
-    ready = sum(count.ready for count in seen.counts.values())
-    below_minimum = [p.name for p in spec.pools if seen.counts[p.name].ready < p.min_replicas]
+def _ready(revisions: Revisions, seen: Observed) -> Verdict:
+    """Whether a request would be served. A smaller model cannot answer them all, so it does not count."""
+    has_traffic = [group for group in seen.groups if group.side != "new" or revisions.lineup.share]
+    serving = sum(group.serving for group in has_traffic if group.has_own_model)
+    trouble = seen.refused or seen.stuck
     if not seen.routers_ready:
-        return False, *(seen.stuck or ("Starting", "waiting for a router"))
-    # At first every pool's minimum is awaited. After that, pools lend, and one replica is enough.
-    if (ready and was_ready) or not (below_minimum or (seen.stuck and not ready)):
-        rolling = "; a rollout is under way" * seen.rolling
-        return (
-            (True, "Serving", f"{ready} replicas serve{rolling}")
-            if ready
-            else (True, "Idle", "a request wakes a pool")
-        )
-    return False, *(seen.stuck or ("Starting", f"waiting for replicas of {', '.join(below_minimum)}"))
+        return False, *(trouble or ("Starting", "waiting for a router"))
+    if serving:
+        return True, "Serving", f"{sum(group.serving for group in has_traffic)} replicas serve"
+    spec = revisions.spec
+    sleeps = not any(pool.min_replicas for pool in spec.pools if spec.model_of(pool) == spec.model)
+    if sleeps and not trouble:
+        return True, "Idle", "a request wakes a pool"
+    return False, *(trouble or ("Starting", "requests wait for a replica"))
+
+
+def _rolling(revisions: Revisions, seen: Observed, signals: Signals) -> Verdict:
+    stable, wanted, share = revisions.stable, revisions.wanted, revisions.lineup.share
+    serving = sum(group.serving for group in seen.groups if group.side == "new")
+    facts = [f"revision {wanted.name} has {serving} new replicas and {share:.0%} of the traffic"]
+    if not signals.reports:
+        facts.append(f"it waits for the routers: {seen.no_signal}")
+    elif revisions.state == "held":
+        facts.append("set rollout.canaryPercent to 100 to promote it, or restore the spec to roll back")
+    elif revisions.state == "will wait":
+        facts.append(WILL_WAIT)
+    elif revisions.state == "no room":
+        facts.append("it waits for a GPU, since the stable revision has none to give up")
+    if ending := [name for name in stable.names if name not in wanted.names]:
+        facts.append(f"{', '.join(ending)} will end with the rollout, unless it is in servedNames")
+    is_held = revisions.state == "held"
+    return not is_held, "Held" if is_held else "Running", "; ".join(facts)
+
+
+def _progressing(revisions: Revisions, seen: Observed, signals: Signals) -> Verdict:
+    """True while it runs. Its reason is Running, Held, Done or Failed."""
+    progress = revisions.progress
+    if seen.invalid:
+        return False, "Failed", f"InvalidSpec: {seen.invalid}"
+    if progress.failure or seen.refused:
+        return False, "Failed", progress.failure or ": ".join(seen.refused or ())
+    if revisions.is_rolling:
+        return _rolling(revisions, seen, signals)
+    if not (progress.has_started and seen.routers_ready) or seen.are_routers_rolling:
+        if seen.stuck and seen.stuck[0] not in _MAY_PASS:
+            return False, "Failed", ": ".join(seen.stuck)
+        return True, "Running", "waiting for the routers, and for each pool's minimum"
+    is_alone = sum(group.replicas for group in seen.groups if group.has_own_model) == 1
+    warning = "; with one replica, requests will wait during a rollout unless a GPU is spare" * is_alone
+    return False, "Done", f"revision {revisions.stable.name} is stable{warning}"
 
 
 def _scaling(spec: Spec, seen: Observed) -> Verdict:
@@ -121,45 +107,89 @@ def _reachable(seen: Observed) -> Verdict:
     return True, "Reachable", "nothing shows that more replicas would not help"
 
 
-def conditions(verdicts: Mapping[str, Verdict], previous: Json, generation: int, now: str) -> list[Json]:
-    before = {condition["type"]: condition for condition in previous.get("conditions", ())}
-    return [
-        {
-            "type": kind,
-            "status": str(holds),
-            "reason": reason,
-            "message": message[:1000],
-            "observedGeneration": generation,
-            "lastTransitionTime": before[kind]["lastTransitionTime"]
-            if before.get(kind, {}).get("status") == str(holds)
-            else now,
-        }
-        for kind, (holds, reason, message) in verdicts.items()
-    ]
-
-
 def _words(seconds: float | None) -> str | None:
     return None if seconds is None else in_words(seconds).replace(" ", "")
 
 
-def status_of(spec: Spec, seen: Observed, previous: Json, endpoint: str, generation: int, now: str) -> Json:
-    was_ready = any(c["type"] == "Ready" and c["status"] == "True" for c in previous.get("conditions", ()))
+def _revisions(revisions: Revisions, seen: Observed, signals: Signals) -> Iterator[Json]:
+    share = revisions.lineup.share
+    roles = ("stable", 1 - share), ("canary", share)
+    for revision, (role, traffic) in zip(revisions.lineup.revisions, roles, strict=False):
+        outcomes = signals.outcomes(revision.name)
+        yield {
+            "name": revision.name,
+            "role": role,
+            "model": revision.config.target.weights,
+            "readyReplicas": sum(
+                group.serving for group in seen.groups if group.name in revision.groups.values()
+            ),
+            "trafficPercent": round(100 * traffic),
+            "requests": outcomes.answers + outcomes.errors,
+            "errors": outcomes.errors,
+            "firstTokenP95": _words(quantile_s(outcomes.first_token, 0.95)),
+            "totalP95": _words(quantile_s(outcomes.total, 0.95)),
+            "meanOutputTokens": round(outcomes.output_tokens / outcomes.answers)
+            if outcomes.answers
+            else None,
+        }
+
+
+def _adapters(revisions: Revisions, signals: Signals) -> Iterator[Json]:
+    for name in revisions.wanted.adapters or ():
+        seen = [signals.adapter(name, revision.name) for revision in revisions.lineup.revisions]
+        problem = next((problem for _, problem in seen if problem), None)
+        yield {"name": name, "readyReplicas": sum(count for count, _ in seen), "problem": problem}
+
+
+def _adapters_loaded(adapters: list[Json], seen: Observed) -> Verdict:
+    if failed := [f"{each['name']}: {each['problem']}" for each in adapters if each["problem"]]:
+        return False, "LoadFailed", "; ".join(failed)
+    serving = sum(group.serving for group in seen.groups if group.has_own_model)
+    if loading := [each["name"] for each in adapters if each["readyReplicas"] < min(1, serving)]:
+        return False, "Loading", f"no replica has {', '.join(loading)} yet"
+    return True, "Loaded", "no adapter has failed to load"
+
+
+def of_refused(seen: Observed, signals: Signals, previous: Json, generation: int, now: str) -> Json:
+    """Where no spec has been accepted since the operator started. What already runs is left as it is."""
+    is_serving = any(replica.serving for report in signals.reports for replica in report.replicas)
+    verdicts = {
+        "Ready": (True, "Serving", "an earlier spec serves")
+        if is_serving
+        else (False, "InvalidSpec", str(seen.invalid)),
+        "Progressing": (False, "Failed", f"InvalidSpec: {seen.invalid}"),
+    }
+    return previous | {
+        "observedGeneration": generation,
+        "conditions": conditions(verdicts, previous, generation, now),
+    }
+
+
+def status_of(
+    revisions: Revisions, seen: Observed, signals: Signals, previous: Json, generation: int, now: str
+) -> Json:
+    spec, adapters = revisions.spec, list(_adapters(revisions, signals))
     verdicts: dict[str, Verdict] = {
-        "Ready": _ready(spec, seen, was_ready),
+        "Ready": _ready(revisions, seen),
+        "Progressing": _progressing(revisions, seen, signals),
         "WorkersHealthy": (False, *seen.stuck) if seen.stuck else (True, "Healthy", "no pod is stuck"),
         "ScalingActive": _scaling(spec, seen),
         "ObjectiveReachable": _reachable(seen),
     }
-    if predictor := seen.predictor:
+    if adapters:
+        verdicts["AdaptersLoaded"] = _adapters_loaded(adapters, seen)
+    if predictor := signals.predictor:
         in_use = True, "InUse", f"the {predictor.model} model is in use"
         verdicts["PredictorHealthy"] = (False, "BadFiles", predictor.problem) if predictor.problem else in_use
-    gpus = sum(seen.counts[pool.name].replicas * spec.gpus_of(pool) for pool in spec.pools)
+    gpus = sum(group.replicas * group.gpus for group in seen.groups)
     price = spec.scaling.gpu_price_per_hour
     waits = [d.queue_wait_p95_s for d in seen.decisions.values() if d.queue_wait_p95_s is not None]
     status = {
         "observedGeneration": generation,
         "conditions": conditions(verdicts, previous, generation, now),
-        "endpoint": endpoint,
+        "revision": revisions.stable.name,
+        "revisions": list(_revisions(revisions, seen, signals)),
+        "adapters": adapters or None,
         "replicas": " ".join(f"{name}={c.ready}/{c.replicas}" for name, c in seen.counts.items()),
         "queueWaitP95": _words(max(waits, default=None)),
         "gpus": gpus,
@@ -196,4 +226,8 @@ def status_of(spec: Spec, seen: Observed, previous: Json, endpoint: str, generat
 def without_measurements(status: Json) -> Json:
     """What is left changes only when something has happened."""
     pools = [{k: v for k, v in pool.items() if k not in _MEASURED} for pool in status.get("pools", ())]
-    return {key: value for key, value in status.items() if key not in _MEASURED} | {"pools": pools}
+    revisions = [
+        {k: v for k, v in each.items() if k not in _MEASURED_OF_REVISIONS}
+        for each in status.get("revisions", ())
+    ]
+    return {k: v for k, v in status.items() if k not in _MEASURED} | {"pools": pools, "revisions": revisions}

@@ -6,13 +6,13 @@ stays: labels, annotations, finalizers, a `kubectl rollout restart`, and a servi
 
 from collections.abc import Sequence
 
-from tailcut.core.kube import resources
 from tailcut.core.kube.client import Kube, KubeError
 from tailcut.core.kube.resources import Json, Resource
-from tailcut.core.spec.service import GROUP, KIND
+from tailcut.core.spec.lineup import digest
+from tailcut.core.spec.service import GROUP
 from tailcut.operator import names
 from tailcut.operator.cache import CHILDREN, Cache
-from tailcut.operator.manifests import Child, Owner, digest
+from tailcut.operator.manifests import Child, Owner
 from tailcut.operator.pods import merge
 
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
@@ -28,7 +28,10 @@ class NameTakenError(Exception):
 
 def _content(body: Json) -> str:
     parts = [body.get(key) for key in ("spec", "rules", "subjects")]
-    return digest([*parts, body["metadata"].get("labels"), body["metadata"].get("ownerReferences")])
+    notes = {
+        key: value for key, value in body["metadata"].get("annotations", {}).items() if key.startswith(GROUP)
+    }
+    return digest([*parts, notes, body["metadata"].get("labels"), body["metadata"].get("ownerReferences")])
 
 
 def replacement(wanted: Json, have: Json) -> Json:
@@ -58,7 +61,9 @@ class Writer:
         """By name, so that a service that is deleted and applied again takes over what is still there."""
         owners = body["metadata"].get("ownerReferences", ())
         return any(
-            (o["kind"], o["name"]) == (KIND, self._owner.name) and GROUP in o["apiVersion"] for o in owners
+            (o["kind"], o["name"]) == (self._owner.resource.kind, self._owner.name)
+            and GROUP in o["apiVersion"]
+            for o in owners
         )
 
     async def _get(self, resource: Resource, name: str) -> Json | None:
@@ -69,15 +74,16 @@ class Writer:
                 return None
             raise
 
-    async def sync(self, children: Sequence[Child]) -> None:
-        owner_checked = False
+    async def sync(self, children: Sequence[Child]) -> dict[str, str]:
+        """Returns why the API server refused some, by name. The others are written all the same."""
+        owner_checked, refused = False, {}
         for child in children:
             resource, sent = child.resource, digest(child.body)
             have = self._cache.of(resource, self._key).get(child.name)
             if have and self._written.get((resource, child.name)) == (sent, _content(have)):
                 continue
             if not owner_checked:  # a missing child may be the garbage collector's doing
-                live = await self._get(resources.INFERENCE_SERVICES, self._owner.name)
+                live = await self._get(self._owner.resource, self._owner.name)
                 if (
                     not live
                     or live["metadata"]["uid"] != self._owner.uid
@@ -85,10 +91,19 @@ class Writer:
                 ):
                     raise OwnerGoneError
                 owner_checked = True
-            written = await self._write(child, have or await self._get(resource, child.name))
+            try:
+                written = await self._write(child, have or await self._get(resource, child.name))
+            except KubeError as error:
+                if error.status not in (400, 403, 422):
+                    raise
+                refused[child.name] = str(error)
+                continue
             self._written[resource, child.name] = sent, _content(written)
             self._cache.put(resource, written)
-        await self._prune({(child.resource, child.name) for child in children})
+        # Routers that could not be told of a change still use what it would remove.
+        if names.child(self._owner.name, "router") not in refused:
+            await self._prune({(child.resource, child.name) for child in children})
+        return refused
 
     async def _write(self, child: Child, have: Json | None) -> Json:
         namespace = self._owner.namespace

@@ -86,7 +86,7 @@ def worker(
 
 @app.command(hidden=True)
 def router_pod(
-    config: Annotated[str, Option(envvar="TAILCUT_CONFIG")],
+    routing: Annotated[str, Option(envvar="TAILCUT_ROUTING")],
     namespace: Annotated[str, Option(envvar="TAILCUT_NAMESPACE")],
     service: Annotated[str, Option(envvar="TAILCUT_SERVICE")],
     pod_ip: Annotated[str, Option(envvar="TAILCUT_POD_IP")],
@@ -96,16 +96,16 @@ def router_pod(
     tls: Path | None = None,
     request_log: Path | None = None,
     log_features: bool = True,
+    endpoint: bool = False,
 ) -> None:
-    """Route for one InferenceService."""
-    from tailcut.core.spec.routing import RouterConfig
+    """Route for one InferenceService, or for an InferenceEndpoint."""
+    from tailcut.core.spec.service import Routing
     from tailcut.router.wiring import inpod
     from tailcut.router.wiring.router import Files
 
     files = Files(predictor, state, api_keys, tls, request_log, log_features)
-    lifetime.run(
-        inpod.run(RouterConfig.model_validate_json(config), files, namespace, service, pod_ip), json_logs=True
-    )
+    pod = inpod.Pod(namespace, service, pod_ip, endpoint)
+    lifetime.run(inpod.run(Routing.model_validate_json(routing), files, pod), json_logs=True)
 
 
 @app.command(hidden=True)
@@ -143,12 +143,8 @@ def demo() -> None:
 @app.command(hidden=True)
 def generate(root: Path) -> None:
     """Write the CRD and its reference under a checkout."""
-    from tailcut.core.spec.crd import crd_yaml, reference_markdown
+    from tailcut.core.spec.crd import generated_files
 
-    for name, text in {
-        "crds/inferenceservices.yaml": crd_yaml(),
-        "charts/tailcut/files/crd.yaml": crd_yaml(),
-        "docs/reference.md": reference_markdown(),
-    }.items():
+    for name, text in generated_files().items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)

@@ -43,7 +43,7 @@ async def _until_stopped(ports: "Ports", tls: Path | None) -> None:
 @app.command()
 def up(
     file: Annotated[
-        Path | None, Option("--file", "-f", help="An InferenceService. Default: a small model.")
+        Path | None, Option("--file", "-f", help="One or more InferenceServices. Default: a small model.")
     ] = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run the workers on this Ray cluster, or on `local`.")
@@ -121,6 +121,7 @@ def route(
     log_features: LogFeatures = True,
 ) -> None:
     """Run the router in front of servers that already run."""
+    from tailcut.router.wiring.bymodel import ByModel
     from tailcut.router.wiring.router import Files, Router
     from tailcut.router.wiring.serving import Ports, serving
     from tailcut.tools.route import configure, peers_of
@@ -137,9 +138,9 @@ def route(
     config.learn, peers = learn, peers_of(peer or [], peer_port)
 
     async def serve() -> None:
-        router = Router(config, Files(predictor, state, api_keys, tls, request_log, log_features))
-        router.mesh.update(peers)
-        router.workers.update(addresses)
+        files = Files(predictor, state, api_keys, tls, request_log, log_features)
+        router = Router(config.routing, files)
+        await ByModel(router, config, files.belongings, peers).start(addresses)
         async with serving(router, Ports(host, http_port, grpc_port, admin_port, peer_port)) as bound:
             await _until_stopped(bound, tls)
 

@@ -1,7 +1,8 @@
-"""A whole service without Kubernetes: a router, a fleet of workers, and the operator's own scaling policy."""
+"""Whole services without Kubernetes: a router, fleets of workers, and the operator's own scaling policy."""
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
 from collections import Counter
@@ -11,17 +12,19 @@ from pathlib import Path
 from rich.console import Console
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.spec import load_service
+from tailcut.core.files.spec import Manifest, load_manifest, with_changes
 from tailcut.core.lifetime import background
+from tailcut.core.scaling import budget
 from tailcut.core.scaling.autoscaler import Autoscaler, Count
 from tailcut.core.scaling.windows import Windows
-from tailcut.core.spec.routing import RouterConfig
-from tailcut.core.spec.service import DEFAULT_POOLS, Spec
+from tailcut.core.spec.lineup import Lineup, RevisionRoute, digest
+from tailcut.core.spec.service import DEFAULT_POOLS, RouterPods, Spec
 from tailcut.router.fleet.workers import Address
+from tailcut.router.wiring.hosted import Hosted
 from tailcut.router.wiring.router import Files, Router
 from tailcut.router.wiring.serving import Ports, serving
 from tailcut.workers.fleet import Fleet, Members
-from tailcut.workers.local import LocalFleet
+from tailcut.workers.local import Gpus, LocalFleet
 from tailcut.workers.onray.fleet import RayFleet
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,16 +33,33 @@ _SCALE_EVERY_S = 1.0
 log = logging.getLogger(__name__)
 
 
-def _local_service(path: Path | None) -> tuple[str, Spec]:
+def _local_services(path: Path | None) -> Manifest:
     """On a laptop the default engine is torch; on Kubernetes it is vllm."""
     if path is None:
         pools = [pool.model_copy(update={"min_replicas": 1, "max_replicas": 2}) for pool in DEFAULT_POOLS]
-        name, spec = "default", Spec(model=DEFAULT_MODEL, pools=pools)
+        manifest = Manifest({"default": Spec.model_validate({"model": DEFAULT_MODEL, "pools": pools})}, None)
     else:
-        name, spec = load_service(path)
-    if "type" not in spec.engine.model_fields_set:
-        spec.engine = spec.engine.model_copy(update={"type": "torch"})
-    return name, spec
+        manifest = load_manifest(path)
+    owners: dict[str, str] = {}
+    for name, spec in manifest.services.items():
+        if "type" not in spec.engine.model_fields_set:
+            manifest.services[name] = with_changes(spec, {"engine": {"type": "torch"}})
+        for called in (*spec.names, *(adapter.name for adapter in spec.adapters or ())):
+            if owners.setdefault(called, name) != name:
+                raise InputError(f"{owners[called]} and {name} both serve {called!r}: change a servedNames")
+    return manifest
+
+
+def _check_secrets(routers: list[RouterPods], files: Files) -> None:
+    for router in routers:
+        for secret, given, flag in (
+            (router.api_keys_secret, files.keys, "--api-keys"),
+            (router.tls_secret, files.tls, "--tls"),
+        ):
+            if secret and not given:
+                raise InputError(
+                    f"the spec names the Secret {secret}, which only Kubernetes has: give {flag}"
+                )
 
 
 def _download(model: str) -> None:
@@ -53,41 +73,90 @@ def _download(model: str) -> None:
 
 
 class _Pools:
-    def __init__(self, spec: Spec, fleet: Fleet, router: Router) -> None:
+    """One service's."""
+
+    def __init__(self, spec: Spec, fleet: Fleet, hosted: Hosted) -> None:
         self._spec = spec
         self._fleet = fleet
-        self._router = router
-        self._scaler, self._windows = Autoscaler(spec), Windows()
+        self._hosted = hosted
+        [self._parts] = hosted.parts.values()
+        self.scaler, self._windows = Autoscaler(spec), Windows()
         self._counts = {pool.name: pool.min_replicas for pool in spec.pools}
         self._unreachable = False
 
+    @property
+    def ready(self) -> int:
+        """Workers that serve, and have been given their adapters."""
+        replicas, adapters = self._parts.overview.stats().replicas, len(self._spec.adapters or ())
+        smaller = {pool.name for pool in self._spec.pools if not self._spec.takes_adapters(pool)}
+        return sum(r.serving and (r.pool in smaller or len(r.adapters) == adapters) for r in replicas)
+
+    def claim(self) -> budget.Claim:
+        return self.scaler.claim(sum(self._counts[p.name] * self._spec.gpus_of(p) for p in self._spec.pools))
+
     async def step(self) -> Members:
-        stats, acts = self._router.overview.stats(), self._spec.scaling.mode == "auto"
+        stats, acts = self._parts.overview.stats(), self._spec.scaling.mode == "auto"
         serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
         counts = {name: Count(count, min(count, serving[name])) for name, count in self._counts.items()}
-        decisions = self._scaler.decide(time.monotonic(), counts, self._windows.advance([stats]))
+        decisions = self.scaler.decide(time.monotonic(), counts, self._windows.advance([stats]))
         unreachable = next((each.unreachable for each in decisions.values() if each.unreachable), None)
         if unreachable and not self._unreachable:
             log.warning("no number of replicas would meet the objective: %s", unreachable)
         self._unreachable = bool(unreachable)
         for name, decision in decisions.items():
             if decision.reason:
-                log.info("%s%s", "" if acts else "recommended: ", decision.reason)
+                service = self._hosted.service.name and f"{self._hosted.service.name}: "
+                log.info("%s%s%s", "" if acts else "recommended: ", service, decision.reason)
             if acts:
                 self._counts[name] = decision.replicas
         members = await self._fleet.scale(
             self._counts, {r.url: r.in_flight for r in stats.replicas if r.serving}
         )
-        self._router.workers.update(
+        self._hosted.set_workers(
             Address(url, pool, may_be_loading=True) for url, pool in members.pools.items()
         )
         return members
 
-    async def keep_scaling(self) -> None:
-        while True:
-            await asyncio.sleep(_SCALE_EVERY_S)
-            for crash in (await self.step()).crashes:
+
+async def _step(services: list[_Pools], gpu_budget: int | None) -> list[Members]:
+    if gpu_budget:
+        granted = budget.shares(gpu_budget, {str(n): each.claim() for n, each in enumerate(services)})
+        for each, gpus in zip(services, granted.values(), strict=True):
+            each.scaler.allowance = gpus
+    return [await each.step() for each in services]
+
+
+async def _keep_scaling(services: list[_Pools], gpu_budget: int | None) -> None:
+    while True:
+        await asyncio.sleep(_SCALE_EVERY_S)
+        for members in await _step(services, gpu_budget):
+            for crash in members.crashes:
                 log.error("%s", crash)
+
+
+async def _load(services: list[_Pools], gpu_budget: int | None, console: Console) -> None:
+    with console.status("") as progress:
+        while True:
+            fleets = await _step(services, gpu_budget)
+            if crashes := [crash for members in fleets for crash in members.crashes]:
+                raise InputError(crashes[0])
+            ready, expected = sum(each.ready for each in services), sum(each.expected for each in fleets)
+            if ready >= expected:
+                return
+            progress.update(f"Loading: {ready} of {expected} workers ready")
+            await asyncio.sleep(0.25)
+
+
+def _host(router: Router, name: str, spec: Spec, files: Files, *, is_alone: bool) -> Hosted:
+    """A router's only service needs no label in its metrics, and no folder of its own."""
+    belongings = files.belongings
+    if files.state and not is_alone:
+        belongings = dataclasses.replace(belongings, state=files.state / digest(name))
+    hosted = router.host(
+        Lineup(service="" if is_alone else name, revisions=[RevisionRoute.of(spec)]), belongings
+    )
+    hosted.service.is_shared = not is_alone
+    return hosted
 
 
 @contextlib.asynccontextmanager
@@ -95,35 +164,36 @@ async def running(
     path: Path | None, ports: Ports, files: Files, console: Console, ray: str | None = None
 ) -> AsyncIterator[Ports]:
     """Enters the block once every pool has its minimum of replicas."""
-    name, spec = _local_service(path)
-    fleet: Fleet = RayFleet(spec, name, ray) if ray else LocalFleet(spec)
-    for secret, given, flag in (
-        (spec.router.api_keys_secret, files.keys, "--api-keys"),
-        (spec.router.tls_secret, files.tls, "--tls"),
-    ):
-        if secret and not given:
-            raise InputError(f"the spec names the Secret {secret}, which only Kubernetes has: give {flag}")
-    if spec.engine.type == "torch" and ray in (None, "local"):
-        for model in {spec.model_of(pool) for pool in spec.pools if not Path(spec.model_of(pool)).exists()}:
+    manifest = _local_services(path)
+    specs, endpoint = manifest.services, manifest.endpoint
+    if ray and len(specs) > 1:
+        raise InputError(f"--ray runs one service, and {path} holds {len(specs)}")
+    gpus = None if ray else Gpus(list(specs.values()))
+    fleets: dict[str, Fleet] = {
+        name: LocalFleet(spec, gpus) if gpus else RayFleet(spec, name, str(ray))
+        for name, spec in specs.items()
+    }
+    _check_secrets([endpoint.router] if endpoint else [spec.router for spec in specs.values()], files)
+    on_torch = [spec for spec in specs.values() if spec.engine.type == "torch" and ray in (None, "local")]
+    for model in {spec.model_of(pool) for spec in on_torch for pool in spec.pools}:
+        if not Path(model).exists():
             console.print(f"Fetching {model}", markup=False)
             _download(model)
-    router = Router(RouterConfig.of(spec), files)
+    router = Router(endpoint.router.routing if endpoint else next(iter(specs.values())).router, files)
     router.readiness.starting = True
-    pools = _Pools(spec, fleet, router)
+    hosted = {
+        name: _host(router, name, spec, files, is_alone=len(specs) == 1) for name, spec in specs.items()
+    }
+    router.publish(list(hosted.values()))
+    services = [_Pools(specs[name], fleets[name], hosted[name]) for name in specs]
+    gpu_budget = endpoint.gpu_budget if endpoint else None
     try:
         async with serving(router, ports) as bound:
-            with console.status("") as progress:
-                console.print(f"Starting {spec.engine.type} workers", markup=False)
-                while True:
-                    members = await pools.step()
-                    if members.crashes:
-                        raise InputError(members.crashes[0])
-                    if (ready := len(router.scheduler.replicas)) >= members.expected:
-                        break
-                    progress.update(f"Loading: {ready} of {members.expected} workers ready")
-                    await asyncio.sleep(0.25)
+            engines = " and ".join(sorted({spec.engine.type for spec in specs.values()}))
+            console.print(f"Starting {engines} workers", markup=False)
+            await _load(services, gpu_budget, console)
             router.readiness.starting = False
-            async with background(pools.keep_scaling()):
+            async with background(_keep_scaling(services, gpu_budget)):
                 yield bound
     finally:
-        await fleet.close()
+        await asyncio.gather(*(fleet.close() for fleet in fleets.values()))

@@ -35,6 +35,7 @@ class Engine(Protocol):
 
     fingerprint: str
     context_tokens: int
+    takes_adapters: bool
 
     def prepare(self, request: dict[str, Any], chat: bool) -> tuple[Any, int]:
         """A request's one prompt in the engine's own form, and its tokens. Raises RequestError."""

@@ -24,25 +24,35 @@ def _visible_gpus() -> list[str]:
     return []
 
 
+class Gpus:
+    """This machine's, which all its fleets share."""
+
+    def __init__(self, specs: list[Spec]) -> None:
+        pools = [(pool.min_replicas, spec.gpus_of(pool)) for spec in specs for pool in spec.pools]
+        self.all = _visible_gpus() if any(gpus for _, gpus in pools) else []
+        self.taken: dict[EngineProcess, list[str]] = {}
+        self.least_replicas = sum(replicas for replicas, _ in pools)
+        needed = sum(replicas * gpus for replicas, gpus in pools)
+        if 0 < len(self.all) < needed:
+            raise InputError(
+                f"the pools' minReplicas need {needed} GPUs, and this machine has {len(self.all)}"
+            )
+
+    @property
+    def free(self) -> list[str]:
+        return [gpu for gpu in self.all if not any(gpu in taken for taken in self.taken.values())]
+
+
 class LocalFleet:
     """Workers as child processes."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, gpus: Gpus) -> None:
         for pool in spec.pools:
             program_of(spec, pool)
         self._spec = spec
-        self._gpus = _visible_gpus() if any(map(spec.gpus_of, spec.pools)) else []
-        if (
-            0
-            < len(self._gpus)
-            < (needed := sum(pool.min_replicas * spec.gpus_of(pool) for pool in spec.pools))
-        ):
-            raise InputError(
-                f"the pools' minReplicas need {needed} GPUs, and this machine has {len(self._gpus)}"
-            )
+        self._gpus = gpus
         self._crashed_at: dict[str, float] = {}
-        self._processes: dict[EngineProcess, list[str]] = {}
-        """With their GPUs."""
+        self._processes: list[EngineProcess] = []
         self._leaving: set[EngineProcess] = set()
 
     def _members(self, pool: str | None = None) -> list[EngineProcess]:
@@ -58,7 +68,8 @@ class LocalFleet:
                     crashes.append(ending)
                 process.kill()
                 self._leaving.discard(process)
-                del self._processes[process]
+                self._processes.remove(process)
+                del self._gpus.taken[process]
         return crashes
 
     async def scale(self, replicas: Mapping[str, int], in_flight: Mapping[str, int]) -> Members:
@@ -74,16 +85,16 @@ class LocalFleet:
         return Members({p.url: p.pool for p in self._members()}, crashes, len(self._members()))
 
     def _start(self, pool: Pool) -> None:
-        taken = {gpu for gpus in self._processes.values() for gpu in gpus}
-        gpus = [gpu for gpu in self._gpus if gpu not in taken][: self._spec.gpus_of(pool)]
-        if self._gpus and len(gpus) < self._spec.gpus_of(pool):
+        gpus = self._gpus.free[: self._spec.gpus_of(pool)]
+        if self._gpus.all and len(gpus) < self._spec.gpus_of(pool):
             return
         # Replicas share the cores, and more threads than cores makes torch many times slower.
-        threads = max(1, (os.cpu_count() or 1) // max(2, sum(p.min_replicas for p in self._spec.pools)))
+        threads = max(1, (os.cpu_count() or 1) // max(2, self._gpus.least_replicas))
         env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
         if gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        self._processes[EngineProcess(self._spec, pool, "127.0.0.1", env)] = gpus
+        self._processes.append(process := EngineProcess(self._spec, pool, "127.0.0.1", env))
+        self._gpus.taken[process] = gpus
 
     async def close(self) -> None:
         self._leaving.update(self._processes)

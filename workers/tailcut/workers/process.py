@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from tailcut.core.errors import InputError, require_extra
 from tailcut.core.ports import url_of
-from tailcut.core.spec.launch import worker_command
+from tailcut.core.spec.launch import worker_command, worker_env
 from tailcut.core.spec.service import Pool, Spec
 
 _NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -58,7 +58,7 @@ class EngineProcess:
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `kill`
         self._handle = subprocess.Popen(
             [*program_of(spec, pool), *worker_command(spec, pool, host, port)[1:], *more],
-            env={**ours, **os.environ, **env, **(spec.engine_of(pool).env or {})},
+            env={**ours, **os.environ, **env, **worker_env(spec, pool)},
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,

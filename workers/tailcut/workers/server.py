@@ -5,6 +5,8 @@ import hmac
 import os
 import time
 from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -16,33 +18,63 @@ from tailcut.workers.engine import Engine
 from tailcut.workers.named import SHAPES
 
 
+def _json(request: Request) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(b"".join(request.body), type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise RequestError(Ending.INVALID, f"the body is not a JSON object: {error}") from None
+
+
 class _Routes:
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine, self._model, self._created = engine, model, int(time.time())
         self._progress = Progress()
+        self._adapters: dict[str, str] = {}
         self._key = os.environ.get("VLLM_API_KEY", "").strip().encode()
+
+    async def _generate(self, path: bytes, body: dict[str, Any], client: Connection) -> None:
+        model = body.get("model") or self._model
+        if model not in (self._model, *self._adapters):
+            raise RequestError(Ending.NOT_FOUND, f"The model `{model}` does not exist.")
+        if shape := SHAPES.get(path):
+            await shape(self._engine, model, body, client, self._progress).send()
+        else:
+            await Answer(self._engine, model, body, b"chat" in path, client, self._progress).send()
+
+    def _load_adapter(self, body: dict[str, Any]) -> None:
+        """Only its name has any effect. As in vLLM, a path must exist."""
+        name, source = str(body.get("lora_name")), str(body.get("lora_path"))
+        if name in self._adapters and not body.get("load_inplace"):
+            raise RequestError(Ending.INVALID, f"The adapter {name} has already been loaded.")
+        if source.startswith("/") and not Path(source).exists():
+            raise RequestError(Ending.NOT_FOUND, f"No adapter found for {source}")
+        self._adapters[name] = source
+
+    def _cards(self) -> list[dict[str, Any]]:
+        common = {"object": "model", "created": self._created, "owned_by": self._engine.fingerprint}
+        own = {"id": self._model, **common, "max_model_len": self._engine.context_tokens}
+        adapters = self._adapters.items()
+        return [
+            own,
+            *({"id": name, **common, "root": source, "parent": self._model} for name, source in adapters),
+        ]
 
     async def handle(self, request: Request, client: Connection) -> None:
         path, given = request.path, request.headers.get(b"authorization", b"").removeprefix(b"Bearer ")
         if self._key and path.startswith(b"/v1") and not hmac.compare_digest(given, self._key):
             raise RequestError(Ending.UNAUTHENTICATED, "Unauthorized")
         if path in (b"/v1/chat/completions", b"/v1/completions", *SHAPES):
-            try:
-                body = msgspec.json.decode(b"".join(request.body), type=dict)
-            except (ValueError, RecursionError) as error:
-                raise RequestError(Ending.INVALID, f"the body is not a JSON object: {error}") from None
-            if body.get("model") not in (None, "", self._model):
-                raise RequestError(Ending.NOT_FOUND, f"The model `{body['model']}` does not exist.")
-            if shape := SHAPES.get(path):
-                await shape(self._engine, self._model, body, client, self._progress).send()
-            else:
-                await Answer(self._engine, self._model, body, b"chat" in path, client, self._progress).send()
+            await self._generate(path, _json(request), client)
+        elif path == b"/v1/load_lora_adapter" and self._engine.takes_adapters:
+            self._load_adapter(_json(request))
+            client.send(200, b"", b"")
+        elif path == b"/v1/unload_lora_adapter" and self._engine.takes_adapters:
+            self._adapters.pop(str(_json(request).get("lora_name")), None)
+            client.send(200, b"", b"")
         elif path == b"/health":
             client.send(200 if self._engine.healthy() else 503, b"", b"")
         elif path == b"/v1/models":
-            card = {"id": self._model, "object": "model", "created": self._created}
-            card |= {"owned_by": self._engine.fingerprint, "max_model_len": self._engine.context_tokens}
-            client.send(200, JSON, msgspec.json.encode({"object": "list", "data": [card]}))
+            client.send(200, JSON, msgspec.json.encode({"object": "list", "data": self._cards()}))
         elif path == b"/metrics":
             load = self._engine.load()
             text = f"vllm:num_requests_running {load.running}\nvllm:num_requests_waiting {load.waiting}\n"

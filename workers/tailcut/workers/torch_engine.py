@@ -39,6 +39,7 @@ class TorchEngine:
     """A small real engine, on transformers' continuous batching."""
 
     fingerprint = "tailcut-torch"
+    takes_adapters = False
 
     def __init__(self, model: str, slots: int, context_tokens: int | None) -> None:
         transformers.utils.logging.disable_progress_bar()

@@ -21,6 +21,7 @@ class Key(Section):
     requests_per_minute: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     service_tier: Literal["flex"] | None = None
+    models: list[str] | None = Field(None, min_length=1)
 
 
 class _File(Section):

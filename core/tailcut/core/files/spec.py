@@ -1,8 +1,9 @@
 """Reads an InferenceService from a YAML file, with errors that name the field."""
 
 import difflib
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -10,12 +11,14 @@ from pydantic import ValidationError
 from tailcut.core.errors import InputError
 from tailcut.core.files.text import read_text
 from tailcut.core.spec.crd import section_in
+from tailcut.core.spec.endpoint import ENDPOINT_KIND, EndpointSpec
 from tailcut.core.spec.section import DURATION, Section
 from tailcut.core.spec.service import API_VERSION, KIND, Spec
 
+_S = TypeVar("_S", bound=Section)
 
-def _nearest_field(location: tuple[int | str, ...]) -> str:
-    section: type[Section] = Spec
+
+def _nearest_field(section: type[Section], location: tuple[int | str, ...]) -> str:
     for part in location[:-1]:
         for field in section.model_fields.values():
             if field.alias == part:
@@ -26,15 +29,19 @@ def _nearest_field(location: tuple[int | str, ...]) -> str:
 
 
 def parse_spec(data: Any) -> Spec:
+    return parse(Spec, data)
+
+
+def parse(kind: type[_S], data: Any) -> _S:
     try:
-        return Spec.model_validate(data)
+        return kind.model_validate(data)
     except ValidationError as failure:
         problems = []
         for error in failure.errors():
             path = "spec" + "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])
             message = error["msg"].removeprefix("Value error, ")
             if error["type"] == "extra_forbidden":
-                message = f"unknown field; {_nearest_field(error['loc'])}"
+                message = f"unknown field; {_nearest_field(kind, error['loc'])}"
             elif error.get("ctx", {}).get("pattern") == DURATION:
                 message = "must be a duration such as 250ms, 30s or 5m"
             problems.append(f"{path}: {message}")
@@ -54,25 +61,57 @@ def with_changes(spec: Spec, changes: dict[str, Any]) -> Spec:
     return parse_spec(_changed(spec.model_dump(by_alias=True, exclude_unset=True), changes))
 
 
-def load_spec(path: Path) -> Spec:
-    return load_service(path)[1]
+@dataclass(frozen=True)
+class Manifest:
+    """Tailcut's objects in one file, which may hold other Kubernetes objects too."""
+
+    services: dict[str, Spec]
+    """By name. Where there is an endpoint, those that it selects."""
+    endpoint: EndpointSpec | None
 
 
-def load_service(path: Path) -> tuple[str, Spec]:
-    """The name and spec of the one InferenceService in `path`, which may hold other Kubernetes objects
-    too."""
+def _objects(path: Path) -> list[dict[str, Any]]:
     try:
         documents = list(yaml.safe_load_all(read_text(path, max_bytes=1 << 20)))
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
-    services = [doc for doc in documents if isinstance(doc, dict) and doc.get("kind") == KIND]
-    if len(services) != 1:
-        raise InputError(f"{path} must hold one object with `kind: {KIND}`, and holds {len(services)}")
-    if services[0].get("apiVersion") != API_VERSION:
+    ours = [doc for doc in documents if isinstance(doc, dict) and doc.get("kind") in (KIND, ENDPOINT_KIND)]
+    if any(each.get("apiVersion") != API_VERSION for each in ours):
         raise InputError(f"{path}: apiVersion must be {API_VERSION}")
-    metadata = services[0].get("metadata")
+    return ours
+
+
+def _metadata(body: dict[str, Any], field: str) -> Any:
+    return body["metadata"].get(field) if isinstance(body.get("metadata"), dict) else None
+
+
+def load_manifest(path: Path) -> Manifest:
+    objects = _objects(path)
     try:
-        name = metadata.get("name") if isinstance(metadata, dict) else None
-        return str(name or path.stem), parse_spec(services[0].get("spec") or {})
+        endpoints = [parse(EndpointSpec, each.get("spec") or {}) for each in objects if each["kind"] != KIND]
+        if len(endpoints) > 1:
+            raise InputError(
+                f"it holds {len(endpoints)} objects with `kind: {ENDPOINT_KIND}`, and may hold one"
+            )
+        services: dict[str, Spec] = {}
+        for body in (each for each in objects if each["kind"] == KIND):
+            name, labels = str(_metadata(body, "name") or path.stem), _metadata(body, "labels")
+            if name in services:
+                raise InputError(f"two services are named {name}")
+            if all(each.selector.matches(labels if isinstance(labels, dict) else {}) for each in endpoints):
+                services[name] = parse_spec(body.get("spec") or {})
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if not services:
+        raise InputError(
+            f"{path} holds no object with `kind: {KIND}`" + " that its endpoint selects" * len(endpoints)
+        )
+    return Manifest(services, next(iter(endpoints), None))
+
+
+def load_spec(path: Path) -> Spec:
+    """For a command that takes one service."""
+    services = load_manifest(path).services
+    if len(services) > 1:
+        raise InputError(f"{path} must hold one object with `kind: {KIND}`, and holds {len(services)}")
+    return next(iter(services.values()))

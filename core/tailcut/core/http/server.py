@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from http.client import responses
 from typing import TYPE_CHECKING, cast
+from urllib.parse import parse_qsl
 
 import httptools
 
@@ -56,6 +57,10 @@ class Request:
     @property
     def path(self) -> bytes:
         return self.url.partition(b"?")[0]
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self.url.partition(b"?")[2].decode(errors="replace")))
 
     def no_route(self) -> RequestError:
         route = (self.method + b" " + self.path[:100]).decode(errors="replace")

@@ -127,5 +127,9 @@ class Kube:
                 ):
                     changed(body, kind == "DELETED")
             except KubeError as error:
+                if error.status == 404:  # a kind whose CRD is not installed
+                    listed([])
+                    await asyncio.sleep(resync_s)
+                    continue
                 log.warning("cannot watch %s, so keeping what is known: %s", path, error)
                 await asyncio.sleep(_RETRY_S)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tailcut.core.spec.endpoint import ENDPOINT_KIND, ENDPOINT_PLURAL
 from tailcut.core.spec.service import API_VERSION, GROUP, KIND, PLURAL
 
 Json = dict[str, Any]
@@ -10,6 +11,11 @@ Json = dict[str, Any]
 SERVICE_LABEL = f"{GROUP}/service"
 POOL_LABEL = f"{GROUP}/pool"
 COMPONENT_LABEL = "app.kubernetes.io/component"
+ENGINE_HASH = f"{GROUP}/engine-hash"
+"""A label of workers and their Services, and an annotation of their Deployments."""
+LINEUP = f"{GROUP}/lineup"
+ROSTER = f"{GROUP}/roster"
+"""These two are annotations of the routers' Service: see `spec/lineup.py`."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Resource:
 
 
 INFERENCE_SERVICES = Resource(API_VERSION, KIND, PLURAL)
+INFERENCE_ENDPOINTS = Resource(API_VERSION, ENDPOINT_KIND, ENDPOINT_PLURAL)
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 SERVICES = Resource("v1", "Service", "services")
 SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
@@ -37,3 +44,11 @@ NETWORK_POLICIES = Resource("networking.k8s.io/v1", "NetworkPolicy", "networkpol
 PODS = Resource("v1", "Pod", "pods")
 EVENTS = Resource("v1", "Event", "events")
 ENDPOINT_SLICES = Resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices")
+
+
+def label(body: Json, key: str) -> str:
+    return str((body["metadata"].get("labels") or {}).get(key, ""))
+
+
+def annotation(body: Json, key: str) -> str:
+    return str((body["metadata"].get("annotations") or {}).get(key, ""))

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tailcut.core.scaling import budget
 from tailcut.core.scaling.demand import History, Startup
 from tailcut.core.scaling.sizing import SHRINK_MARGIN, Sizing, spell_s
 from tailcut.core.scaling.spill import Claim, spill
@@ -97,6 +98,8 @@ class Autoscaler:
         self._watching_since: float | None = None
         self._patience = 1.0
         self._shrunk_at = -math.inf
+        self.allowance: float = math.inf
+        """Its share of an endpoint's GPU budget."""
         self.configure(spec)
 
     def configure(self, spec: Spec) -> None:
@@ -106,7 +109,10 @@ class Autoscaler:
         self._specs = {pool.name: pool for pool in spec.pools}
         self._slots = {pool.name: spec.slots_of(pool) for pool in spec.pools}
         self._gpus = {pool.name: spec.gpus_of(pool) for pool in spec.pools}
-        self._models = {pool.name: spec.model_of(pool) for pool in spec.pools}
+        # The service's own model goes by no name, so that what is known of its traffic outlives a rollout.
+        self._models = {
+            pool.name: "" if spec.model_of(pool) == spec.model else pool.model or "" for pool in spec.pools
+        }
         kinds = {pool.name: (spec.model_of(pool), spec.engine_of(pool).context_length) for pool in spec.pools}
         self._alike = {name: [other for other in kinds if kinds[other] == kinds[name]] for name in kinds}
         """The pools that can serve all of a pool's requests, itself among them."""
@@ -219,7 +225,38 @@ class Autoscaler:
 
     def _gpus_over_budget(self, more: int = 0) -> bool:
         used = sum(pool.wanted * self._gpus[name] for name, pool in self._pools.items())
-        return used + more > (self._spec.scaling.gpu_budget or math.inf)
+        return used + more > self._budget
+
+    @property
+    def _budget(self) -> float:
+        return min(self.allowance, self._spec.scaling.gpu_budget or math.inf)
+
+    @property
+    def _budget_in_words(self) -> str:
+        is_own = self._budget == self._spec.scaling.gpu_budget
+        return (
+            f"gpuBudget {self._budget}"
+            if is_own
+            else f"its share of the endpoint's gpuBudget, {self._budget}"
+        )
+
+    def claim(self, held_gpus: int) -> budget.Claim:
+        """What it would do with a shared budget. Alike pools lend, so their needs are rounded up together."""
+        pools, gpus = self._pools, self._gpus
+        least = sum(pool.min_replicas * gpus[name] for name, pool in self._specs.items())
+        needs = {name: max(pool.need, self._specs[name].min_replicas) for name, pool in pools.items()}
+        groups = {tuple(self._alike[name]) for name in pools}
+        need = sum(
+            math.ceil(sum(needs[name] for name in group) - 1e-9) * max(gpus[n] for n in group)
+            for group in groups
+        )
+        wanted = sum(pool.wanted * gpus[name] for name, pool in pools.items())
+        if self._spec.scaling.mode != "auto":  # its counts are the user's
+            return budget.Claim(self._spec.scaling.priority, held_gpus, held_gpus, held_gpus, held_gpus)
+        need = min(need, self._spec.scaling.gpu_budget or need)
+        return budget.Claim(
+            self._spec.scaling.priority, least, need, wanted, held_gpus, max(1, *gpus.values())
+        )
 
     def _most_spare(self) -> str | None:
         """Of the pools that could give up GPUs, the one with most replicas beyond its need."""
@@ -238,7 +275,7 @@ class Autoscaler:
                 pool.wanted = min(high, max(low, pool.wanted))
         while self._gpus_over_budget() and (name_over := self._most_spare()):
             self._pools[name_over].wanted -= 1
-            why[name_over] = f"the GPU budget is {self._spec.scaling.gpu_budget}"
+            why[name_over] = f"it is over {self._budget_in_words}"
 
     def _sized(self, name: str) -> str:
         pool = self._pools[name]
@@ -284,7 +321,7 @@ class Autoscaler:
                 pools[donor].wanted -= 1
                 why[donor] = f"{name} has more need of the GPU budget"
             else:
-                pool.limited_by = f"gpuBudget {self._spec.scaling.gpu_budget}"
+                pool.limited_by = self._budget_in_words
                 pool.is_short_of_replicas = True
                 candidates.remove(name)
 

@@ -1,12 +1,14 @@
 """Generates the CRD and its reference page from the spec's models. `make generate` writes them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 
+from tailcut.core.spec.endpoint import ENDPOINT_KIND, ENDPOINT_PLURAL, EndpointSpec, EndpointStatus
 from tailcut.core.spec.section import Section
 from tailcut.core.spec.service import GROUP, KIND, PLURAL, VERSION, Spec
 from tailcut.core.spec.status import Status
@@ -71,43 +73,93 @@ def _column(name: str, path: str, kind: str = "string", priority: int = 0) -> Sc
     return {"name": name, "type": kind, "jsonPath": path, "priority": priority}
 
 
-def crd_yaml() -> str:
+@dataclass(frozen=True)
+class Kind:
+    """One custom resource."""
+
+    name: str
+    plural: str
+    short_name: str
+    description: str
+    spec: type[Section]
+    status: type[Section]
+    columns: list[Schema]
+
+
+_READY = _column("Ready", '.status.conditions[?(@.type=="Ready")].status')
+_AGE = _column("Age", ".metadata.creationTimestamp", "date")
+KINDS = (
+    Kind(
+        KIND,
+        PLURAL,
+        "tcsvc",
+        "A language model served by pools of workers, split by predicted output length.",
+        Spec,
+        Status,
+        [
+            _column("Model", ".spec.model"),
+            _READY,
+            _column("Rollout", '.status.conditions[?(@.type=="Progressing")].reason'),
+            _column("Replicas", ".status.replicas"),
+            _column("Wait-p95", ".status.queueWaitP95"),
+            _column("Revision", ".status.revision", priority=1),
+            _column("Engine", ".spec.engine.type", priority=1),
+            _column("GPUs", ".status.gpus", "integer", priority=1),
+            _column("Cost/h", ".status.costPerHour", priority=1),
+            _column("Endpoint", ".status.endpoint", priority=1),
+            _AGE,
+        ],
+    ),
+    Kind(
+        ENDPOINT_KIND,
+        ENDPOINT_PLURAL,
+        "tcep",
+        "One address, one set of keys and one GPU budget for several InferenceServices.",
+        EndpointSpec,
+        EndpointStatus,
+        [
+            _READY,
+            _column("Models", ".status.models"),
+            _column("GPUs", ".status.gpus", "integer"),
+            _column("Budget", ".spec.gpuBudget", "integer"),
+            _column("Endpoint", ".status.endpoint", priority=1),
+            _AGE,
+        ],
+    ),
+)
+
+
+def crd_yaml(kind: Kind) -> str:
     schema = {
         "type": "object",
-        "description": "A language model served by pools of workers, split by predicted output length.",
+        "description": kind.description,
         "required": ["spec"],
         "properties": {
-            "spec": _object(Spec) | {"description": "The model, and how to serve it."},
-            "status": _object(Status) | {"description": "What is running, and why."},
+            "spec": _object(kind.spec) | {"description": kind.spec.__doc__},
+            "status": _object(kind.status) | {"description": kind.status.__doc__},
         },
     }
-    columns = [
-        _column("Model", ".spec.model"),
-        _column("Ready", '.status.conditions[?(@.type=="Ready")].status'),
-        _column("Replicas", ".status.replicas"),
-        _column("Wait-p95", ".status.queueWaitP95"),
-        _column("Engine", ".spec.engine.type", priority=1),
-        _column("GPUs", ".status.gpus", "integer", priority=1),
-        _column("Cost/h", ".status.costPerHour", priority=1),
-        _column("Endpoint", ".status.endpoint", priority=1),
-        _column("Age", ".metadata.creationTimestamp", "date"),
-    ]
     version = {
         "name": VERSION,
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
-        "additionalPrinterColumns": columns,
+        "additionalPrinterColumns": kind.columns,
         "schema": {"openAPIV3Schema": schema},
     }
     crd = {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "metadata": {"name": f"{kind.plural}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
-            "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["tcsvc"]},
+            "names": {
+                "kind": kind.name,
+                "plural": kind.plural,
+                "singular": kind.name.lower(),
+                "shortNames": [kind.short_name],
+            },
             "versions": [version],
         },
     }
@@ -130,18 +182,23 @@ def _rows(schema: Schema, path: str) -> Iterator[str]:
 def reference_markdown() -> str:
     head = "| field | type | default | meaning |\n|---|---|---|---|"
     pools = [pool.model_dump(by_alias=True, exclude_none=True) for pool in Spec.model_fields["pools"].default]
-    return "\n".join(
-        [
-            "<!-- Generated by `make generate`. -->\n# InferenceService reference\n",
-            f"`apiVersion: {GROUP}/{VERSION}`, short name `tcsvc`. A duration is a number with `ms`, `s`, "
-            "`m` or `h`.\n\n## Spec\n",
-            head,
-            *_rows(_object(Spec), "spec"),
-            "\nA pool's `engine` and `pod` have the fields of `spec.engine` (without `type`) and `spec.pod`. "
-            "The default pools are:\n",
-            f"```yaml\n{yaml.safe_dump(pools, sort_keys=False, default_flow_style=None)}```\n\n## Status\n",
-            head,
-            *_rows(_object(Status), "status"),
-            "",
-        ]
-    )
+    lines = [
+        "<!-- Generated by `make generate`. -->\n# Reference\n",
+        f"`apiVersion: {GROUP}/{VERSION}`. A duration is a number with `ms`, `s`, `m` or `h`.\n",
+        "A pool's `engine` and `pod` have the fields of `spec.engine` (without `type`) and `spec.pod`. "
+        "The default pools are:\n",
+        f"```yaml\n{yaml.safe_dump(pools, sort_keys=False, default_flow_style=None)}```",
+    ]
+    for kind in KINDS:
+        lines += [f"\n## {kind.name}\n\n{kind.description} Short name: `{kind.short_name}`.\n", head]
+        lines += [*_rows(_object(kind.spec), "spec"), *_rows(_object(kind.status), "status")]
+    return "\n".join([*lines, ""])
+
+
+def generated_files() -> dict[str, str]:
+    """By their paths in a checkout."""
+    crds = {f"crds/{kind.plural}.yaml": crd_yaml(kind) for kind in KINDS}
+    return crds | {
+        "charts/tailcut/files/crd.yaml": "---\n".join(crds.values()),
+        "docs/reference.md": reference_markdown(),
+    }

@@ -5,9 +5,10 @@ import re
 
 from tailcut.core.spec.engine import Engine, Sim
 from tailcut.core.spec.section import seconds
-from tailcut.core.spec.service import Pool, Spec
+from tailcut.core.spec.service import ADAPTERS_AT_ONCE, Pool, Spec
 
 VLLM_IMAGE = "vllm/vllm-openai:v0.32.0"
+_LORA: dict[str, object] = {"--enable-lora": True, "--max-loras": ADAPTERS_AT_ONCE, "--max-lora-rank": 64}
 
 
 def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
@@ -33,7 +34,7 @@ def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
         "--kv-cache-dtype": engine.kv_cache_type,
         "--tensor-parallel-size": engine.tensor_parallel or max(1, spec.gpus_of(pool) // stages),
         "--pipeline-parallel-size": engine.pipeline_parallel,
-    }
+    } | (_LORA if spec.takes_adapters(pool) else {})
 
 
 def _sim(engine: Engine) -> dict[str, object]:
@@ -54,6 +55,12 @@ def _sim(engine: Engine) -> dict[str, object]:
         "--pause-seconds": sim.pause and seconds(sim.pause),
         "--pause-every-seconds": sim.pause_every and seconds(sim.pause_every),
     }
+
+
+def worker_env(spec: Spec, pool: Pool) -> dict[str, str]:
+    """The variables that follow from the spec."""
+    loading = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"} if spec.takes_adapters(pool) else {}
+    return loading | (spec.engine_of(pool).env or {})
 
 
 def worker_command(spec: Spec, pool: Pool, host: str, port: int) -> list[str]:

@@ -76,7 +76,7 @@ class RouterConfig(BaseModel):
 
     def home_for(self, tokens: int, context_tokens: int, targets: Collection[Target]) -> PoolRoute:
         """The first pool from `home` on that runs one of `targets` and has room for the request."""
-        allowed = [pool for pool in self.pools if pool.target in targets]
+        allowed = [pool for pool in self.pools if any(pool.target == each.base for each in targets)]
         for pool in allowed:
             if tokens <= (pool.up_to_tokens or tokens) and context_tokens <= (
                 pool.context_tokens or context_tokens

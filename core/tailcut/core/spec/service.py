@@ -16,6 +16,7 @@ KIND = "InferenceService"
 PLURAL = "inferenceservices"
 
 _MODEL = r"^[^-\s]\S*$"
+Name = Annotated[str, Field(pattern=r"^[!-~]+$", max_length=128)]
 PRESETS = {
     "autocomplete": ("first_token", 0.3),
     "voice": ("first_token", 0.5),
@@ -99,6 +100,8 @@ class Scaling(Section):
     """With recommend, decisions appear in status and Events, and replica counts are left to you."""
     gpu_budget: int | None = Field(None, ge=1)
     """Most GPUs for the whole service, shared among pools by need. Minimum replicas come first."""
+    priority: int = 0
+    """Its claim on an InferenceEndpoint's GPU budget. Lower goes first."""
     gpu_price_per_hour: float | None = Field(None, ge=0)
     """Price of one GPU for an hour, for the cost shown in status."""
     scale_down_after: Duration = "5m"
@@ -116,7 +119,7 @@ class FlexSettings(Section):
     """How much longer other answers may take because of flex work. At 0 it runs only on idle replicas."""
 
 
-_ORIGIN = r"^(\*|[A-Za-z][A-Za-z0-9+.-]*://[^/ ]+/?)$"
+ORIGIN = r"^(\*|[A-Za-z][A-Za-z0-9+.-]*://[^/ ]+/?)$"
 
 
 class Routing(Section):
@@ -144,15 +147,15 @@ class Routing(Section):
     continue_answers: bool = True
     """Whether another worker finishes a streamed answer that has broken off. If false, it ends in an
     error."""
-    cors_origins: list[Annotated[str, Field(pattern=_ORIGIN)]] | None = None
+    cors_origins: list[Annotated[str, Field(pattern=ORIGIN)]] | None = None
     """Origins whose pages may call from a browser, such as https://app.example.com, or * for all. Default:
     none."""
     flex: FlexSettings = FlexSettings.model_validate({})
     """Work that runs only on spare time."""
 
 
-class Router(Routing):
-    """The routers of a service."""
+class RouterPods(Section):
+    """The routers of a service or of an endpoint."""
 
     replicas: int = Field(1, ge=1, le=64)
     """Routers. All of them serve, and they share the workers' slots."""
@@ -166,6 +169,28 @@ class Router(Routing):
     """Write a JSON line for each request, without its text, to standard output."""
     pod: PodSettings | None = None
     """Placement, requests and template of the routers' pods. The container is named `router`."""
+
+
+class Router(RouterPods, Routing):
+    """The routers of a service."""
+
+
+class Adapter(Section):
+    """A LoRA adapter of the service's own model."""
+
+    name: Name
+    """What clients call it."""
+    source: str = Field(pattern=_MODEL, max_length=256)
+    """Its Hugging Face id, or its path in the engine's container. Give changed weights a new source."""
+
+
+class Rollout(Section):
+    """How a change to the weights, the engine or the pods reaches the workers."""
+
+    canary_percent: int = Field(100, ge=0, le=100)
+    """The share of conversations for a new revision. Below 100, the rollout holds there."""
+    ready_within: Duration = "1h"
+    """How long a new pod may take to serve before the rollout fails."""
 
 
 class PredictorSettings(Section):
@@ -209,6 +234,7 @@ def _ascending(pools: list[Pool]) -> bool:
 # For vLLM, in every pool. docs/engines.md gives the reasons.
 SLOTS = 256
 BATCH_TOKENS = 2048
+ADAPTERS_AT_ONCE = 4
 
 DEFAULT_POOLS = [
     Pool.model_validate(pool)
@@ -237,7 +263,14 @@ class Spec(Section):
     """One model, and how to serve it."""
 
     model: str = Field(pattern=_MODEL, max_length=256)
-    """Hugging Face id of the model, or its path in the container. Clients ask for it by this name."""
+    """Hugging Face id of the model, or its path in the container."""
+    served_names: list[Name] | None = Field(None, min_length=1, max_length=16)
+    """What clients call the model, whatever its weights. Default: [model]."""
+    adapters: list[Adapter] | None = Field(None, max_length=128)
+    """LoRA adapters, which come and go in running engines. vLLM is started for them if this is given at all,
+    even empty."""
+    rollout: Rollout = Rollout.model_validate({})
+    """How changes reach the workers."""
     engine: Engine = Engine.model_validate({})
     """What runs the model."""
     pod: PodSettings = PodSettings()
@@ -256,6 +289,21 @@ class Spec(Section):
     """Worker pools, from the shortest answers to the longest."""
 
     rules = (
+        Rule(
+            "an adapter's name must be unique, and not the model's",
+            "!has(self.adapters) || self.adapters.all(a, a.name != self.model && "
+            "!(has(self.servedNames) && a.name in self.servedNames) && "
+            "self.adapters.exists_one(b, a.name == b.name))",
+            lambda spec: (
+                len({each.name for each in spec.adapters or ()} - {spec.model, *spec.names})
+                == len(spec.adapters or ())
+            ),
+        ),
+        Rule(
+            "the torch engine takes no adapters",
+            "!has(self.adapters) || self.engine.type != 'torch'",
+            lambda spec: spec.adapters is None or spec.engine.type != "torch",
+        ),
         Rule(
             "pool names must be unique",
             "self.pools.all(a, self.pools.exists_one(b, a.name == b.name))",
@@ -284,6 +332,13 @@ class Spec(Section):
             ),
         ),
     )
+
+    @property
+    def names(self) -> list[str]:
+        return self.served_names or [self.model]
+
+    def takes_adapters(self, pool: Pool) -> bool:
+        return self.adapters is not None and self.model_of(pool) == self.model
 
     def engine_of(self, pool: Pool) -> Engine:
         return _overridden(self.engine, pool.engine)

@@ -9,9 +9,7 @@ class Condition(Section):
     """One thing that holds or does not, in Kubernetes' usual shape."""
 
     type: str
-    """Ready: requests can be served. WorkersHealthy: no pod is stuck. ScalingActive: statistics arrive.
-    ObjectiveReachable: some number of replicas would meet the objective. PredictorHealthy: its files can be
-    read and written."""
+    """What it is about. docs/troubleshooting.md explains each type and reason."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -77,13 +75,50 @@ class GpuTime(Section):
     """To nothing. Room left in a batch counts as idle."""
 
 
+class RevisionStatus(Section):
+    """One revision. Its figures count from the start of the rollout, or of the router."""
+
+    name: str
+    """As in the x-tailcut-revision header."""
+    role: Literal["stable", "canary"]
+    """The newcomer of any rollout is the canary."""
+    model: str
+    """Its weights."""
+    ready_replicas: int
+    """Replicas that serve."""
+    traffic_percent: int
+    """Its share of conversations."""
+    requests: int
+    """Those that it answered or failed."""
+    errors: int
+    """Those that it failed, though the stable revision may then have answered them."""
+    first_token_p95: str | None = None
+    """From arrival to the first token."""
+    total_p95: str | None = None
+    """From arrival to the end."""
+    mean_output_tokens: int | None = None
+    """The length of its answers."""
+
+
+class AdapterStatus(Section):
+    """One of spec.adapters."""
+
+    name: str
+    """Name of the adapter."""
+    ready_replicas: int
+    """Replicas that have it."""
+    problem: str | None = None
+    """Why an engine could not load it."""
+
+
 class Status(Section):
     """What is running, and why."""
 
     observed_generation: int | None = None
     """The generation of the spec that the operator last acted on."""
     conditions: list[Condition] | None = None
-    """Ready, WorkersHealthy, ScalingActive, ObjectiveReachable and PredictorHealthy."""
+    """Ready, Progressing, WorkersHealthy, ScalingActive, ObjectiveReachable, PredictorHealthy and
+    AdaptersLoaded."""
     endpoint: str | None = None
     """Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000."""
     replicas: str | None = None
@@ -100,3 +135,9 @@ class Status(Section):
     """How well lengths are predicted, on the busiest router."""
     pools: list[PoolStatus] | None = None
     """Each pool in detail."""
+    revision: str | None = None
+    """The stable revision."""
+    revisions: list[RevisionStatus] | None = None
+    """The stable revision and, during a rollout, the new one beside it."""
+    adapters: list[AdapterStatus] | None = None
+    """Each adapter."""

@@ -107,6 +107,10 @@ class Access:
         return given[0]
 
     @staticmethod
+    def may_call(key: Key | None, model: str) -> bool:
+        return not (key and key.models) or model in key.models
+
+    @staticmethod
     def tier(key: Key | None, request: Asked) -> str:
         if not (key and key.service_tier):
             return FLEX if request.tier == FLEX else STANDARD

@@ -1,6 +1,8 @@
 """The memory that requests' bodies may take, over both APIs. No one caller can use it all up."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.files.keys import Key
@@ -11,6 +13,8 @@ COUNTED_FROM_BYTES = 64 << 10
 """Smaller ones are never refused for memory. The limits on connections and on the queue bound them."""
 _MOST_SHARE = 0.75
 """For one tenant, and for all keys below the highest priority together."""
+_MOST_FOR_ONE_OF_SEVERAL = 0.5
+"""For one service, so that its queue leaves room for the others'."""
 
 
 class Bodies:
@@ -19,6 +23,7 @@ class Bodies:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._by_tenant: Counter[str] = Counter()
+        self._by_service: Counter[str] = Counter()
         self.total = 0
 
     def charge(self, key: Key | None, size: int) -> None:
@@ -39,3 +44,16 @@ class Bodies:
         else:
             return
         raise RequestError(Ending.QUEUE_FULL, message, retry_after_s=1)
+
+    @contextlib.contextmanager
+    def held_for(self, service: str, size: int) -> Iterator[None]:
+        """For a router of several services. A body's service is known only once the body has been read."""
+        size, most = size * (size > COUNTED_FROM_BYTES), int(_MOST_FOR_ONE_OF_SEVERAL * MAX_BYTES)
+        if self._by_service[service] + size > most:
+            message = f"this model's bodies in progress are over the limit of {most} bytes"
+            raise RequestError(Ending.QUEUE_FULL, message, retry_after_s=1)
+        self._by_service[service] += size
+        try:
+            yield
+        finally:
+            self._by_service[service] -= size

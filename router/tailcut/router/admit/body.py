@@ -62,7 +62,9 @@ def _check_nesting(request: dict[str, Any]) -> None:
     raise RecursionError
 
 
-def with_model(body: list[bytes], model: str) -> list[bytes]:
+def with_model(body: list[bytes], model: str, route: Route) -> list[bytes]:
+    if route.read is None:
+        return [form.with_field(b"".join(body), "model", model)]
     return [msgspec.json.encode({**_fields.decode(b"".join(body)), "model": model})]
 
 

@@ -4,32 +4,56 @@ from dataclasses import dataclass
 
 import msgspec
 
+from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.server import JSON, TEXT, Connection, Request
 from tailcut.router.api.livepage import LivePage
 from tailcut.router.api.readiness import Readiness
-from tailcut.router.telemetry.overview import Overview
+from tailcut.router.request.directory import Directory
+from tailcut.router.request.service import Service
 from tailcut.router.telemetry.recorder import Recorder
 
 
 @dataclass
 class Admin:
-    """The routes of the admin port."""
+    """The routes of the admin port. Where a router has several services, `?service=` picks one."""
 
-    overview: Overview
+    directory: Directory
     recorder: Recorder
     readiness: Readiness
     page: LivePage
 
+    def _service(self, request: Request) -> Service:
+        name = request.query.get("service")
+        if found := next((each for each in self.directory.services if name in (None, each.name)), None):
+            return found
+        raise RequestError(Ending.NOT_FOUND, "this router has no such service")
+
+    def _requests(self, request: Request) -> list[bytes]:
+        lines = list(self.recorder.log.recent)
+        if len(self.directory.services) == 1:
+            return lines
+        mark = b'"service":%b' % msgspec.json.encode(self._service(request).name)
+        return [line for line in lines if mark in line]
+
     async def handle(self, request: Request, client: Connection) -> None:
         match request.path:
             case b"/":
-                client.send(200, b"content-type: text/html; charset=utf-8\r\n", await self.page.html())
+                html = await self.page.html(self._service(request), self._requests(request))
+                client.send(200, b"content-type: text/html; charset=utf-8\r\n", html)
             case b"/stats":
-                client.send(200, JSON, msgspec.json.encode(self.overview.stats()))
+                client.send(
+                    200, JSON, msgspec.json.encode(self._service(request).revisions[0].overview.stats())
+                )
+            case b"/revisions":
+                services = [
+                    each for each in self.directory.services if each.name == request.query.get("service")
+                ]
+                stats = [revision.overview.stats() for each in services for revision in each.revisions]
+                client.send(200, JSON, msgspec.json.encode(stats))
             case b"/metrics":
                 client.send(200, TEXT, self.recorder.metrics.text())
             case b"/requests":
-                client.send(200, b"content-type: application/jsonl\r\n", b"".join(self.recorder.log.recent))
+                client.send(200, b"content-type: application/jsonl\r\n", b"".join(self._requests(request)))
             case b"/health":
                 client.send(200, JSON, b'{"status":"ok"}')
             case b"/ready":

@@ -108,7 +108,7 @@ class _Inference:
 
     def __init__(self, path: RequestPath) -> None:
         self._path = path
-        self._client_timeout_s = seconds(path.config.routing.client_timeout)
+        self._client_timeout_s = seconds(path.routing.client_timeout)
         self._keep_alive = KeepAlive()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -150,7 +150,8 @@ class _Inference:
         raise RequestError(Ending.INVALID, "the call had no message")
 
     def _shape(self, *, stream: bool) -> GrpcCall:
-        return GrpcCall(stream, next(iter(self._path.catalog.cards), ""))
+        has_choice = self._path.access.has_keys  # the path then finds the default of the caller's key
+        return GrpcCall(stream, "" if has_choice else self._path.directory.default_name(None))
 
     async def _generate(self, _: object, context: Context) -> None:
         async with self._call(context) as (record, body):

@@ -124,6 +124,7 @@ class Replies:
     def last(self) -> pb.GenerateReply:
         record, reply, chunk = self._record, self._last, self._chunk
         reply.pool, reply.request_id, reply.model = record.pool, record.id, str(chunk.get("model") or "")
+        reply.revision = record.revision
         reply.predicted_tokens = record.prediction.tokens if record.prediction else 0
         reply.timings.CopyFrom(pb.Timings(**{f"{stage}_ms": ms for stage, ms in record.timings_ms().items()}))
         if usage := chunk.get("usage"):

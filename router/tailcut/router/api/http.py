@@ -44,6 +44,8 @@ def _headers(record: Record) -> bytes:
     lines = f"x-request-id: {record.id}\r\n"
     if record.pool:
         lines += f"x-tailcut-pool: {record.pool}\r\nx-tailcut-tier: {record.tier}\r\n"
+    if record.revision:
+        lines += f"x-tailcut-revision: {record.revision}\r\n"
     if record.prediction:
         stages = ", ".join(
             [f"{stage};dur={ms}" for stage, ms in record.timings_ms().items() if ms is not None]
@@ -64,8 +66,8 @@ class HttpApi:
     def __init__(self, path: RequestPath, readiness: Readiness) -> None:
         self._path = path
         self._readiness = readiness
-        self._client_timeout_s = seconds(path.config.routing.client_timeout)
-        self._cors = Cors(path.config.routing.cors_origins or ())
+        self._client_timeout_s = seconds(path.routing.client_timeout)
+        self._cors = Cors(path.routing.cors_origins or ())
         self._keep_alive = KeepAlive()
         self._pacer = Pacer()
 
@@ -88,12 +90,10 @@ class HttpApi:
                 raise RequestError(Ending.UNAVAILABLE, "this router is shutting down", retry_after_s=1)
             await self._relay(request, client, route)
         elif path == b"/v1/models":
-            self._path.access.authenticate(_text(request))
-            cards = [*self._path.catalog.cards.values()]
+            cards = [*self._path.directory.cards(self._path.access.authenticate(_text(request))).values()]
             client.send(200, JSON, msgspec.json.encode({"object": "list", "data": cards}))
         elif path in DESCRIBING:
-            self._path.access.authenticate(_text(request))
-            await self._describe(path, client)
+            await self._describe(request, client)
         elif path in (b"/health", b"/ping"):
             if problem := self._readiness.problem:
                 raise RequestError(Ending.UNAVAILABLE, problem, retry_after_s=1)
@@ -101,12 +101,15 @@ class HttpApi:
         else:
             raise request.no_route()
 
-    async def _describe(self, path: bytes, client: Connection) -> None:
-        workers = self._path.backend.workers
-        if (url := workers.one_serving(self._path.config.target)) is None:
+    async def _describe(self, request: Request, client: Connection) -> None:
+        """Where there are several models, `?model=` says which."""
+        key = self._path.access.authenticate(_text(request))
+        service, _ = self._path.directory.find(request.query.get("model"), key)
+        serving = (w for r in service.revisions for w in r.backend.workers.serving(r.config.target))
+        if (worker := next(serving, None)) is None:
             raise RequestError(Ending.UNAVAILABLE, "no worker is serving", retry_after_s=5)
         try:
-            reply = await workers.origin(url).fetch(path)
+            reply = await worker.origin.fetch(request.path)
         except TransportError as error:
             raise RequestError(Ending.WORKER_FAILED, f"a worker failed: {error}") from None
         client.send(reply.status, JSON, bytes(reply.body))

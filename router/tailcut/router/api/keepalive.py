@@ -34,7 +34,7 @@ class KeepAlive:
 
     def watch(self, stream: Stream, nudge: Callable[[], None]) -> None:
         """`nudge` sends something that a client ignores."""
-        self._streams[stream] = _Watched(nudge)
+        self._streams.setdefault(stream, _Watched(nudge))
         self._schedule()
 
     def forget(self, stream: Stream) -> None:

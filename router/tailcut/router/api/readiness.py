@@ -3,17 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from tailcut.router.fleet.catalog import Catalog
-from tailcut.router.fleet.workers import Workers
+from tailcut.router.request.directory import Directory
 
 
 @dataclass
 class Readiness:
     """What the health checks of every port report."""
 
-    catalog: Catalog
-    fixed_workers: Workers | None = None
-    """Given where nothing would start a worker for a request that waits."""
+    directory: Directory
     starting: bool = False
     leaving: bool = False
     closed_at: float = math.inf
@@ -23,9 +20,11 @@ class Readiness:
     def problem(self) -> str | None:
         if self.leaving:
             return "this router is shutting down"
-        if self.starting or not self.catalog.cards:
+        revisions = self.directory.revisions
+        if self.starting or (revisions and not any(each.catalog.cards for each in revisions)):
             return "the workers are not ready yet"
-        if self.fixed_workers and not self.fixed_workers.any_serving(but=()):
+        is_fixed = any(each.config.outage_s is not None for each in revisions)  # nothing would start a worker
+        if is_fixed and not any(each.backend.workers.any_serving(but=()) for each in revisions):
             return "no worker is serving"
         return None
 

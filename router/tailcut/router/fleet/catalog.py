@@ -1,18 +1,31 @@
-"""What each worker serves, and what the router therefore lists at /v1/models."""
+"""What each worker of one revision serves, and what the router therefore lists at /v1/models."""
 
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from tailcut.core.http.client import Origin, TransportError
-from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.lineup import RevisionRoute
 from tailcut.core.target import DISCOVERED, Target
+
+Card = dict[str, Any]
 
 
 class _Card(msgspec.Struct):
     id: str
+    parent: str | None = None
     max_model_len: int | None = None
+
+
+class OtherModelError(TransportError):
+    """A worker serves another model than its pool does."""
+
+    def __init__(self, model: str, needed: str) -> None:
+        super().__init__(f"it serves the model {model!r}, and this pool needs {needed!r}")
+        self.model = model
 
 
 @dataclass(frozen=True)
@@ -23,33 +36,93 @@ class Offer:
     name: str
     """What it calls that target."""
     context_tokens: int | None
-    cards: list[dict[str, Any]]
+    cards: dict[str, Card]
+    """By name. All but `name` count as adapters, and reach only a worker that lists them."""
+
+    def has(self, target: Target) -> bool:
+        return target.weights == self.target.weights and (not target.adapter or target.adapter in self.cards)
+
+    @property
+    def serves(self) -> frozenset[Target]:
+        adapters = (Target(self.target.weights, name) for name in self.cards if name != self.name)
+        return frozenset([self.target, *adapters])
+
+
+async def _listing(origin: Origin, timeout_s: float = 5.0) -> tuple[_Card, dict[str, Card]]:
+    """A worker's own model, and all that it lists."""
+    reply = await origin.fetch(b"/v1/models", timeout_s=timeout_s)
+    listing = msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
+    if not listing.get("data"):
+        raise TransportError(f"/v1/models answered {reply.status} and named no model")
+    cards = msgspec.convert(listing["data"], list[_Card])
+    first = next((card for card in cards if not card.parent), cards[0])
+    return first, {card["id"]: card for card in listing["data"]}
+
+
+async def model_at(url: str, key: str) -> str | None:
+    """None unless the worker says so promptly."""
+    with contextlib.closing(Origin(url, key)) as origin, contextlib.suppress(TransportError, ValueError):
+        return (await _listing(origin, timeout_s=1.0))[0].id
+    return None
+
+
+def _renamed(card: Card, name: str) -> Card:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "tailcut"} | card | {"id": name}
 
 
 class Catalog:
     """Names stay listed while no worker serves them, so that a request can wait for one."""
 
-    def __init__(self, config: RouterConfig) -> None:
-        self._targets = {pool.name: pool.target for pool in config.pools}
-        known = [
-            target.weights for target in (config.target, *self._targets.values()) if target != DISCOVERED
-        ]
-        self.cards: dict[str, dict[str, Any]] = {
-            name: {"id": name, "object": "model", "created": 0, "owned_by": "tailcut"} for name in known
-        }
-        """By name, the service's own first."""
+    def __init__(self, route: RevisionRoute) -> None:
+        self.route = route
+        self.adapters = route.adapters
+        """Those that workers should have. Once there has been a list, any others are unloaded."""
+        self.discovered: str | None = None
+        """The name that workers must give, where the route does not say. The first to answer sets it."""
+        self._pools = {pool.name: pool.target for pool in route.config.pools}
+        self._offers: dict[str, Offer] = {}
+        self.targets: dict[str, Target] = {}
+        """By the name that a client calls, the revision's own first."""
+        self.cards: dict[str, Card] = {}
+        self._relist()
+
+    def follow(self, route: RevisionRoute) -> None:
+        """Takes new names or adapters."""
+        self.route = route
+        self.adapters = route.adapters if self.adapters is None else route.adapters or {}
+        self._relist()
 
     async def offer_of(self, origin: Origin, pool: str) -> Offer:
         """Pools lend, so this raises unless the worker can answer what any other of its pool is asked."""
-        reply = await origin.fetch(b"/v1/models")
-        listing = msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
-        if not listing.get("data"):
-            raise TransportError(f"/v1/models answered {reply.status} and named no model")
-        cards, target = msgspec.convert(listing["data"], list[_Card]), self._targets[pool]
-        name = next(iter(self.cards), cards[0].id) if target == DISCOVERED else target.weights
-        if name not in {card.id for card in cards}:
-            raise TransportError(f"it serves the model {cards[0].id!r}, and this pool needs {name!r}")
-        return Offer(target, name, cards[0].max_model_len, listing["data"])
+        first, cards = await _listing(origin)
+        target = self._pools[pool]
+        if target == DISCOVERED and self.discovered is None:
+            self.discovered = first.id
+        name = str(self.discovered) if target == DISCOVERED else target.weights
+        if name not in cards:
+            raise OtherModelError(first.id, name)
+        return Offer(target, name, first.max_model_len, cards)
 
-    def add(self, offer: Offer) -> None:
-        self.cards |= {card["id"]: card for card in offer.cards}
+    def note(self, offers: Mapping[str, Offer]) -> None:
+        """Takes the last offer of each worker that is still known, by URL."""
+        if offers:
+            self._offers = dict(offers)
+            self._relist()
+
+    def _relist(self) -> None:
+        own, wanted = self.route.config.target, self.adapters
+        names = self.route.names or ([self.discovered] if self.discovered else [])
+        targets = dict.fromkeys(names, own)
+        for target in self._pools.values():
+            if target != own:
+                targets.setdefault(target.weights, target)
+        for name in wanted or ():
+            targets.setdefault(name, Target(own.weights, name))
+        given: dict[Target, Card] = {}
+        for offer in self._offers.values():
+            for target in sorted(offer.serves):
+                given[target] = offer.cards[target.adapter or offer.name]
+                if target.adapter and (wanted is None or offer.target != own):
+                    targets.setdefault(target.adapter, target)
+        self.targets = targets
+        self.cards = {name: _renamed(given.get(target, {}), name) for name, target in targets.items()}

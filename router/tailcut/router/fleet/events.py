@@ -41,4 +41,20 @@ class Measured:
     metrics: EngineMetrics
 
 
-Event = Joined | Left | Ejected | Measured
+@dataclass(frozen=True)
+class Offers:
+    """A serving worker has gained or lost an adapter."""
+
+    url: str
+    serves: frozenset[Target]
+
+
+@dataclass(frozen=True)
+class Stranger:
+    """A worker serves another model."""
+
+    url: str
+    model: str
+
+
+Event = Joined | Left | Ejected | Measured | Offers | Stranger

@@ -7,7 +7,6 @@ and, if it is cold, answers warm-up requests. It leaves when two probes in a row
 import asyncio
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -18,9 +17,10 @@ import msgspec
 from tailcut.core.endings import RequestError
 from tailcut.core.http.client import NoDescriptorError, Origin, TransportError
 from tailcut.core.target import Target
-from tailcut.router.fleet.catalog import Catalog, Offer
+from tailcut.router.fleet.adapters import Adapters
+from tailcut.router.fleet.catalog import Catalog, Offer, OtherModelError
 from tailcut.router.fleet.engine_metrics import parse_metrics
-from tailcut.router.fleet.events import Ejected, Event, Joined, Left, Measured
+from tailcut.router.fleet.events import Ejected, Event, Joined, Left, Measured, Offers, Stranger
 from tailcut.router.relay.errors import check_whole
 
 PROBE_EVERY_S = 1.0
@@ -44,6 +44,8 @@ class Address:
     zone: str = ""
     may_be_loading: bool = False
     """Nobody has seen it ready, so silence at first is no fault."""
+    group: str = ""
+    """On Kubernetes, the Service that lists it."""
 
 
 @dataclass
@@ -52,10 +54,14 @@ class Worker:
 
     address: Address
     origin: Origin
+    adapters: Adapters
     probed: asyncio.Event = field(default_factory=asyncio.Event)
     task: asyncio.Task[None] | None = None
     offer: Offer | None = None
     """None while it does not serve."""
+    last_offer: Offer | None = None
+    problem: str = ""
+    """Why it does not serve, though it is up."""
     serving_since: float | None = None
     failed_requests: int = 0
     """In a row."""
@@ -100,11 +106,11 @@ async def _generate(worker: Worker, model: str, words: int, tokens: int, timeout
 class Workers:
     """Follows every worker that it is given, and tells `emit` of each change."""
 
-    def __init__(self, pools: Collection[str], catalog: Catalog, emit: Callable[[Event], None]) -> None:
-        self._pools = pools
+    def __init__(self, catalog: Catalog, emit: Callable[[Event], None], key: str = "") -> None:
+        self._pools = {pool.name for pool in catalog.route.config.pools}
         self._catalog = catalog
         self._emit = emit
-        self._key = os.environ.get("TAILCUT_WORKER_KEY", "").strip()
+        self._key = key
         self._first_list = True
         self.known: dict[str, Worker] = {}
 
@@ -115,7 +121,8 @@ class Workers:
             if url not in wanted or worker.address.pool != wanted[url].pool:
                 self._drop(worker)
         for url in [url for url in wanted if url not in self.known]:
-            worker = self.known[url] = Worker(wanted[url], Origin(url, self._key))
+            origin = Origin(url, self._key)
+            worker = self.known[url] = Worker(wanted[url], origin, Adapters(origin))
             worker.task = asyncio.create_task(self._follow(worker, cold=not self._first_list))
         self._first_list = False
 
@@ -138,11 +145,21 @@ class Workers:
         offer = self.known[url].offer if url in self.known else None
         return offer.name if offer else None
 
+    def name_for(self, url: str, target: Target) -> str | None:
+        """What to ask a worker for. None unless it serves that target."""
+        offer = self.known[url].offer if url in self.known else None
+        return (target.adapter or offer.name) if offer and offer.has(target) else None
+
     def serving(self, target: Target) -> list[Worker]:
-        return [worker for worker in self.known.values() if worker.offer and worker.offer.target == target]
+        return [worker for worker in self.known.values() if worker.offer and worker.offer.has(target)]
 
     def one_serving(self, target: Target) -> str | None:
-        return next((url for url, w in self.known.items() if w.offer and w.offer.target == target), None)
+        return next((url for url, w in self.known.items() if w.offer and w.offer.has(target)), None)
+
+    def adapter_problem(self, target: Target) -> str | None:
+        """Why every worker that should have an adapter has failed to load it, if they all have."""
+        problems = [worker.adapters.states.get(target.adapter) for worker in self.serving(target.base)]
+        return problems[0] if problems and all(problems) and not self.one_serving(target) else None
 
     def any_serving(self, but: Collection[str]) -> bool:
         return any(worker.offer and url not in but for url, worker in self.known.items())
@@ -176,8 +193,13 @@ class Workers:
         del self.known[worker.address.url]
         assert worker.task is not None
         worker.task.cancel()
+        worker.adapters.close()
         worker.origin.close()
+        self._note_offers()
         self._leave(worker)
+
+    def _note_offers(self) -> None:
+        self._catalog.note({url: w.last_offer for url, w in self.known.items() if w.last_offer})
 
     async def _follow(self, worker: Worker, cold: bool) -> None:
         failures = _FAILED_PROBES if worker.address.may_be_loading else 0
@@ -188,7 +210,9 @@ class Workers:
                 if (status := (await worker.origin.fetch(b"/health")).status) != 200:
                     raise TransportError(f"/health answered {status}")
                 is_up = True
-                if worker.offer is None and time.monotonic() >= worker.rests_until:
+                if worker.offer:
+                    await self._reread_offer(worker)
+                elif time.monotonic() >= worker.rests_until:
                     await self._join(worker, cold)
                 await self._measure(worker)
                 failures = 0
@@ -196,6 +220,12 @@ class Workers:
                 pass  # the router's own trouble
             except (TransportError, ValueError) as error:
                 failures += 1
+                worker.problem = str(error) if is_up else ""
+                if isinstance(error, OtherModelError):
+                    self._emit(Stranger(worker.address.url, error.model))
+                if self.known.get(worker.address.url) is not worker:  # it was taken for that model
+                    worker.probed.set()
+                    return
                 if failures == _FAILED_PROBES or (is_up and str(error) != logged):
                     logged = str(error)
                     log.warning("worker %s gets no requests: %s", worker.address.url, error)
@@ -211,13 +241,33 @@ class Workers:
             trouble = await _generate(worker, offer.name, words, 4, _WARM_UP_TIMEOUT_S)
             if trouble and (worker.must_chat or not trouble.is_refusal):
                 raise TransportError(f"a warm-up request failed: {trouble.cause}")
-        self._catalog.add(offer)
-        worker.offer = offer
+        self._take_offer(worker, offer)
+        worker.problem = ""
         worker.failed_requests = worker.faults = 0
         worker.serving_since = time.monotonic()
         log.info("worker %s serves pool %s", address.url, address.pool)
-        serves = frozenset([offer.target])
-        self._emit(Joined(address.url, address.pool, address.zone, serves, offer.context_tokens, cold))
+        self._emit(Joined(address.url, address.pool, address.zone, offer.serves, offer.context_tokens, cold))
+
+    async def _reread_offer(self, worker: Worker) -> None:
+        """A list that cannot be read says nothing. One with another model in it does."""
+        try:
+            offer = await self._catalog.offer_of(worker.origin, worker.address.pool)
+        except OtherModelError:
+            raise
+        except (TransportError, ValueError):
+            return
+        if before := worker.offer:  # it may have been ejected meanwhile
+            self._take_offer(worker, offer)
+            if offer.cards.keys() != before.cards.keys():
+                self._emit(Offers(worker.address.url, offer.serves))
+
+    def _take_offer(self, worker: Worker, offer: Offer) -> None:
+        is_news = not worker.offer or worker.offer.cards.keys() != offer.cards.keys()
+        worker.offer = worker.last_offer = offer
+        if is_news:
+            self._note_offers()
+        if self._catalog.adapters is not None and offer.target == self._catalog.route.config.target:
+            worker.adapters.review(offer, self._catalog.adapters)
 
     async def _measure(self, worker: Worker) -> None:
         asked_at = time.monotonic()

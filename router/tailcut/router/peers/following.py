@@ -4,12 +4,12 @@ import itertools
 import time
 from collections.abc import Callable
 
-from tailcut.core.target import Target
 from tailcut.router.peers import messages
 from tailcut.router.peers.link import BEAT_S, Link
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
 from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.ticket import Ticket
 
 SETTLE_S = 2 * BEAT_S
 """How long a new leader waits to be told what runs, before it gives out slots."""
@@ -50,17 +50,15 @@ class Follower:
         else:
             self._local.finish(lease, tokens, cached_share)
 
+    def refuse_waiting(self, refusal_of: Callable[[Ticket], Refusal | None]) -> None:
+        """Ends the wait of each of this router's own requests for which there is a refusal."""
+        for lease in list(self._numbers):
+            if lease.state is State.WAITING and (refusal := refusal_of(lease.ticket)):
+                lease.refused(refusal)
+
     def turn_away_flex(self) -> None:
         """For a router that is shutting down. Spare time may be an hour away."""
-        for lease in list(self._numbers):
-            if lease.ticket.flex and not lease.ticket.has_begun:
-                lease.refused(Refusal.LEAVING)
-
-    def give_back(self, is_served: Callable[[Target], object]) -> None:
-        """Ends the wait of requests for a smaller model that has lost its last worker."""
-        for lease in list(self._numbers):
-            if lease.ticket.may_go_back and not is_served(lease.ticket.target):
-                lease.refused(Refusal.OUTAGE)
+        self.refuse_waiting(lambda ticket: Refusal.LEAVING if ticket.flex and not ticket.has_begun else None)
 
     def follow(self, leader: Link | None) -> None:
         """Takes every lease from the old leader and gives it to the new one, those that run first."""

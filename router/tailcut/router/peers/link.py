@@ -1,7 +1,8 @@
 """One connection between two routers: length-prefixed MessagePack, with a heartbeat in both directions.
 
-Each end first sends a `Hello`, whose shape every version reads. They then speak the newest protocol that both
-know. Routers that share none, or that differ in pools or model, say so and schedule apart.
+The end that dialled sends a `Hello`, whose shape every version reads, and the other answers with its
+own. They then speak the newest protocol that both know.
+Routers that share none, or that differ in pools or model, say so and schedule apart.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import contextlib
 import struct
 import time
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -32,6 +33,8 @@ class Hello(msgspec.Struct, array_like=True, tag="Hello"):
     group: str
     """Its pools and model, spelled as the first release compares them."""
     protocols: tuple[int, ...] = (1,)
+    queue: str = ""
+    """Which of the router's queues this link is for. The first release had one, with no name."""
 
     @classmethod
     def of(cls, config: RouterConfig, rank: tuple[float, str]) -> "Hello":
@@ -51,23 +54,24 @@ class _Protocol2:
     decode = msgspec.msgpack.Decoder(Message).decode
 
 
+class Party(NamedTuple):
+    """This router's end of a link."""
+
+    config: RouterConfig
+    hello: Hello
+    beat: Callable[[], Beat]
+    heard: Callable[["Link", Hello | Message | None], None]
+    """Gets the hello, each message, and None at the end."""
+
+
 class Link(asyncio.Protocol):
     """It closes itself when the other end falls silent or makes no sense."""
 
-    def __init__(
-        self,
-        config: RouterConfig,
-        hello: Hello,
-        beat: Callable[[], Beat],
-        heard: Callable[["Link", Hello | Message | None], None],
-        allows: Callable[[str], bool] = lambda _: True,
-    ) -> None:
-        """`heard` gets the hello, each message, and None at the end. `allows` takes an address."""
-        self._config = config
-        self._hello = hello
-        self._own_beat = beat
-        self._heard = heard
-        self._allows = allows
+    def __init__(self, party_for: Callable[[str, Hello], Party | None], party: Party | None = None) -> None:
+        """One that is dialled has its party. One that is accepted finds it by the other's address and
+        hello."""
+        self._party_for = party_for
+        self._party = party
         self._buffer = bytearray()
         self._protocol: Protocol1 | _Protocol2 | None = None
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -76,13 +80,16 @@ class Link(asyncio.Protocol):
         """The other end's latest."""
         self.disagreement: str | None = None
 
+    @classmethod
+    def dialled_by(cls, party: Party) -> "Link":
+        return cls(lambda *_: party, party)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.address = str((transport.get_extra_info("peername") or [""])[0])
         self._heard_at = time.monotonic()
-        if not self._allows(self.address):
-            self.transport.abort()  # before any hello, so that it does not take this router for its leader
-        self._write(msgspec.msgpack.encode(self._hello))
+        if self._party:
+            self._write(msgspec.msgpack.encode(self._party.hello))
         self._beat()
 
     @property
@@ -93,7 +100,8 @@ class Link(asyncio.Protocol):
         self._timer = asyncio.get_running_loop().call_later(BEAT_S, self._beat)
         if time.monotonic() - self._heard_at > SILENCE_S:
             self.transport.abort()
-        self.send(self._own_beat())
+        if self._party:
+            self.send(self._party.beat())
 
     def send(self, message: Message) -> None:
         if self._protocol and (data := self._protocol.encode(message)):
@@ -127,19 +135,26 @@ class Link(asyncio.Protocol):
                 message = self._protocol.decode(frame)
         if isinstance(message, Beat):
             self.beat = message
-        elif message:
-            self._heard(self, message)
+        elif message and self._party:
+            self._party.heard(self, message)
 
     def _greeted(self, other: Hello) -> None:
         self.other = other
-        self.disagreement = self._hello.disagreement(other)
+        if (party := self._party_for(self.address, other)) is None:
+            self.transport.abort()  # with no hello, so that it does not take this router for its leader
+            return
+        hello = msgspec.msgpack.encode(party.hello)
+        if self._party is None:
+            self._party = party
+            self._write(hello)
+        self.disagreement = party.hello.disagreement(other)
         if not self.disagreement:
-            hello = msgspec.msgpack.encode(self._hello)
-            self._protocol = _Protocol2() if 2 in other.protocols else Protocol1(self._config, hello)
-        self._heard(self, other)
+            self._protocol = _Protocol2() if 2 in other.protocols else Protocol1(party.config, hello)
+        party.heard(self, other)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         if not self.closed.done():
             self.closed.set_result(None)
-        self._heard(self, None)
+        if self._party:
+            self._party.heard(self, None)

@@ -9,12 +9,11 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from tailcut.core.errors import InputError
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.peers import messages
-from tailcut.router.peers.following import SETTLE_S, Follower
+from tailcut.router.peers.following import Follower
 from tailcut.router.peers.leading import Leader
-from tailcut.router.peers.link import SILENCE_S, Hello, Link
+from tailcut.router.peers.link import SILENCE_S, Hello, Link, Party
 from tailcut.router.peers.view import View
 from tailcut.router.schedule.dispatcher import Dispatcher
 
@@ -25,12 +24,13 @@ log = logging.getLogger(__name__)
 
 
 class Mesh:
-    """Each router dials every other. It follows over a link that it dialled, and leads over the others."""
+    """One queue's. Each router dials every other. It follows over a link that it dialled, and leads over
+    the others."""
 
     def __init__(self, config: RouterConfig, dispatcher: Dispatcher, suspect: Callable[[str], None]) -> None:
         """`suspect` takes a worker that another router has seen fail."""
         self._config = config
-        self._hello = Hello.of(config, (time.time(), os.urandom(8).hex()))
+        self.hello = Hello.of(config, (time.time(), os.urandom(8).hex()))
         self._suspect = suspect
         self.follower = Follower(dispatcher)
         self._leader = Leader(dispatcher)
@@ -41,7 +41,6 @@ class Mesh:
         self._addresses: dict[Peer, set[str]] = {}
         self._links: dict[Link, tuple[float, str]] = {}
         """Those that it dialled, with the rank of the router at the other end."""
-        self._listener: asyncio.Server | None = None
 
     def update(self, peers: Iterable[Peer]) -> None:
         """Takes the whole list of routers, which may include this one."""
@@ -53,19 +52,13 @@ class Mesh:
         for peer in wanted - self._dialers.keys():
             self._dialers[peer] = asyncio.create_task(self._dial(peer))
 
-    async def listen(self, host: str, port: int) -> int:
-        """Returns the port, once routers that already run have had time to answer."""
-        loop = asyncio.get_running_loop()
-        try:
-            self._listener = await loop.create_server(
-                lambda: Link(self._config, self._hello, self._beat, self._as_leader, self._is_listed),
-                host,
-                port,
-            )
-        except OSError as error:
-            raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-        await asyncio.sleep(SETTLE_S if self._dialers else 0)
-        return int(self._listener.sockets[0].getsockname()[1])
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._dialers)
+
+    @property
+    def as_leader(self) -> Party:
+        return Party(self._config, self.hello, self._beat, self._as_leader)
 
     def _beat(self) -> messages.Beat:
         return self.view.beat
@@ -83,24 +76,20 @@ class Mesh:
 
     async def _dial(self, peer: Peer) -> None:
         loop = asyncio.get_running_loop()
+        party = Party(self._config, self.hello, self._beat, functools.partial(self._as_follower, peer))
         while True:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(SILENCE_S):
                     found = await loop.getaddrinfo(*peer, type=socket.SOCK_STREAM)
                     self._addresses[peer] = {str(entry[4][0]) for entry in found}
-                    _, link = await loop.create_connection(
-                        lambda: Link(
-                            self._config, self._hello, self._beat, functools.partial(self._as_follower, peer)
-                        ),
-                        *peer,
-                    )
+                    _, link = await loop.create_connection(lambda: Link.dialled_by(party), *peer)
                 try:
                     await link.closed
                 finally:
                     link.transport.abort()
             await asyncio.sleep(_REDIAL_S)
 
-    def _is_listed(self, address: str) -> bool:
+    def is_listed(self, address: str) -> bool:
         return any(address.removeprefix("::ffff:") in known for known in self._addresses.values())
 
     def _as_leader(self, link: Link, message: Hello | messages.Message | None) -> None:
@@ -138,7 +127,7 @@ class Mesh:
         own = self.view.beat
         fit = {link: rank for link, rank in self._links.items() if not link.beat.is_cut_off}
         if not own.is_cut_off:
-            fit = {link: rank for link, rank in fit.items() if rank < self._hello.rank}
+            fit = {link: rank for link, rank in fit.items() if rank < self.hello.rank}
         elif not own.reaches:
             fit = {}  # it could use no slot that it was given
         leader = min(fit, key=fit.__getitem__, default=None)
@@ -152,5 +141,3 @@ class Mesh:
         self._links.clear()
         self.update([])
         self._leader.close()
-        if self._listener:
-            self._listener.close()

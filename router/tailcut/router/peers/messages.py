@@ -56,6 +56,7 @@ class Submit(_Message, tag="submit"):
     requeued: bool = False
     avoid: tuple[str, ...] = ()
     flex: bool = False
+    adapter: str = ""
     running_on: str = ""
     """The replica that an earlier leader granted."""
 
@@ -65,16 +66,17 @@ class Submit(_Message, tag="submit"):
             number=number,
             age_s=now - ticket.arrival,
             weights=ticket.target.weights,
+            adapter=ticket.target.adapter,
             running_on=running_on,
             **{name: getattr(ticket, name) for name in _AS_IN_A_TICKET},
         )
 
     def ticket(self, now: float) -> Ticket:
         given = {name: getattr(self, name) for name in _AS_IN_A_TICKET}
-        return Ticket(arrival=now - self.age_s, target=Target(self.weights), **given)
+        return Ticket(arrival=now - self.age_s, target=Target(self.weights, self.adapter), **given)
 
 
-_AS_IN_A_TICKET = set(Submit.__struct_fields__) - {"number", "age_s", "weights", "running_on"}
+_AS_IN_A_TICKET = set(Submit.__struct_fields__) - {"number", "age_s", "weights", "adapter", "running_on"}
 
 
 class Prefilled(_Message, tag="prefilled"):

@@ -79,7 +79,7 @@ class Learner:
     """The model in use, its calibration, and a challenger on trial."""
 
     def __init__(self, predictor: Predictor, *, learns: bool = True) -> None:
-        self.predictor, self._learns = predictor, learns
+        self.predictor, self.learns = predictor, learns
         self.calibration, self._hints = Calibration(), Calibration()
         self.sample = Sample()
         self.answers = self.replacements = 0
@@ -109,7 +109,7 @@ class Learner:
         )
 
     def observe(self, prediction: Prediction, tokens: int, *, uncut: bool) -> None:
-        if not self._learns:
+        if not self.learns:
             return
         length = math.log1p(tokens)
         known_below = (math.log1p(prediction.cap) if prediction.cap else math.inf) if uncut else length

@@ -5,6 +5,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -62,6 +63,20 @@ class LivePredictor:
                 )
                 self._state = None
 
+    def move_to(self, config: RouterConfig) -> None:
+        """Takes a later revision's or edit's settings. Automatic bounds carry over where they still fit."""
+        self._keep_bounds(config, {pool.name: pool.up_to_tokens for pool in self._config.pools if pool.auto})
+        self._config = self.quality.config = config
+        self.learner.learns = config.learn
+
+    @staticmethod
+    def _keep_bounds(config: RouterConfig, known: Mapping[str, int | None]) -> None:
+        pools = config.pools
+        bounds = [known.get(p.name, p.up_to_tokens) if p.auto else p.up_to_tokens for p in pools]
+        if (given := [bound for bound in bounds if bound]) == sorted(set(given)):
+            for pool, bound in zip(pools, bounds, strict=True):
+                pool.up_to_tokens = bound
+
     def _note(self, topic: str, problem: str) -> None:
         if problem and problem != self._problems.get(topic):
             log.error("predictor: %s", problem)
@@ -90,13 +105,10 @@ class LivePredictor:
     def _restore(self, data: bytes) -> None:
         if (version := msgspec.msgpack.decode(data, type=_Versioned).version) > STATE_VERSION:
             raise ValueError(f"its format version is {version}; upgrade Tailcut to read it")
-        state, learner, pools = msgspec.msgpack.decode(data, type=_State), self.learner, self._config.pools
+        state, learner = msgspec.msgpack.decode(data, type=_State), self.learner
         for packed in state.sample:
             learner.sample.add(msgspec.msgpack.decode(packed, type=Packed).example())
-        bounds = [state.bounds.get(p.name, p.up_to_tokens) if p.auto else p.up_to_tokens for p in pools]
-        if (given := [bound for bound in bounds if bound]) == sorted(set(given)):
-            for pool, bound in zip(pools, bounds, strict=True):
-                pool.up_to_tokens = bound
+        self._keep_bounds(self._config, state.bounds)
         if state.base == self._manifest:
             if state.model:
                 learner.predictor = Predictor(folder.model_of(state.model))
@@ -104,7 +116,7 @@ class LivePredictor:
             learner.calibration = Calibration(state.overall, state.groups)
 
     async def save(self) -> None:
-        if self._state is None or self._saved == self._observed:
+        if self._state is None or not self._config.learn or self._saved == self._observed:
             return
         self._saved, learner = self._observed, self.learner
         sample = await trainer.packed(learner.sample.examples())

@@ -25,7 +25,7 @@ class Quality:
     """Compares recent predictions with true lengths."""
 
     def __init__(self, config: RouterConfig) -> None:
-        self._config = config
+        self.config = config
         self._recent: deque[tuple[int, int, int]] = deque(maxlen=_WINDOW)
         self._lengths: deque[int] = deque(maxlen=10 * _WINDOW)
         self._tuned_at: float | None = None
@@ -35,13 +35,13 @@ class Quality:
     def observe(self, predicted: int, p90: int, tokens: int) -> None:
         self._recent.append((predicted, p90, tokens))
         self._lengths.append(tokens)
-        self.confusion[self._config.home(predicted).name, self._config.home(tokens).name] += 1
+        self.confusion[self.config.home(predicted).name, self.config.home(tokens).name] += 1
 
     def stats(self) -> PredictorStats:
         if len(self._recent) < _ENOUGH:
             return PredictorStats()
         predicted, p90, true = np.array(self._recent, np.int32).T
-        bounds = [pool.up_to_tokens for pool in self._config.pools if pool.up_to_tokens]
+        bounds = [pool.up_to_tokens for pool in self.config.pools if pool.up_to_tokens]
         right = np.searchsorted(bounds, predicted) == np.searchsorted(bounds, true)
         return PredictorStats(
             _tau(predicted, true), round(float(np.mean(true <= p90)), 3), round(float(right.mean()), 3)
@@ -51,7 +51,7 @@ class Quality:
         """Automatic bounds head for the lengths that half, 85%, 95.5% and so on of answers stay within."""
         if len(self._lengths) < _WINDOW // 2 or (self._tuned_at and now - self._tuned_at < TUNE_EVERY_S):
             return
-        self._tuned_at, pools = now, self._config.pools
+        self._tuned_at, pools = now, self.config.pools
         for index, pool in enumerate(pools):
             if pool.auto and (bound := pool.up_to_tokens):
                 wanted = np.quantile(self._lengths, 1 - 0.5 * 0.3**index)

@@ -3,6 +3,7 @@
 | to change | go to |
 |---|---|
 | whether a failed request is tried again | `retry.py`: a kind in `Failure`, and a rule in `decide` |
+| which service and revision answer | `directory.py`, `service.py`, `visits.py` |
 | what follows a failure or a recall | `answering.py` |
 | how one worker is called, and given up | `attempt.py` |
 | which routes reach a worker | `admit/routes.py` |

@@ -8,12 +8,12 @@ from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import NoDescriptorError, TransportError
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
-from tailcut.router.admit.body import Asked, with_model
+from tailcut.router.admit.body import Asked
 from tailcut.router.relay.transcript import Transcript
 from tailcut.router.request import retry
 from tailcut.router.request.attempt import Attempt, Backend, Stop
 from tailcut.router.request.client import Client
-from tailcut.router.request.ending import error_for
+from tailcut.router.request.ending import TurnedBackError, error_for
 from tailcut.router.request.retry import Budget, Failure, Verdict
 from tailcut.router.schedule.lease import Lease
 from tailcut.router.schedule.rebalance import rest_of
@@ -43,12 +43,11 @@ class Answering:
         """Streams the answer to the client, or returns an unstreamed one."""
         transcript, prompt_tokens = self._new_transcript(), ticket.prompt_tokens
         while True:
-            sent = body if ticket.target == self.config.target else with_model(body, ticket.target.weights)
             attempt = Attempt(self.backend, ticket, self.asked, self.record, self.client, transcript)
             try:
-                answer = await attempt.run(sent, headers)
+                answer = await attempt.run(body, headers)
             except (TransportError, RequestError) as error:
-                if attempt.stop is Stop.REFUSED and not self._needs_stand_in(ticket):
+                if attempt.stop is Stop.REFUSED:
                     raise
                 failed = error
             else:
@@ -68,17 +67,13 @@ class Answering:
                 ticket.prompt_tokens = prompt_tokens + (so_far.tokens if so_far else 0)
             elif attempt.stop is Stop.RECALLED and so_far:
                 ticket = rest_of(ticket, so_far.tokens or 1, self.config)
-            elif attempt.stop is not Stop.REFUSED:
+            else:
                 await self._back_off_or_raise(
                     failed, attempt.lease, can_restart=bool(so_far) or not has_begun
                 )
                 ticket.avoid = (*ticket.avoid, attempt.lease.url)
-            if self._needs_stand_in(ticket):
-                if has_begun:
-                    raise RequestError(
-                        Ending.WORKER_FAILED, "the last worker of this answer's model has gone"
-                    )
-                ticket.target, ticket.may_go_back = self.config.target, False
+            if ticket.may_go_back and not self.backend.workers.one_serving(ticket.target):
+                raise TurnedBackError
 
     def _new_transcript(self) -> Transcript | None:
         if not self.asked.continuable:
@@ -86,10 +81,6 @@ class Answering:
         return Transcript(
             chat=self.asked.prompt.chat, max_tokens=self.asked.prompt.max_tokens, streams=self.streams
         )
-
-    def _needs_stand_in(self, ticket: Ticket) -> bool:
-        """Whether the router chose a smaller model for it, which has no worker now."""
-        return ticket.may_go_back and not self.backend.workers.one_serving(ticket.target)
 
     def _judge_workers(self, answered_by: str) -> None:
         """Since one worker could answer it, its earlier failures were not the request's own."""

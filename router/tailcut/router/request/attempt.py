@@ -25,6 +25,7 @@ from tailcut.router.relay.transcript import Transcript
 from tailcut.router.request.client import Client
 from tailcut.router.request.continuing import Continuing
 from tailcut.router.request.ending import error_for
+from tailcut.router.request.naming import Naming
 from tailcut.router.schedule.lease import Lease, Lessor, State
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.ticket import Ticket
@@ -98,6 +99,7 @@ class Attempt:
         lease, record = self.lease, self._record
         try:
             await self._wait_for_replica()
+            body = self._naming.request(body)
             if self._transcript and (self._continued or lease.ticket.flex or self._backend.routing.rebalance):
                 body = await self._ready_to_continue(self._transcript, body)
             if self._continued and self._continued.is_at_cap:
@@ -106,7 +108,7 @@ class Attempt:
             answer = await self._call(body, headers)
             if self._hold:
                 self._hold.release()
-            return answer
+            return self._naming.unstreamed(answer)
         finally:
             if record.is_whole and record.route.generates:
                 summary = record.summary
@@ -130,7 +132,8 @@ class Attempt:
             self._record.waited(now - queued_at)
         if self.stop is Stop.REFUSED:
             raise error_for(lease.refusal, self._backend.routing, flex=lease.ticket.flex)
-        if not (self.stop or workers.name_at(lease.url)):
+        self._naming = Naming(workers, lease.url, lease.ticket.target, self._asked, self._record)
+        if not (self.stop or self._naming.is_served):
             self.stop = Stop.MISPLACED
         if self.stop:
             raise TransportError("it was not sent")
@@ -140,7 +143,9 @@ class Attempt:
         """For an answer that is being continued, or that may be recalled. Returns the body to send."""
         continuing, lease = self._backend.continuing, self.lease
         needs_template = transcript.chat and (transcript.text_to_send or not self._continued)
-        continues = not needs_template or await continuing.model_continues(lease.url, lease.ticket.target)
+        continues = not needs_template or await continuing.model_continues(
+            lease.url, lease.ticket.target.base
+        )
         if continues is None and self._continued:
             raise RequestError(
                 Ending.UNAVAILABLE, "a worker failed, and the next could not take its answer on"
@@ -166,7 +171,7 @@ class Attempt:
         elif asked.stream:
             stream = Events(are_named=record.route.events == "named")
         opened = functools.partial(_first_token, self.lease, record, client, bool(self._hold))
-        write = self._hold.write if self._hold else client.write
+        write = self._naming.streamed(self._hold.write if self._hold else client.write)
         return Relay(stream, opened, write, self._transcript, is_generated=record.route.generates)
 
     async def _call(self, body: list[bytes], headers: bytes) -> bytes:

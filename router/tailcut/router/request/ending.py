@@ -15,7 +15,16 @@ _NEAR_THE_DEADLINE_S = 0.05
 """A gRPC client cancels its call at the deadline, a moment before the router's own timer fires."""
 
 
+class TurnedBackError(RequestError):
+    """A request should wait no longer where it is. Unless its answer has begun, it is routed anew."""
+
+    def __init__(self) -> None:
+        super().__init__(Ending.WORKER_FAILED, "the last worker of this answer's weights has gone")
+
+
 def error_for(refusal: Refusal, routing: Routing, *, flex: bool) -> RequestError:
+    if refusal is Refusal.TURNED_BACK:
+        return TurnedBackError()
     limits, queue = (routing.flex, "flex queue") if flex else (routing, "queue")
     lack = "there was no spare time" if flex else "no worker was free"
     ending, message, retry_after_s = {

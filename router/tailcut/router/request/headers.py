@@ -5,9 +5,10 @@ import re
 from tailcut.router.admit.access import PRIORITY_HEADER
 from tailcut.router.telemetry.record import Record
 
-_is_passed_on = re.compile(
-    r"(x-)?([a-z]+-)*session[-_](id|affinity)|x-correlation-id|anthropic-(version|beta)"
-).fullmatch
+REVISION_HEADER = "x-tailcut-revision"
+_SESSION = r"(x-)?([a-z]+-)*session[-_](id|affinity)"
+names_a_session = re.compile(_SESSION).fullmatch
+_is_passed_on = re.compile(rf"{_SESSION}|x-correlation-id|anthropic-(version|beta)").fullmatch
 _is_printable = re.compile(r"[ -~]{1,1024}").fullmatch
 
 

@@ -1,27 +1,25 @@
-"""A request's path, for both APIs: admit, predict, lease a replica, relay, and try again if need be.
+"""A request's path, for both APIs: admit, choose a revision, predict, lease a replica, and relay.
 
 The task that runs `serve` owns the request. Cancelling it gives back the slot and aborts the engine.
 """
 
+import contextlib
 import time
 from dataclasses import dataclass
 
-from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.files.keys import Key
+from tailcut.core.spec.service import Routing
 from tailcut.router.admit.access import Access
 from tailcut.router.admit.bodies import Bodies
 from tailcut.router.admit.body import Asked, with_field
 from tailcut.router.admit.largebody import Admitter, Shape
 from tailcut.router.admit.routes import CHAT, COMPLETIONS
-from tailcut.router.admit.targets import check_listed
-from tailcut.router.fleet.catalog import Catalog
-from tailcut.router.request.answering import Answering
-from tailcut.router.request.attempt import Backend
 from tailcut.router.request.client import Client
-from tailcut.router.request.cpuwork import CpuWork
+from tailcut.router.request.directory import Directory
 from tailcut.router.request.ending import named_ending
 from tailcut.router.request.headers import for_worker
-from tailcut.router.request.retry import Budget
-from tailcut.router.request.tickets import Tickets
+from tailcut.router.request.service import Service
+from tailcut.router.request.visits import Visits
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
 from tailcut.router.telemetry.recorder import Recorder
@@ -29,71 +27,58 @@ from tailcut.router.telemetry.recorder import Recorder
 
 @dataclass
 class RequestPath:
-    """The parts that every request passes through."""
+    """The parts that every request passes through, whatever its model."""
 
-    config: RouterConfig
+    routing: Routing
     access: Access
     bodies: Bodies
     admitter: Admitter
-    catalog: Catalog
-    tickets: Tickets
-    backend: Backend
-    cpu_work: CpuWork
-    budget: Budget
+    directory: Directory
     recorder: Recorder
 
     async def serve(self, record: Record, body: list[bytes], shape: Shape, client: Client) -> bytes:
         """Streams the answer to `client`, or returns an unstreamed one. Raises what the client is told."""
         trace_headers = self.recorder.began(record)
+        visits = None
         try:
-            async with named_ending(record, client, self.config.routing):
+            async with named_ending(record, client, self.routing):
                 # Admit.
                 key = self.access.authenticate(record.headers)
-                record.tenant = self.access.tenant(key, record.headers)
-                asked = await self._read(record, body, shape)
+                service, asked = await self._admit(key, record, body, shape)
                 priority = self.access.priority(key, asked, record.headers)
                 record.tier = self.access.tier(key, asked)
                 record.receive_s = time.monotonic() - record.received_at
-                with self.access.within_limits(key, asked, time.monotonic()):
-                    # Predict.
-                    ticket = self.tickets.write(record, asked, priority, client.timeout_s or 0)
-                    record.repeated_share = self.recorder.repeats.note(ticket.prefix) / ticket.prompt_tokens
-
-                    headers = for_worker(record, priority) + trace_headers
-                    if not record.route.needs_gpu and (
-                        answer := await self.cpu_work.answer(ticket.target, record, body, headers)
-                    ):
-                        return answer
-
-                    # Lease a replica and relay, as often as it takes.
-                    if asked.stream:
-                        client.streams()
-                    if priority and asked.priority is None and record.route.read:
+                with self.access.within_limits(key, asked, time.monotonic()), self._room(service, body):
+                    if priority and asked.priority is None and record.route.read and record.route.needs_gpu:
                         body[:] = with_field(body, "priority", priority)
-                    answering = Answering(
-                        self.config,
-                        self.backend,
-                        self.budget,
-                        asked,
-                        record,
-                        client,
-                        self.recorder.in_progress,
-                    )
-                    return await answering.run(ticket, body, headers)
+                    # Choose a revision, predict, lease a replica and relay, as often as it takes.
+                    visits = Visits(service, asked, record, client, priority, self.recorder.in_progress)
+                    return await visits.run(body, for_worker(record, priority) + trace_headers)
         finally:
-            self.budget.earn()
-            self.tickets.learn(record)
-            self.recorder.ended(record)
+            timeline = self.recorder.ended(record)
+            if visits:
+                visits.close(timeline)
 
     async def predict(self, record: Record, body: list[bytes], shape: Shape) -> Ticket:
-        """The first two steps alone."""
-        record.tenant = self.access.tenant(self.access.authenticate(record.headers), record.headers)
-        return self.tickets.write(record, await self._read(record, body, shape))
+        """The steps up to the prediction."""
+        service, asked = await self._admit(self.access.authenticate(record.headers), record, body, shape)
+        revision = service.choose(record.model, record.headers, asked.prompt.opening)
+        record.named = service.target_in(revision, record.model) or revision.config.target
+        return revision.tickets.write(record, asked)
 
-    async def _read(self, record: Record, body: list[bytes], shape: Shape) -> Asked:
+    async def _admit(
+        self, key: Key | None, record: Record, body: list[bytes], shape: Shape
+    ) -> tuple[Service, Asked]:
+        record.tenant = self.access.tenant(key, record.headers)
         asked = await self.admitter.admit(body, shape, record.tenant)
         if not isinstance(shape, str):
             record.route = CHAT if asked.prompt.chat else COMPLETIONS
-        check_listed(asked.model, self.catalog.cards)
-        asked.continuable &= self.config.routing.continue_answers
-        return asked
+        service, name = self.directory.find(asked.model, key)
+        record.service = service.name
+        record.model = name if service.lists(name) else ""
+        return service, asked
+
+    def _room(self, service: Service, body: list[bytes]) -> contextlib.AbstractContextManager[None]:
+        if len(self.directory.services) == 1:
+            return contextlib.nullcontext()
+        return self.bodies.held_for(service.name, sum(map(len, body)))

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.prompt import MAX_OUTPUT_TOKENS, Prefix
 from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.target import Target
 from tailcut.core.tiers import FLEX
 from tailcut.router.admit.access import caller_of
 from tailcut.router.admit.body import Asked
 from tailcut.router.admit.targets import targets_for
-from tailcut.router.fleet.catalog import Catalog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
+from tailcut.router.request.headers import REVISION_HEADER
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
 
@@ -36,7 +37,6 @@ class Tickets:
     config: RouterConfig
     predictor: LivePredictor
     workers: Workers
-    catalog: Catalog
     sizes: Sizes
     zone: str = ""
     """This router's."""
@@ -53,10 +53,10 @@ class Tickets:
         longest = max(1, round(tokens * prompt.longest_share))
         record.choices = prompt.choices
 
-        targets = targets_for(config, asked.model, record.route, record.headers)
+        targets = targets_for(config, record.named, record.route, record.headers)
         home = config.home_for(prediction.tokens, longest + (prompt.max_tokens or prediction.p90), targets)
         record.home = home.name
-        target = home.target
+        target = record.named if len(targets) == 1 else home.target
         may_go_back = target != config.target and config.target in targets
         if may_go_back and not self.workers.one_serving(target):
             # The service's own model stands in. The home stays, so the autoscaler sees demand for that pool.
@@ -73,19 +73,19 @@ class Tickets:
             priority=priority,
             choices=prompt.choices,
             max_tokens=prompt.max_tokens or 0,
-            prefix=self._prefix(asked, tokens),
+            prefix=self._prefix(asked, target, tokens),
             zone=self.zone,
             tenant=record.tenant,
             deadline_s=deadline_s,
             continuable=asked.continuable,
             may_go_back=may_go_back,
+            is_pinned=REVISION_HEADER in record.headers,
             flex=record.tier == FLEX,
         )
 
-    def _prefix(self, asked: Asked, tokens: int) -> Prefix:
+    def _prefix(self, asked: Asked, target: Target, tokens: int) -> Prefix:
         """In the model's own tokens. An engine caches a prompt apart for each adapter, hence the name."""
-        name = asked.model or next(iter(self.catalog.cards), "")
-        salt, scale = zlib.crc32(name.encode(errors="replace")), tokens / asked.prompt.tokens
+        salt, scale = zlib.crc32(target.adapter.encode(errors="replace")), tokens / asked.prompt.tokens
         prefix, asked.prompt.prefix = asked.prompt.prefix, []  # a request that waits holds only one copy
         return [(key ^ salt, int(length * scale)) for key, length in prefix]
 

@@ -134,13 +134,13 @@ class Flex:
         self._costs.price(ticket, 0)
         ticket.due = ticket.arrival
         self._enqueue(ticket)
-        self._waiting[ticket.target] += 1
+        self._waiting[ticket.target.base] += 1
         self._shedding.watch(ticket, now)
 
     def _enqueue(self, ticket: Ticket) -> None:
         self._pools.allow(ticket)
         size = int(math.log2(max(256, ticket.kv_tokens)))
-        self.queue.push(ticket, (size, ticket.pools, ticket.avoid))
+        self.queue.push(ticket, (size, ticket.pools, ticket.avoid, ticket.target.adapter))
 
     def resume(self, ticket: Ticket, url: str, now: float) -> None:
         """Counts a ticket that an earlier leader started."""
@@ -166,7 +166,7 @@ class Flex:
     def finish(self, ticket: Ticket, now: float, tokens: int = 0, cached_share: float | None = None) -> None:
         if ticket in self.queue:
             self.queue.remove(ticket)
-            self._waiting[ticket.target] -= 1
+            self._waiting[ticket.target.base] -= 1
         elif spare := self.running.pop(ticket, None):
             if tokens and ticket.seen_from_start:
                 spare.answered(ticket, tokens, cached_share, now)
@@ -186,7 +186,7 @@ class Flex:
                 return False
             spare = min(fitting, key=lambda s: (not s.is_quiet(now), s.flex.in_flight))
             self._start(ticket, spare, now)
-            self._waiting[ticket.target] -= 1
+            self._waiting[ticket.target.base] -= 1
             started.append(ticket)
             if not spare.is_open(now):
                 opened.remove(spare)

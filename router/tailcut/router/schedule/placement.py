@@ -1,7 +1,8 @@
 """Tailcut's policy: where a request runs, and whether it should wait here first.
 
 1. It goes to the replica where it adds the least weighted delay (`delay.py`), with small preferences for its
-   home pool and the router's zone. Slots and KV are limits, not the measure of load.
+   home pool, the router's zone and a replica that has its adapter in use.
+   Slots and KV are limits, not the measure of load.
 2. A session's turn stays with its cache unless moving gains a great deal, since its later turns would follow.
 3. It waits while that replica has prefill ahead. In the router, a more urgent request can still pass it.
 4. A large prompt also waits, for a time in proportion to it, while it would stall many small requests.
@@ -31,6 +32,8 @@ from tailcut.router.schedule.trust import Trust
 _AWAY_FROM_HOME = 0.02
 _OTHER_ZONE = 0.05
 _LONG_PROMPT_IN_SHORT_POOL = 0.1
+_ADAPTER_NOT_IN_USE = 0.3
+"""An engine has to load it, and may first have to wait for another adapter's requests to end."""
 _ALL_SLOTS_TAKEN = 0.02
 """It settles ties where more answers do not slow an engine: the fewest in flight then wins."""
 
@@ -141,7 +144,7 @@ class Placement(Policy):
     def _candidates(self, ticket: Ticket, pools: tuple[str, ...]) -> list[Replica]:
         shortlist = self._shortlist
         # From the longest pool down, so that a tie among lenders spares the short pool.
-        if shortlist.is_small() or ticket.avoid:
+        if shortlist.is_small() or ticket.avoid or ticket.target.adapter:
             found = shortlist.everything(reversed(pools))
         else:
             found = shortlist.of(reversed(pools))
@@ -180,6 +183,8 @@ class Placement(Policy):
                     + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
                 )
             )
+            if (adapter := ticket.target.adapter) and adapter not in replica.adapters_in_use:
+                cost *= 1 + _ADAPTER_NOT_IN_USE
             if is_turn:
                 cost += _SESSION_MISS * prefill_s
             if not replica.has_room_for(ticket):

@@ -44,7 +44,8 @@ class Pools:
 
     def allowed(self, ticket: Ticket) -> tuple[str, ...]:
         """Pools of its target whose context fits. If none ever could, the largest: the engine will answer."""
-        same = [pool.name for pool in self.routes.values() if pool.target == ticket.target]
+        base = ticket.target.base
+        same = [pool.name for pool in self.routes.values() if pool.target == base]
         largest = max((self.context[pool] or self._planned_context[pool] for pool in same), default=0)
         need = max(1, min(ticket.window_tokens, largest))
         pools = tuple(pool for pool in same if self.context[pool] >= need)
@@ -52,15 +53,20 @@ class Pools:
 
     def allow(self, ticket: Ticket) -> None:
         """Writes where a ticket may run."""
-        pools = ticket.pools = self.allowed(ticket)
-        if ticket.avoid and all(r.url in ticket.avoid for r in self.replicas.values() if r.pool in pools):
+        ticket.pools = self.allowed(ticket)
+        if ticket.avoid and not any(map(ticket.may_run_on, self.replicas.values())):
             ticket.avoid = ()  # or it would wait for ever
+
+    def can_run(self, ticket: Ticket) -> bool:
+        """Whether some replica has its target and room for its context, however busy that is."""
+        pools = self.allowed(ticket)
+        return any(r.pool in pools and ticket.target in r.serves for r in self.replicas.values())
 
     def could_serve(self, ticket: Ticket) -> list[str]:
         """Like `allowed`, but of the pools as they are planned, whether or not they have replicas."""
-        window = ticket.window_tokens
+        window, base = ticket.window_tokens, ticket.target.base
         return [
             pool.name
             for pool in self.routes.values()
-            if pool.target == ticket.target and window <= (pool.context_tokens or window)
+            if pool.target == base and window <= (pool.context_tokens or window)
         ]

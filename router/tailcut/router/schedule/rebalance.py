@@ -42,7 +42,7 @@ class Rebalancer:
     def _can_move(self, ticket: Ticket) -> bool:
         assert ticket.replica is not None
         in_the_way = ticket.replica.pool == self._config.shortest.name and not ticket.home_only
-        return in_the_way and ticket.continuable and ticket.target == self._config.target
+        return in_the_way and ticket.continuable and ticket.target.base == self._config.target
 
     def to_move(self, now: float) -> list[Ticket]:
         """At most one answer for each waiting short request, and none of a higher priority than those."""

@@ -6,11 +6,13 @@ is set too high or other clients call it directly.
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from tailcut.core.kvcache import KvCache
 from tailcut.core.prompt import Prefix
+from tailcut.core.spec.service import ADAPTERS_AT_ONCE
 from tailcut.core.target import Target
 from tailcut.router.schedule.meter import Meter, Prefill
 from tailcut.router.schedule.ticket import Ticket
@@ -67,6 +69,8 @@ class Replica:
     weighted_tokens: float = 0.0
     """Each request's weight times its expected length."""
     cache: KvCache = field(default_factory=KvCache)
+    adapters_in_use: deque[str] = field(default_factory=lambda: deque(maxlen=ADAPTERS_AT_ONCE))
+    """The latest that it was sent requests for."""
     cache_belief: float = 1.0
     """What the engine has reported as cached, over what `cache` said."""
     unshared_kv: int = 0
@@ -90,6 +94,10 @@ class Replica:
 
     def start(self, ticket: Ticket, timing: Timing, now: float) -> None:
         ticket.replica = self
+        if adapter := ticket.target.adapter:
+            if adapter in self.adapters_in_use:
+                self.adapters_in_use.remove(adapter)
+            self.adapters_in_use.append(adapter)
         ticket.cached_tokens = self.cache.find(ticket.prefix)
         cached = ticket.cached_tokens * self.cache_belief
         tokens, pairs = max(1.0, ticket.prompt_tokens - cached), ticket.pairs(cached)

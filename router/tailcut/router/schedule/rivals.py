@@ -19,9 +19,7 @@ class Rival(Policy):
         raise NotImplementedError
 
     def choose(self, ticket: Ticket, now: float) -> Replica | None:
-        replicas = [
-            r for r in self.pools.replicas.values() if r.pool in ticket.pools and r.url not in ticket.avoid
-        ]
+        replicas = list(filter(ticket.may_run_on, self.pools.replicas.values()))
         if not replicas:
             return None
         self._turn += 1

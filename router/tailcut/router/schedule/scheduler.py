@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.stats import PoolStats
+from tailcut.core.target import Target
 from tailcut.router.schedule.affinity import Affinity
 from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
 from tailcut.router.schedule.demand import Demand
@@ -103,6 +104,11 @@ class Scheduler:
             self.flex.remove_replica(replica)
             self._refresh(replica)
             replica.cache.evict_to(0)
+            self._fleet_changed()
+
+    def set_targets(self, url: str, serves: frozenset[Target]) -> None:
+        if replica := self.replicas.get(url):
+            replica.serves = serves
             self._fleet_changed()
 
     def report(
@@ -273,7 +279,7 @@ class Scheduler:
         holders = (
             self._affinity.holders(ticket.prefix) if ticket.cached_tokens > ticket.prompt_tokens / 2 else ()
         )
-        self.queue.push(ticket, (kind, sizes, holders, ticket.pools, ticket.avoid))
+        self.queue.push(ticket, (kind, sizes, holders, ticket.pools, ticket.avoid, ticket.target.adapter))
 
     def _queued_in_engines(self, more: int = 0) -> int:
         if self._policy.keeps_to_slots:

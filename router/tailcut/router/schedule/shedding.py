@@ -19,6 +19,8 @@ class Refusal(Enum):
     OUTAGE = "outage"
     LEAVING = "leaving"
     """Its own router is shutting down, and does not wait for flex work that has not started."""
+    TURNED_BACK = "turned back"
+    """Its own router has found that it should go elsewhere: to another model or revision."""
     UNKNOWN = "unknown"
     """A newer router gave a reason that this one does not know."""
 

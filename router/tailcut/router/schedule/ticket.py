@@ -48,9 +48,11 @@ class Ticket:
     avoid: tuple[str, ...] = ()
     """Replicas that have already failed it."""
     has_begun: bool = False
-    """Its client has a part of the answer. Only its own router knows this and the next."""
+    """Its client has a part of the answer. Only its own router knows this and the next two."""
     may_go_back: bool = False
     """The router chose a smaller model for it, so the service's own would do too."""
+    is_pinned: bool = False
+    """Its client chose the revision."""
     flex: bool = False
     """It runs only on spare time."""
 

@@ -12,10 +12,10 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from prometheus_client import CollectorRegistry, generate_latest
 
-from tailcut.core.target import DISCOVERED
+from tailcut.core.endings import Ending
 from tailcut.core.tiers import FLEX
 from tailcut.core.timeline import STAGES, Timeline
-from tailcut.router.telemetry import otlp
+from tailcut.router.telemetry import otlp, readings
 from tailcut.router.telemetry.overview import Overview
 
 # Wider than the GenAI conventions advise, whose last bucket ends before overload begins.
@@ -78,15 +78,22 @@ _GAUGES = {
 }
 
 
+def _labels(service: str, revision: str, **others: str) -> dict[str, str]:
+    """Prometheus' operator sets a label `service` of its own."""
+    ours = {"inference_service": service, "revision": revision}
+    return {name: value for name, value in ours.items() if value} | others
+
+
 class Metrics:
     """Histograms are fed as requests end. Counters and gauges are read when they are asked for."""
 
-    def __init__(self, overview: Overview) -> None:
-        self._overview = overview
+    def __init__(self, overviews: Callable[[], list[Overview]]) -> None:
+        self._overviews = overviews
         self._registry = CollectorRegistry()
-        self.endings: Counter[tuple[str, str]] = Counter()
-        """By home pool and ending."""
-        self._flex_endings: Counter[str] = Counter()
+        self.endings: Counter[tuple[str, str, str, str]] = Counter({("", "", "", Ending.NOT_FOUND.label): 0})
+        """By service, revision, home pool and ending. An alert sees a burst only in a series that began
+        at zero."""
+        self._flex_endings: Counter[tuple[str, str]] = Counter()
         readers: list[MetricReader] = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)
         ]
@@ -128,13 +135,14 @@ class Metrics:
 
     def ended(self, timeline: Timeline) -> None:
         if timeline.tier == FLEX:
-            self._flex_endings[timeline.ending] += 1
+            self._flex_endings[timeline.service, timeline.ending] += 1
             return
-        times, pool = timeline.timings_ms, {"pool": timeline.home or ""}
+        times = timeline.timings_ms
+        pool = _labels(timeline.service, timeline.revision, pool=timeline.home or "")
         labels = {"gen_ai.operation.name": timeline.operation, "gen_ai.provider.name": "tailcut"} | pool
-        if (target := self._overview.config.target) != DISCOVERED:
-            labels["gen_ai.request.model"] = target.weights
-        self.endings[pool["pool"], timeline.ending] += 1
+        if timeline.model:
+            labels["gen_ai.request.model"] = timeline.model
+        self.endings[timeline.service, timeline.revision, pool["pool"], timeline.ending] += 1
         whole = timeline.ending == "completed"
         self._duration.record(
             (times["total"] or 0) / 1000, labels if whole else labels | {"error.type": timeline.ending}
@@ -150,52 +158,27 @@ class Metrics:
             if times["decode"] and (steps := (timeline.output_tokens or 0) // timeline.choices - 1) > 0:
                 self._per_token.record(times["decode"] / 1000 / steps, labels)
 
-    def _read(self) -> Iterator[tuple[str, float | None, Mapping[str, str]]]:
-        overview, stats = self._overview, self._overview.stats()
-        costs = overview.scheduler.costs
-        serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
-        for route in overview.config.pools:
-            pool, labels = stats.pools[route.name], {"pool": route.name}
-            yield "demand.slot_seconds", pool.slot_seconds + pool.shed_slot_seconds, labels
-            yield "demand.replica_seconds", pool.offered.seconds if pool.offered else None, labels
-            for tier, seconds in (pool.tier_seconds or {}).items():
-                yield "replica.seconds", seconds, labels | {"tier": tier}
-            yield "waiting_requests", sum(pool.waiting_ages.values()), labels
-            yield "busy_slots", pool.running, labels
-            yield "replicas", serving[route.name], labels
-            yield "slots", serving[route.name] * route.slots, labels
-            if (error := costs.error(route.name)) is not None:  # only the router that leads learns them
-                yield "costs.error", error, labels
-                yield "costs.step_seconds", costs.timings[route.name].step_s(1, 1000), labels
-                yield "costs.prefill_seconds", costs.timings[route.name].prefill_s(1000), labels
-        yield "prompt_size.error", overview.sizes.error, {}
-        for (home, ending), count in self.endings.items():
-            yield "requests", count, {"pool": home, "ending": ending}
-        for ending, count in self._flex_endings.items():
-            yield "flex.requests", count, {"ending": ending}
-        yield "flex.recalls", overview.scheduler.flex.recalls, {}
-        yield "flex.waiting_requests", len(overview.scheduler.flex.queue), {}
-        yield "flex.running_requests", len(overview.scheduler.flex.running), {}
+    def _read(self) -> Iterator[readings.Reading]:
+        overviews = self._overviews()
+        for overview in overviews:
+            for name, value, labels in readings.of_revision(overview):
+                yield name, value, _labels(overview.service, overview.revision, **labels)
+        for service, predictor in {overview.service: overview.predictor for overview in overviews}.items():
+            for name, value, labels in readings.of_predictor(predictor):
+                yield name, value, _labels(service, "", **labels)
+        for (service, revision, home, ending), count in self.endings.items():
+            yield "requests", count, _labels(service, revision, pool=home, ending=ending)
+        for (service, ending), count in self._flex_endings.items():
+            yield "flex.requests", count, _labels(service, "", ending=ending)
         for stage, total_s in self._stage_s.items():
             yield "stage.seconds", total_s, {"stage": stage}
-        for (predicted, true), count in overview.predictor.quality.confusion.items():
-            yield "predictor.answers", count, {"predicted": predicted, "true": true}
-        yield "slow_replicas", sum(replica.is_laggard for replica in overview.scheduler.replicas.values()), {}
-        yield "peers.disagreeing", len(overview.mesh.view.disagreeing), {}
-        yield "peers.cut_off", int(overview.mesh.view.beat.is_cut_off), {}
-        yield "peers.apart", len(overview.mesh.apart), {}
         yield "retries", self._retries, {}
-        yield "objective.seconds", overview.config.objective[1], {"measure": overview.config.objective[0]}
-        if predictor := stats.predictor:
-            yield "predictor.healthy", int(not predictor.problem), {}
-            for name in ("tau", "p90_coverage", "drift"):
-                yield f"predictor.{name}", getattr(predictor, name), {}
 
     def _refresh(self) -> None:
-        readings: dict[str, list[_Reading]] = {}
+        by_name: dict[str, list[_Reading]] = {}
         for name, value, labels in self._read():
-            readings.setdefault(f"tailcut.{name}", []).append((value, labels))
-        self._readings = readings
+            by_name.setdefault(f"tailcut.{name}", []).append((value, labels))
+        self._readings = by_name
 
     def text(self) -> bytes:
         self._refresh()

@@ -1,4 +1,4 @@
-"""The router's present state, for the autoscaler, the metrics and the live page."""
+"""One revision's present state, for the autoscaler, the metrics and the live page."""
 
 import os
 import time
@@ -13,6 +13,7 @@ from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.telemetry.outcomes import OutcomeBook
 
 
 @dataclass
@@ -27,6 +28,9 @@ class Overview:
     predictor: LivePredictor
     sizes: Sizes
     mesh: Mesh
+    service: str
+    revision: str
+    outcomes: OutcomeBook = field(default_factory=OutcomeBook)
     identity: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def stats(self) -> RouterStats:
@@ -35,11 +39,13 @@ class Overview:
         replicas = []
         for url, worker in self.workers.known.items():
             pool, replica = worker.address.pool, self.scheduler.replicas.get(url)
-            kv_tokens = replica.kv_tokens if replica else None
-            replicas.append(
-                ReplicaStats(url, pool, slots[pool], self.watchdog.in_flight(url), bool(replica), kv_tokens)
-            )
+            stats = ReplicaStats(url, pool, slots[pool], self.watchdog.in_flight(url), bool(replica))
+            stats.problem, stats.adapters = worker.problem, worker.adapters.states
+            if replica:
+                stats.kv_tokens, stats.serving_s = replica.kv_tokens, self.workers.age_s(url, now)
+            replicas.append(stats)
         scheduled = len(self.scheduler.queue) + len(self.scheduler.running)
         pools = self.ledger.snapshot(now)
         self.scheduler.add_figures(pools)
-        return RouterStats(self.identity, now, pools, replicas, self.predictor.stats(now), scheduled)
+        predictor, outcomes = self.predictor.stats(now), self.outcomes.snapshot()
+        return RouterStats(self.identity, now, pools, replicas, predictor, scheduled, self.revision, outcomes)

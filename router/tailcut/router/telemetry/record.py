@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tailcut.core.endings import Ending
 from tailcut.core.prompt import Prompt
+from tailcut.core.target import DISCOVERED, Target
 from tailcut.core.tiers import STANDARD
 from tailcut.core.timeline import Timeline
 from tailcut.router.admit.access import safe_word
@@ -29,6 +30,12 @@ class Record:
     id: str = ""
     tenant: str = ""
     tier: str = STANDARD
+    service: str = ""
+    model: str = ""
+    """The name that was called. Empty unless it is served."""
+    revision: str = ""
+    named: Target = DISCOVERED
+    """What that name means in that revision."""
     ending: Ending = Ending.INTERNAL
     prediction: Prediction | None = None
     prompt: Prompt | None = None
@@ -133,6 +140,9 @@ class Record:
             tenant=self.tenant,
             tier=self.tier,
             ending=self.ending.label,
+            service=self.service,
+            model=self.model,
+            revision=self.revision,
             home=self.home or None,
             pool=self.pool or None,
             worker=self.worker or None,

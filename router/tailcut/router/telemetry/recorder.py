@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
+from tailcut.core.timeline import Timeline
 from tailcut.router.telemetry.metrics import Metrics
 from tailcut.router.telemetry.overview import Overview
 from tailcut.router.telemetry.record import Record
-from tailcut.router.telemetry.repeats import Repeats
 from tailcut.router.telemetry.requestlog import RequestLog
 from tailcut.router.telemetry.traces import Traces
 
@@ -14,11 +15,10 @@ from tailcut.router.telemetry.traces import Traces
 class Recorder:
     """Every request that begins here must end here."""
 
-    def __init__(self, overview: Overview, log: RequestLog) -> None:
+    def __init__(self, overviews: Callable[[], list[Overview]], log: RequestLog) -> None:
         self.log = log
-        self.metrics = Metrics(overview)
+        self.metrics = Metrics(overviews)
         self._traces = Traces()
-        self.repeats = Repeats()
         self.in_progress = 0
         self.last_began_at = 0.0
 
@@ -28,12 +28,13 @@ class Recorder:
         self.last_began_at = time.monotonic()
         return self._traces.began(record)
 
-    def ended(self, record: Record) -> None:
+    def ended(self, record: Record) -> Timeline:
         self.in_progress -= 1
         timeline = record.timeline()
         self.metrics.ended(timeline)
         self._traces.ended(record, timeline)
         self.log.write(timeline, record.prediction)
+        return timeline
 
     async def close(self) -> None:
         self.log.close()

@@ -55,6 +55,8 @@ class Traces:
             "gen_ai.usage.input_tokens": timeline.prompt_tokens,
             "gen_ai.usage.output_tokens": timeline.output_tokens,
             "tailcut.request_id": timeline.id,
+            "gen_ai.request.model": timeline.model or None,
+            "tailcut.revision": timeline.revision or None,
             "tailcut.ending": timeline.ending,
             "tailcut.home": timeline.home,
             "tailcut.pool": timeline.pool,

@@ -1,40 +1,24 @@
-"""A router's parts, and how they are connected."""
+"""A router: what all its services share, and the services themselves."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tailcut.core.spec.routing import RouterConfig
-from tailcut.core.spec.section import seconds
+from tailcut.core.spec.lineup import Lineup
+from tailcut.core.spec.service import Routing
 from tailcut.router.admit.access import Access
 from tailcut.router.admit.bodies import Bodies
 from tailcut.router.admit.largebody import Admitter
 from tailcut.router.api.readiness import Readiness
 from tailcut.router.api.tls import Tls
-from tailcut.router.fleet import events
-from tailcut.router.fleet.catalog import Catalog
-from tailcut.router.fleet.failures import Failures
-from tailcut.router.fleet.watchdog import Watchdog
-from tailcut.router.fleet.workers import Workers
-from tailcut.router.peers.mesh import Mesh
-from tailcut.router.predict.live import LivePredictor
-from tailcut.router.predict.size import Sizes
-from tailcut.router.request.attempt import Backend
-from tailcut.router.request.continuing import Continuing
-from tailcut.router.request.cpuwork import CpuWork
+from tailcut.router.request.directory import Directory
 from tailcut.router.request.path import RequestPath
-from tailcut.router.request.retry import Budget
-from tailcut.router.request.tickets import Tickets
-from tailcut.router.schedule.dispatcher import Dispatcher
-from tailcut.router.schedule.ledger import Ledger
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.telemetry.descriptors import Descriptors
-from tailcut.router.telemetry.overview import Overview
 from tailcut.router.telemetry.recorder import Recorder
 from tailcut.router.telemetry.requestlog import RequestLog
+from tailcut.router.wiring.hosted import Belongings, Hosted
+from tailcut.router.wiring.parts import Parts
 
 _UPKEEP_EVERY_S = 1.0
 
@@ -50,102 +34,67 @@ class Files:
     request_log: Path | None = None
     log_features: bool = True
 
-
-def _call_later(delay_s: float, action: Callable[[], None]) -> None:
-    asyncio.get_running_loop().call_later(delay_s, action)
+    @property
+    def belongings(self) -> Belongings:
+        return Belongings(self.predictor, self.state)
 
 
 class Router:
-    """Everything but the ports, which `serving` opens."""
+    """Everything but the ports, which `serving` opens. Of `routing` it takes what concerns clients."""
 
-    def __init__(self, config: RouterConfig, files: Files | None = None) -> None:
-        files = files or Files()
-        self.config = config
-        self._slots = {pool.name: pool.slots for pool in config.pools}
-        self._stall_s = seconds(config.routing.stall_timeout)
+    def __init__(self, routing: Routing, files: Files) -> None:
+        self.routing = routing
         self.access = Access(files.keys)
         self.tls = Tls(files.tls) if files.tls else None
+        directory = self.directory = Directory()
         log = RequestLog(files.request_log, files.log_features)
-        self.predictor = LivePredictor(config, files.predictor, files.state)
-
-        sizes = Sizes()
-
-        self.scheduler = Scheduler(config)
-        self._dispatcher = Dispatcher(config, self.scheduler, time.monotonic, _call_later)
-        ledger = Ledger(config, self.scheduler.costs)
-        self.catalog = Catalog(config)
-        self.workers = Workers(self._slots.keys(), self.catalog, self._on_fleet_event)
-        self._watchdog = Watchdog(self.workers, self._stall_s)
-        self.failures = Failures(self.workers, self._watchdog)
-        self.mesh = Mesh(config, self._dispatcher, self.failures.suspect)
-
-        self.overview = Overview(
-            config, self.scheduler, ledger, self.workers, self._watchdog, self.predictor, sizes, self.mesh
-        )
-        self.recorder = Recorder(self.overview, log)
-        self.readiness = Readiness(self.catalog, None if config.outage_s is None else self.workers)
+        self.recorder = Recorder(lambda: [revision.overview for revision in directory.revisions], log)
+        self.readiness = Readiness(directory)
         self.path = RequestPath(
-            config=config,
-            access=self.access,
-            bodies=Bodies(self.access),
-            admitter=Admitter(),
-            catalog=self.catalog,
-            tickets=Tickets(config, self.predictor, self.workers, self.catalog, sizes),
-            backend=Backend(
-                config.routing,
-                self.mesh.follower,
-                ledger,
-                self.workers,
-                self._watchdog,
-                self.failures,
-                Continuing(self.workers),
-            ),
-            cpu_work=CpuWork(self.workers),
-            budget=Budget(max(self._slots.values())),
-            recorder=self.recorder,
+            routing, self.access, Bodies(self.access), Admitter(), directory, self.recorder
         )
+        self.hosted: list[Hosted] = []
+        """With those that have left the directory, and still have requests."""
 
-    def _on_fleet_event(self, event: events.Event) -> None:
-        scheduler, now = self.scheduler, time.monotonic()
-        match event:
-            case events.Joined(url, pool, zone, serves, context_tokens, cold):
-                replica = Replica(url, pool, self._slots[pool], serves, zone, context_tokens)
-                # A gradual start guards against a flood, and an idle service has none to send.
-                if cold and (scheduler.running or scheduler.queue):
-                    replica.ramp_from = now
-                scheduler.add_replica(replica, now)
-            case events.Measured(url, metrics):
-                scheduler.report(url, metrics.waiting, metrics.kv_used, now, metrics.kv_tokens)
-                self._dispatcher.dispatch()
-            case events.Left(url):
-                scheduler.remove_replica(url)
-                self.mesh.follower.give_back(self.workers.one_serving)
-                self._dispatcher.dispatch()
-            case events.Ejected(url):
-                self.mesh.tell_leader_of(url)
+    @property
+    def parts(self) -> list[Parts]:
+        """Those that take requests first."""
+        every = [parts for hosted in self.hosted for parts in hosted.parts.values()]
+        return sorted(every, key=lambda parts: parts.revision not in self.directory.revisions)
+
+    def host(self, lineup: Lineup, belongings: Belongings) -> Hosted:
+        """It takes no requests until it is published."""
+        self.hosted.append(hosted := Hosted(lineup, belongings))
+        return hosted
+
+    def publish(self, services: list[Hosted]) -> None:
+        """Takes all that are to be served, and retires any other. The earlier has the better claim to a
+        name."""
+        for hosted in self.hosted:
+            if hosted in services:
+                hosted.publish()
+            else:
+                hosted.retire()
+        self.directory.services = [hosted.service for hosted in services]
 
     async def upkeep(self) -> None:
-        descriptors = Descriptors()
+        descriptors, span_s = Descriptors(), 0.0
         while True:
-            before = time.monotonic()
-            await asyncio.sleep(min(_UPKEEP_EVERY_S, self._stall_s / 4) or _UPKEEP_EVERY_S)
             now = time.monotonic()
-            self._watchdog.check(now)
-            pools = {url: worker.address.pool for url, worker in self.workers.known.items()}
-            self.mesh.review(pools, len(self.scheduler.replicas), now)
-            if self.mesh.follower.leader is None:
-                self.scheduler.each_second(now - before, now)
-            if descriptors.are_out(now):
-                continue
-            self.access.reload()
-            if self.tls:
-                self.tls.reload()
+            for hosted in list(self.hosted):
+                hosted.upkeep(span_s, now)
+                if not hosted.parts:
+                    self.hosted.remove(hosted)
+                    await hosted.close()
+            if not descriptors.are_out(now):
+                self.access.reload()
+                if self.tls:
+                    self.tls.reload()
+            await asyncio.sleep(min([_UPKEEP_EVERY_S, *(p.stall_s / 4 for p in self.parts if p.stall_s)]))
+            span_s = time.monotonic() - now
 
     async def close(self) -> None:
-        self.mesh.close()
-        self._watchdog.close()
-        self.failures.close()
-        self.workers.close()
         await self.path.admitter.close()
-        await self.predictor.save()
         await self.recorder.close()
+        for hosted in self.hosted:
+            await hosted.close()

@@ -16,6 +16,7 @@ from tailcut.router.api.admin import Admin
 from tailcut.router.api.grpc import GrpcServer
 from tailcut.router.api.http import HttpApi
 from tailcut.router.api.livepage import LivePage
+from tailcut.router.peers.port import listening
 from tailcut.router.wiring.router import Router
 
 LAME_DUCK_S = 1.0
@@ -57,14 +58,15 @@ async def _drain(router: Router, http: Server, grpc: GrpcServer) -> None:
     router.readiness.closed_at = busy_at = time.monotonic()
     # A client whose answer began earlier was not told to close, and may well send one more request.
     while (now := time.monotonic()) < min(busy_at + _QUIET_S, router.readiness.closed_at + ROUTER_DRAIN_S):
-        router.mesh.follower.turn_away_flex()
+        for parts in router.parts:
+            parts.mesh.follower.turn_away_flex()
         busy_at = now if router.recorder.in_progress else busy_at
         await asyncio.sleep(0.02)
     await asyncio.gather(
         stopping,
         http.close(
             min(
-                seconds(router.config.routing.client_timeout),
+                seconds(router.routing.client_timeout),
                 router.readiness.closed_at + ROUTER_DRAIN_S - now,
             )
         ),
@@ -76,8 +78,7 @@ async def serving(router: Router, ports: Ports) -> AsyncIterator[Ports]:
     """Serves inside the block, which gets the ports in use. Leaving it normally lets requests finish."""
     api = HttpApi(router.path, router.readiness)
     grpc = GrpcServer(router.path, router.tls)
-    page = LivePage(router.overview, router.catalog, router.recorder.log)
-    admin = Server(Admin(router.overview, router.recorder, router.readiness, page).handle)
+    admin = Server(Admin(router.directory, router.recorder, router.readiness, LivePage()).handle)
     http = Server(api.handle, api.vet, router.tls.context if router.tls else None)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(router.close)
@@ -87,10 +88,14 @@ async def serving(router: Router, ports: Ports) -> AsyncIterator[Ports]:
             stack.push_async_callback(server.close, 0)
             return port
 
-        await router.workers.probed()
+        await asyncio.gather(*(parts.workers.probed() for parts in router.parts))
+        peer_port = ports.peer
+        if peer_port is not None:
+            peers = listening(lambda: [parts.mesh for parts in router.parts], ports.host, peer_port)
+            peer_port = await stack.enter_async_context(peers)
         bound = Ports(
             ports.host,
-            peer=None if ports.peer is None else await router.mesh.listen(ports.host, ports.peer),
+            peer=peer_port,
             grpc=await listen(grpc, ports.grpc),
             admin=None if ports.admin is None else await listen(admin, ports.admin),
             http=await listen(http, ports.http),
@@ -100,13 +105,7 @@ async def serving(router: Router, ports: Ports) -> AsyncIterator[Ports]:
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGHUP, router.recorder.log.reopen)
             stack.callback(loop.remove_signal_handler, signal.SIGHUP)
-        predictor = router.predictor
-        chores = (
-            router.upkeep(),
-            router.recorder.metrics.watch_process(),
-            predictor.keep_current(),
-            predictor.keep_training(),
-        )
+        chores = router.upkeep(), router.recorder.metrics.watch_process()
         async with background(_report_health(router, grpc), *chores):
             await asyncio.sleep(0)
             yield bound

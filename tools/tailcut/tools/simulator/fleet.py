@@ -63,6 +63,11 @@ class Fleet:
             for _ in range(count):
                 self._add(pool, 0)
 
+    @property
+    def gpus(self) -> int:
+        """With those of replicas that load or drain."""
+        return sum(self._profiles[pod.replica.pool].gpus for pod in self._pods.values())
+
     def engine_at(self, url: str) -> Continuous | Padded:
         return self._pods[url].engine
 

@@ -55,6 +55,7 @@ class SimEngine:
     """The engine of `tailcut worker sim`."""
 
     fingerprint = "tailcut-simulated"
+    takes_adapters = True
 
     def __init__(
         self,

@@ -1,0 +1,120 @@
+"""One InferenceEndpoint's loop. Its routers go straight to its services' workers, and share their queues."""
+
+import contextlib
+import math
+from typing import Any
+
+from tailcut.core.errors import InputError
+from tailcut.core.files.spec import parse, parse_spec
+from tailcut.core.kube import resources
+from tailcut.core.kube.resources import LINEUP, ROSTER, Json, annotation
+from tailcut.core.spec.endpoint import EndpointSpec, EndpointStatus
+from tailcut.core.spec.lineup import Lineup, Roster
+from tailcut.core.spec.service import Spec
+from tailcut.operator import manifests, names, podstates
+from tailcut.operator.conditions import Verdict, conditions, holds
+from tailcut.operator.loop import Loop, timestamp
+from tailcut.operator.pods import Mounts
+
+_NO_FILES = Spec.model_validate({"model": "any"})
+
+
+class EndpointReconciler(Loop):
+    """After an edit that is refused, it goes on with the spec before."""
+
+    resource = resources.INFERENCE_ENDPOINTS
+    status_fields = EndpointStatus
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._accepted: EndpointSpec | None = None
+        self._written: object = None
+
+    async def reconcile(self) -> None:
+        generation, invalid = self._generation, None
+        try:
+            self._installation.check_pods((spec := parse(EndpointSpec, self._raw_spec)).router.pod)
+            self._accepted = spec
+        except InputError as error:
+            invalid = "InvalidSpec", str(error)
+        members = self._neighbours.members(self.owner.namespace, self._accepted) if self._accepted else []
+        generations = [(body["metadata"]["uid"], body["metadata"]["generation"]) for body in members]
+        if self._accepted and (self._changed or self._refused or generations != self._written):
+            await self._write(self._children(self._accepted, members))
+            self._written = generations
+        await self._report(
+            self._status_of(members, invalid or next(iter(self._refused.values()), None), generation)
+        )
+
+    def _children(self, spec: EndpointSpec, members: list[Json]) -> list[manifests.Child]:
+        mounts, listed = Mounts(flags=["--endpoint"]), []
+        for body in members:
+            theirs = _NO_FILES
+            with contextlib.suppress(InputError):  # its own status says why
+                theirs = parse_spec(body["spec"])
+            listed.append(mounts.member(names.client_service(body["metadata"]["name"]), theirs))
+            if not theirs.predictor.learn and "--no-log-features" not in mounts.flags:
+                mounts.flags.append("--no-log-features")
+        told = {ROSTER: Roster(members=listed).model_dump_json()}
+        return manifests.routers(
+            self.owner, spec.router, spec.router.routing, mounts, told, self._installation
+        )
+
+    def _names_of(self, service: str) -> list[str]:
+        key = self.owner.namespace, names.client_service(service)
+        routers = self._cache.of(resources.SERVICES, key).get(names.child(service, "router"))
+        return (
+            Lineup.model_validate_json(told).names
+            if routers and (told := annotation(routers, LINEUP))
+            else []
+        )
+
+    def _status_of(self, members: list[Json], trouble: podstates.Problem | None, generation: int) -> Json:
+        owners: dict[str, str] = {}
+        services: list[Json] = []
+        clashes = []
+        for body in members:
+            name, claim = body["metadata"]["name"], self._neighbours.claim_of(body)
+            called = self._names_of(name)
+            clashes += [
+                f"{name} also claims {each}, which {owners[each]} keeps" for each in called if each in owners
+            ]
+            models = [each for each in called if owners.setdefault(each, name) == name]
+            figures = {"gpus": claim.held, "gpusNeeded": math.ceil(claim.need)}
+            services.append(
+                {"name": name, "models": models, "ready": holds(body.get("status") or {}, "Ready")} | figures
+            )
+        verdicts = self._verdicts(
+            [each["name"] for each in services if each["ready"]], len(services), trouble
+        )
+        verdicts["NamesUnique"] = (
+            (False, "NameClaimedTwice", "; ".join(clashes))
+            if clashes
+            else (True, "Unique", "no name is claimed twice")
+        )
+        return {
+            "observedGeneration": generation,
+            "conditions": conditions(verdicts, self._status, generation, timestamp()),
+            "endpoint": self._host_name,
+            "models": " ".join(owners)[:1000],
+            "gpus": sum(each["gpus"] for each in services),
+            "services": services,
+        }
+
+    def _verdicts(
+        self, ready: list[str], selected: int, trouble: podstates.Problem | None
+    ) -> dict[str, Verdict]:
+        routers = self._routers_deployment
+        stuck = podstates.stuck([routers] if routers else [], self._pods("router"))
+        is_up = bool(podstates.ready_replicas(routers)) and "" not in self._refused
+        serves: Verdict = True, "Serving", f"{len(ready)} of {selected} services are ready"
+        if not is_up:
+            serves = False, *(trouble or stuck or ("Starting", "waiting for a router"))
+        elif not ready:
+            serves = False, "NoService", serves[2] if selected else "the selector matches no InferenceService"
+        progressing: Verdict = False, "Done", "the routers are up to date"
+        if failure := trouble or stuck:
+            progressing = False, "Failed", ": ".join(failure)
+        elif not (is_up and routers) or podstates.is_rolling(routers):
+            progressing = True, "Running", "waiting for the routers"
+        return {"Ready": serves, "Progressing": progressing}

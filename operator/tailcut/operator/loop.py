@@ -1,0 +1,157 @@
+"""What the loops of a service and of an endpoint share: waking, writing children, Events and status."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from tailcut.core.kube import resources
+from tailcut.core.kube.client import Kube, KubeError
+from tailcut.core.kube.resources import COMPONENT_LABEL, Json, Resource, label
+from tailcut.core.spec.section import Section
+from tailcut.core.spec.service import API_VERSION
+from tailcut.operator import names, status
+from tailcut.operator.cache import Cache
+from tailcut.operator.installation import Installation
+from tailcut.operator.manifests import Child, Owner
+from tailcut.operator.neighbours import Neighbours
+from tailcut.operator.podstates import Problem
+from tailcut.operator.writer import NameTakenError, OwnerGoneError, Writer
+
+EVERY_S = 2.0
+SETTLE_S = 0.25
+MEASUREMENTS_EVERY_S = 15.0
+"""The least time between status writes that only carry new measurements."""
+_RETRY_S = 5.0
+
+log = logging.getLogger(__name__)
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Loop:
+    """Acts whenever its object or a child changes, and every two seconds."""
+
+    resource: Resource
+    status_fields: type[Section]
+
+    def __init__(
+        self, kube: Kube, cache: Cache, neighbours: Neighbours, installation: Installation, body: Json
+    ) -> None:
+        self._kube = kube
+        self._cache = cache
+        self._neighbours = neighbours
+        self._installation = installation
+        metadata = body["metadata"]
+        self.owner = Owner(metadata["namespace"], metadata["name"], metadata["uid"], self.resource)
+        self.key = self.owner.namespace, names.client_service(self.owner.name)
+        self._writer = Writer(kube, cache, self.owner)
+        self._status: Json = body.get("status") or {}
+        self._status_at = -MEASUREMENTS_EVERY_S
+        self._generation = 0
+        self._woken = asyncio.Event()
+        self._changed = True
+        """Whether the children may differ from what was last written."""
+        self._refused: dict[str, Problem] = {}
+        """The children that could not be written, by name."""
+        self.update(body)
+
+    def update(self, body: Json) -> None:
+        if body["metadata"]["generation"] > self._generation:
+            self._generation, self._raw_spec = body["metadata"]["generation"], body["spec"]
+            self.wake()
+
+    def wake(self) -> None:
+        self._changed = True
+        self._woken.set()
+
+    async def reconcile(self) -> None:
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        await self._cache.synced.wait()
+        await self._neighbours.synced.wait()
+        while True:
+            self._woken.clear()
+            pause_s = SETTLE_S
+            try:
+                await self.reconcile()
+            except OwnerGoneError:
+                return
+            except KubeError as error:
+                self._changed = True
+                if error.status != 409:  # a conflict only means that the cache was behind
+                    log.warning("%s/%s: %s", *self.key, error)
+                    pause_s = _RETRY_S
+            except Exception:
+                log.exception("%s/%s: reconciling failed", *self.key)
+                self._changed, pause_s = True, _RETRY_S
+            await asyncio.sleep(_RETRY_S if self._refused else pause_s)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(EVERY_S - SETTLE_S):
+                    await self._woken.wait()
+
+    @property
+    def _host_name(self) -> str:
+        return f"{self.key[1]}.{self.owner.namespace}.svc"
+
+    @property
+    def _routers_deployment(self) -> Json | None:
+        return self._cache.of(resources.DEPLOYMENTS, self.key).get(names.child(self.owner.name, "router"))
+
+    def _pods(self, component: str, owner: str | None = None) -> list[Json]:
+        key = self.owner.namespace, names.client_service(owner or self.owner.name)
+        return [
+            pod
+            for pod in self._cache.of(resources.PODS, key).values()
+            if label(pod, COMPONENT_LABEL) == component
+        ]
+
+    async def _write(self, children: Sequence[Child]) -> None:
+        self._changed = False
+        try:
+            refused = await self._writer.sync(children)
+            self._refused = {name: ("ChildRefused", cause) for name, cause in refused.items()}
+        except NameTakenError as error:
+            self._refused = {"": ("NameTaken", str(error))}
+
+    async def _announce(self, kind: str, reason: str, message: str) -> None:
+        owner, now = self.owner, timestamp()
+        log.info("%s/%s: %s", *self.key, message)
+        event = {
+            "metadata": {"generateName": f"{self.key[1]}."},
+            "involvedObject": {
+                "apiVersion": API_VERSION,
+                "kind": owner.resource.kind,
+                "namespace": owner.namespace,
+                "name": owner.name,
+                "uid": owner.uid,
+            },
+            "type": kind,
+            "reason": reason,
+            "message": message,
+            "source": {"component": "tailcut"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._kube.call("POST", resources.EVENTS.path(owner.namespace), event)
+        except KubeError as error:
+            log.warning("%s/%s: cannot record an Event: %s", *self.key, error)
+
+    async def _report(self, new: Json) -> None:
+        quiet = status.without_measurements(new) == status.without_measurements(self._status)
+        if new == self._status or (quiet and time.monotonic() - self._status_at < MEASUREMENTS_EVERY_S):
+            return
+        path = self.resource.path(self.owner.namespace, self.owner.name) + "/status"
+        cleared = dict.fromkeys(field.alias for field in self.status_fields.model_fields.values())
+        try:
+            await self._kube.call("PATCH", path, {"status": cleared | new})
+        except KubeError as error:
+            raise OwnerGoneError if error.status == 404 else error from None
+        self._status, self._status_at = new, time.monotonic()

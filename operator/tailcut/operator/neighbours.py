@@ -1,0 +1,89 @@
+"""Every service and endpoint as last seen, which endpoint selects which service, and their claims on GPUs."""
+
+import asyncio
+import contextlib
+import functools
+import math
+
+from tailcut.core.errors import InputError
+from tailcut.core.files.spec import parse
+from tailcut.core.kube.client import Kube
+from tailcut.core.kube.resources import INFERENCE_ENDPOINTS, INFERENCE_SERVICES, Json, Resource
+from tailcut.core.scaling import budget
+from tailcut.core.spec.endpoint import EndpointSpec
+from tailcut.operator.cache import RESYNC_S
+
+Name = tuple[str, str]
+"""A namespace and a name."""
+
+
+def _name(body: Json) -> Name:
+    return body["metadata"]["namespace"], body["metadata"]["name"]
+
+
+class Neighbours:
+    """It lists both kinds itself, since an endpoint that acted on a part of its services would drop the
+    rest."""
+
+    def __init__(self) -> None:
+        self._services: dict[Name, Json] = {}
+        self._endpoints: dict[Name, EndpointSpec] = {}
+        self.claims: dict[Name, budget.Claim] = {}
+        self._unlisted = {INFERENCE_SERVICES, INFERENCE_ENDPOINTS}
+        self.synced = asyncio.Event()
+
+    def put(self, resource: Resource, body: Json, gone: bool = False) -> None:
+        name = _name(body)
+        if resource == INFERENCE_ENDPOINTS:
+            self._endpoints.pop(name, None)
+            with contextlib.suppress(InputError):  # its own loop says why
+                self._endpoints |= {} if gone else {name: parse(EndpointSpec, body["spec"])}
+        elif gone:
+            self._services.pop(name, None)
+            self.claims.pop(name, None)
+        else:
+            body["metadata"].pop("managedFields", None)
+            self._services[name] = body
+
+    def _listed(self, resource: Resource, items: list[Json]) -> None:
+        (self._endpoints if resource == INFERENCE_ENDPOINTS else self._services).clear()
+        for body in items:
+            self.put(resource, body)
+        self._unlisted.discard(resource)
+        if not self._unlisted:
+            self.synced.set()
+
+    async def follow(self, kube: Kube, namespace: str) -> None:
+        async with asyncio.TaskGroup() as group:
+            for resource in (INFERENCE_SERVICES, INFERENCE_ENDPOINTS):
+                listed, changed = (functools.partial(call, resource) for call in (self._listed, self.put))
+                group.create_task(kube.follow(resource.path(namespace), "", RESYNC_S, listed, changed))
+
+    def members(self, namespace: str, endpoint: EndpointSpec) -> list[Json]:
+        """Oldest first."""
+        here = (body for (at, _), body in self._services.items() if at == namespace)
+        selected = (body for body in here if endpoint.selector.matches(body["metadata"].get("labels") or {}))
+        return sorted(selected, key=lambda body: (body["metadata"].get("creationTimestamp", ""), _name(body)))
+
+    def endpoints_of(self, service: Name) -> dict[str, EndpointSpec]:
+        if service not in self._services:
+            return {}
+        labels = self._services[service]["metadata"].get("labels") or {}
+        here = sorted((name, spec) for (at, name), spec in self._endpoints.items() if at == service[0])
+        return {name: spec for name, spec in here if spec.selector.matches(labels)}
+
+    def claim_of(self, body: Json) -> budget.Claim:
+        """A service that has not been heard from keeps what it has."""
+        gpus = (body.get("status") or {}).get("gpus", 0)
+        return self.claims.get(_name(body)) or budget.Claim(0, gpus, gpus, gpus, gpus)
+
+    def allowance(self, service: Name) -> tuple[float, float]:
+        """The GPUs that its autoscaler may ask for, and the most that its pods may have during a rollout."""
+        share = most = math.inf
+        for endpoint in self.endpoints_of(service).values():
+            if endpoint.gpu_budget:
+                claims = {_name(body)[1]: self.claim_of(body) for body in self.members(service[0], endpoint)}
+                share = min(share, budget.shares(endpoint.gpu_budget, claims)[service[1]])
+                others = sum(max(c.held, c.wanted) for name, c in claims.items() if name != service[1])
+                most = min(most, endpoint.gpu_budget - others)
+        return share, most

@@ -1,0 +1,91 @@
+"""What Kubernetes says of pods and Deployments."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+
+from tailcut.core.kube.resources import Json
+
+Problem = tuple[str, str]
+"""A reason and a message."""
+
+_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+
+
+def is_leaving(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def age_s(pod: Json, now: float) -> float:
+    made = pod["metadata"].get("creationTimestamp")
+    return now - datetime.fromisoformat(made).timestamp() if made else 0.0
+
+
+def restarts(pod: Json) -> int:
+    status = pod.get("status", {})
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    return max((int(container.get("restartCount", 0)) for container in containers), default=0)
+
+
+def ready_replicas(deployment: Json | None) -> int:
+    return int((deployment or {}).get("status", {}).get("readyReplicas", 0))
+
+
+def is_rolling(deployment: Json) -> bool:
+    """Whether Kubernetes is still replacing its pods."""
+    status = deployment.get("status", {})
+    is_seen = status.get("observedGeneration", 0) >= deployment["metadata"]["generation"]
+    return not is_seen or bool(status.get("updatedReplicas", 0) < status.get("replicas", 0))
+
+
+def pod_is_ready(pod: Json) -> bool:
+    conditions = pod.get("status", {}).get("conditions", ())
+    return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+
+
+def pod_problem(pod: Json) -> Problem | None:
+    status = pod.get("status", {})
+    for condition in status.get("conditions", ()):
+        if condition.get("reason") == "Unschedulable":
+            message = condition.get("message", "").split(" no new claims")[0].split(" preemption:")[0]
+            return "GPUShortage" if re.search(r"Insufficient \S+/", message) else "Unschedulable", message
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        ended = container.get("state", {}).get("terminated") or container.get("lastState", {}).get(
+            "terminated"
+        )
+        if waiting.get("reason") in _PULL:
+            return "ImagePullFailed", f"cannot pull {container['image']}: {waiting.get('message', '')}"
+        if waiting.get("reason") in ("CreateContainerConfigError", "CreateContainerError"):
+            return "CannotStart", waiting.get("message", "")
+        if ended and container["restartCount"] and not container["ready"]:
+            said = ended.get("message", "").strip().rpartition("\n")[2]
+            return "Crashing", f"exited with {ended['exitCode']} ({ended.get('reason')}): {said}"
+    return None
+
+
+def refusal_of(deployment: Json) -> str | None:
+    """Why its pods cannot be made, as when a quota is used up."""
+    for condition in deployment.get("status", {}).get("conditions", ()):
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            return str(condition.get("message"))
+    return None
+
+
+def unplaced(deployment: Json, pods: Iterable[Json]) -> int:
+    """How many of a pool's replicas have nowhere to run."""
+    staying = [pod for pod in pods if not is_leaving(pod)]
+    conditions = [c for pod in staying for c in pod.get("status", {}).get("conditions", ())]
+    refused = max(0, deployment["spec"]["replicas"] - len(staying)) if refusal_of(deployment) else 0
+    return refused + sum(condition.get("reason") == "Unschedulable" for condition in conditions)
+
+
+def stuck(deployments: Iterable[Json], pods: Iterable[Json]) -> Problem | None:
+    """The reason and the message for the first pod that cannot be made, placed, pulled or kept running."""
+    for deployment in deployments:
+        if refusal := refusal_of(deployment):
+            return "PodsRefused", f"{deployment['metadata']['name']}: {refusal}"
+    for pod in sorted(pods, key=lambda pod: pod["metadata"]["name"]):
+        if not is_leaving(pod) and (problem := pod_problem(pod)):
+            return problem[0], f"pod {pod['metadata']['name']}: {problem[1]}"
+    return None

@@ -1,0 +1,36 @@
+"""The port on which other routers reach any of this one's queues."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from tailcut.core.errors import InputError
+from tailcut.router.peers.following import SETTLE_S
+from tailcut.router.peers.link import Hello, Link, Party
+from tailcut.router.peers.mesh import Mesh
+
+
+def _party_for(meshes: list[Mesh], address: str, hello: Hello) -> Party | None:
+    """A hello that names no queue is the first release's. If none is like it, any says what differs."""
+    listed = [mesh for mesh in meshes if mesh.is_listed(address)]
+    if hello.queue:
+        found = [mesh for mesh in listed if mesh.hello.queue == hello.queue]
+    else:
+        found = [mesh for mesh in listed if mesh.hello.group == hello.group] or listed
+    return found[0].as_leader if found else None
+
+
+@contextlib.asynccontextmanager
+async def listening(meshes: Callable[[], list[Mesh]], host: str, port: int) -> AsyncIterator[int]:
+    """Enters the block with the port, once routers that already run have had time to answer."""
+
+    def accept() -> Link:
+        return Link(lambda address, hello: _party_for(meshes(), address, hello))
+
+    try:
+        listener = await asyncio.get_running_loop().create_server(accept, host, port)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    with contextlib.closing(listener):
+        await asyncio.sleep(SETTLE_S if any(mesh.has_peers for mesh in meshes()) else 0)
+        yield int(listener.sockets[0].getsockname()[1])

@@ -1,0 +1,103 @@
+"""Takes an admitted request to a revision of its service, and to the other if that cannot answer."""
+
+from dataclasses import dataclass, field
+
+from tailcut.core.endings import Ending, RequestError
+from tailcut.core.timeline import Timeline
+from tailcut.router.admit.body import Asked
+from tailcut.router.request.answering import Answering
+from tailcut.router.request.client import Client
+from tailcut.router.request.ending import TurnedBackError
+from tailcut.router.request.service import Revision, Service
+from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.telemetry.record import Record
+
+_NO_FAULT = (Ending.QUEUE_FULL, Ending.SHED)
+"""A newcomer that is full has not failed."""
+
+
+@dataclass(slots=True)
+class Visits:
+    """An answer that has begun stays in its revision, so it is never continued on other weights."""
+
+    service: Service
+    asked: Asked
+    record: Record
+    client: Client
+    priority: int
+    streams: int
+    """How many requests the router has in progress."""
+    _latest: Revision | None = None
+    _failed: list[Revision] = field(default_factory=list)
+
+    async def run(self, body: list[bytes], headers: bytes) -> bytes:
+        """Streams the answer to the client, or returns an unstreamed one."""
+        service, revision = self.service, self._chosen()
+        ticket = self._ticket(revision)
+        if len(service.revisions) > 1 and not revision.can_run(ticket):
+            revision = service.other_for(revision, ticket) or revision
+            ticket = ticket if revision is self._latest else self._ticket(revision)
+        while True:
+            try:
+                return await self._answer(revision, ticket, body, headers)
+            except RequestError as error:
+                if self.record.first_token_at is not None:
+                    raise
+                revision = self._next(revision, ticket, error)
+                ticket = self._ticket(revision)
+
+    def _chosen(self) -> Revision:
+        return self.service.choose(self.record.model, self.record.headers, self.asked.prompt.opening)
+
+    def _next(self, revision: Revision, ticket: Ticket, error: RequestError) -> Revision:
+        """Raises `error` if there is none."""
+        service = self.service
+        if isinstance(error, TurnedBackError):
+            if revision not in service.revisions or ticket.may_go_back:
+                return self._chosen()
+            return service.other_for(revision, ticket) or self._chosen()
+        is_first_failure = service.is_on_trial(revision) and revision not in self._failed
+        if not (is_first_failure and (stable := service.other_for(revision, ticket))):
+            raise error
+        if error.ending not in _NO_FAULT:
+            self._failed.append(revision)
+        return stable
+
+    def _ticket(self, revision: Revision) -> Ticket:
+        record = self.record
+        self._latest, record.revision = revision, revision.name
+        record.named = self.service.target_in(revision, record.model) or revision.config.target
+        self.asked.continuable &= revision.config.routing.continue_answers
+        ticket = revision.tickets.write(record, self.asked, self.priority, self.client.timeout_s or 0)
+        record.repeated_share = revision.repeats.note(ticket.prefix) / ticket.prompt_tokens
+        return ticket
+
+    async def _answer(self, revision: Revision, ticket: Ticket, body: list[bytes], headers: bytes) -> bytes:
+        asked, record, target = self.asked, self.record, ticket.target
+        if target.adapter and (problem := revision.backend.workers.adapter_problem(target)):
+            message = f"the adapter {target.adapter} could not be loaded: {problem}"
+            raise RequestError(Ending.UNAVAILABLE, message, retry_after_s=30)
+        revision.in_progress += 1
+        try:
+            if not record.route.needs_gpu and (
+                answer := await revision.cpu_work.answer(target, asked, record, body, headers)
+            ):
+                return answer
+            if asked.stream:
+                self.client.streams()
+            answering = Answering(
+                revision.config, revision.backend, revision.budget, asked, record, self.client, self.streams
+            )
+            return await answering.run(ticket, body, headers)
+        finally:
+            revision.in_progress -= 1
+
+    def close(self, timeline: Timeline) -> None:
+        """Call it once the request has its ending."""
+        if revision := self._latest:
+            revision.budget.earn()
+            revision.tickets.learn(self.record)
+            revision.overview.outcomes.ended(timeline)
+        # What fails on both revisions is the request's own fault.
+        for failed in self._failed if self.record.ending is Ending.COMPLETED else ():
+            failed.overview.outcomes.failed()

@@ -1,0 +1,49 @@
+"""The present values of the counters and gauges that belong to a revision or to its service's predictor."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from tailcut.router.predict.live import LivePredictor
+from tailcut.router.telemetry.overview import Overview
+
+Reading = tuple[str, float | None, Mapping[str, str]]
+"""A metric's name after `tailcut.`, its value and its labels."""
+
+
+def of_revision(overview: Overview) -> Iterator[Reading]:
+    stats = overview.stats()
+    costs = overview.scheduler.costs
+    serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
+    for route in overview.config.pools:
+        pool, labels = stats.pools[route.name], {"pool": route.name}
+        yield "demand.slot_seconds", pool.slot_seconds + pool.shed_slot_seconds, labels
+        yield "demand.replica_seconds", pool.offered.seconds if pool.offered else None, labels
+        for tier, seconds in (pool.tier_seconds or {}).items():
+            yield "replica.seconds", seconds, labels | {"tier": tier}
+        yield "waiting_requests", sum(pool.waiting_ages.values()), labels
+        yield "busy_slots", pool.running, labels
+        yield "replicas", serving[route.name], labels
+        yield "slots", serving[route.name] * route.slots, labels
+        if (error := costs.error(route.name)) is not None:  # only the router that leads learns them
+            yield "costs.error", error, labels
+            yield "costs.step_seconds", costs.timings[route.name].step_s(1, 1000), labels
+            yield "costs.prefill_seconds", costs.timings[route.name].prefill_s(1000), labels
+    yield "prompt_size.error", overview.sizes.error, {}
+    yield "flex.recalls", overview.scheduler.flex.recalls, {}
+    yield "flex.waiting_requests", len(overview.scheduler.flex.queue), {}
+    yield "flex.running_requests", len(overview.scheduler.flex.running), {}
+    yield "slow_replicas", sum(replica.is_laggard for replica in overview.scheduler.replicas.values()), {}
+    yield "peers.disagreeing", len(overview.mesh.view.disagreeing), {}
+    yield "peers.cut_off", int(overview.mesh.view.beat.is_cut_off), {}
+    yield "peers.apart", len(overview.mesh.apart), {}
+    yield "objective.seconds", overview.config.objective[1], {"measure": overview.config.objective[0]}
+
+
+def of_predictor(predictor: LivePredictor) -> Iterator[Reading]:
+    stats = predictor.stats(time.monotonic())
+    for (predicted, true), count in predictor.quality.confusion.items():
+        yield "predictor.answers", count, {"predicted": predicted, "true": true}
+    yield "predictor.healthy", int(not stats.problem), {}
+    for name in ("tau", "p90_coverage", "drift"):
+        yield f"predictor.{name}", getattr(stats, name), {}

@@ -1,0 +1,118 @@
+"""The parts that a router has for each revision of a service, and how they are connected."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from tailcut.core.spec.lineup import RevisionRoute
+from tailcut.core.spec.section import seconds
+from tailcut.router.fleet import events
+from tailcut.router.fleet.catalog import Catalog
+from tailcut.router.fleet.failures import Failures
+from tailcut.router.fleet.watchdog import Watchdog
+from tailcut.router.fleet.workers import Workers
+from tailcut.router.peers.mesh import Mesh
+from tailcut.router.predict.live import LivePredictor
+from tailcut.router.predict.size import Sizes
+from tailcut.router.request.attempt import Backend
+from tailcut.router.request.continuing import Continuing
+from tailcut.router.request.cpuwork import CpuWork
+from tailcut.router.request.retry import Budget
+from tailcut.router.request.service import Revision, Service
+from tailcut.router.request.tickets import Tickets
+from tailcut.router.schedule.dispatcher import Dispatcher
+from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.telemetry.overview import Overview
+
+
+def _call_later(delay_s: float, action: Callable[[], None]) -> None:
+    asyncio.get_running_loop().call_later(delay_s, action)
+
+
+class Parts:
+    """One queue, with its workers and its peers."""
+
+    def __init__(
+        self, service: Service, route: RevisionRoute, predictor: LivePredictor, worker_key: str
+    ) -> None:
+        config = self.config = route.config.model_copy(deep=True)  # the predictor moves its bounds
+        self._service = service
+        self._slots = {pool.name: pool.slots for pool in config.pools}
+        self.stall_s = seconds(config.routing.stall_timeout)
+        self.on_event: Callable[[events.Event], None] = lambda _: None
+        sizes = Sizes()
+        self.scheduler = Scheduler(config)
+        self._dispatcher = Dispatcher(config, self.scheduler, time.monotonic, _call_later)
+        ledger = Ledger(config, self.scheduler.costs)
+        self.catalog = Catalog(route)
+        workers = self.workers = Workers(self.catalog, self._on_fleet_event, worker_key)
+        watchdog = self._watchdog = Watchdog(workers, self.stall_s)
+        failures = self._failures = Failures(workers, watchdog)
+        mesh = self.mesh = Mesh(config, self._dispatcher, failures.suspect)
+        self.overview = Overview(
+            config,
+            self.scheduler,
+            ledger,
+            workers,
+            watchdog,
+            predictor,
+            sizes,
+            mesh,
+            service.name,
+            route.name,
+        )
+        self.revision = Revision(
+            config=config,
+            catalog=self.catalog,
+            tickets=Tickets(config, predictor, workers, sizes),
+            backend=Backend(
+                config.routing, mesh.follower, ledger, workers, watchdog, failures, Continuing(workers)
+            ),
+            cpu_work=CpuWork(workers),
+            budget=Budget(max(self._slots.values())),
+            overview=self.overview,
+        )
+
+    def _on_fleet_event(self, event: events.Event) -> None:
+        scheduler, now = self.scheduler, time.monotonic()
+        match event:
+            case events.Joined(url, pool, zone, serves, context_tokens, cold):
+                replica = Replica(url, pool, self._slots[pool], serves, zone, context_tokens)
+                # A gradual start guards against a flood, and an idle service has none to send.
+                if cold and (scheduler.running or scheduler.queue):
+                    replica.ramp_from = now
+                scheduler.add_replica(replica, now)
+            case events.Offers(url, serves):
+                scheduler.set_targets(url, serves)
+            case events.Measured(url, metrics):
+                scheduler.report(url, metrics.waiting, metrics.kv_used, now, metrics.kv_tokens)
+                self._dispatcher.dispatch()
+            case events.Left(url):
+                scheduler.remove_replica(url)
+                self.turn_back()
+                self._dispatcher.dispatch()
+            case events.Ejected(url):
+                self.mesh.tell_leader_of(url)
+        self.on_event(event)
+
+    def turn_back(self) -> None:
+        """Ends the wait of requests that should go elsewhere."""
+        now = time.monotonic()
+        self.mesh.follower.refuse_waiting(lambda ticket: self._service.refusal_of(self.revision, ticket, now))
+
+    def upkeep(self, span_s: float, now: float) -> None:
+        """Call it about once a second."""
+        self._watchdog.check(now)
+        pools = {url: worker.address.pool for url, worker in self.workers.known.items()}
+        self.mesh.review(pools, len(self.scheduler.replicas), now)
+        if self.mesh.follower.leader is None:
+            self.scheduler.each_second(span_s, now)
+        self.turn_back()
+
+    def close(self) -> None:
+        self.mesh.close()
+        self._watchdog.close()
+        self._failures.close()
+        self.workers.close()

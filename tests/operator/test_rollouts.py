@@ -1,0 +1,232 @@
+"""Rollouts and endpoints, through the whole operator, on a fake cluster."""
+
+import time
+
+import pytest
+from fakecluster import FakeCluster
+
+from tailcut.core.kube.resources import (
+    DEPLOYMENTS,
+    ENGINE_HASH,
+    INFERENCE_ENDPOINTS,
+    ROSTER,
+    SERVICES,
+    annotation,
+)
+from tailcut.operator import signals
+
+
+def pools(least, most=None):
+    return [{"name": "all", "minReplicas": least, "maxReplicas": most or least}]
+
+
+@pytest.fixture
+def empty(monkeypatch):
+    cluster = FakeCluster(gpus=9)
+    monkeypatch.setattr(time, "monotonic", lambda: cluster.now)
+    monkeypatch.setattr(time, "time", lambda: cluster.now)
+    monkeypatch.setattr(signals, "_report", cluster.report)
+    return cluster
+
+
+@pytest.fixture
+def started(empty):
+    async def start(replicas=3, gpus=9, **spec):
+        empty.gpus = gpus
+        empty.apply(**{"model": "old", "pools": pools(replicas)} | spec)
+        await empty.settles("Done")
+        return empty
+
+    return start
+
+
+def keeps(cluster, least):
+    def check():
+        assert len(cluster.serving()) >= least
+        assert cluster.condition("Ready")["status"] == "True"
+
+    return check
+
+
+ROOM = pytest.mark.parametrize(
+    ("room", "least"),
+    [({}, 3), ({"gpus": 3}, 2), ({"scaling": {"gpuBudget": 3}}, 2)],
+    ids=["spare GPUs", "every GPU taken", "the budget spent"],
+)
+
+
+@ROOM
+@pytest.mark.parametrize("restarts", [False, True], ids=["", "the operator keeps restarting"])
+async def test_good_weights_replace_the_old_and_capacity_falls_only_where_no_gpu_is_spare(
+    started, room, least, restarts
+):
+    cluster = await started(**room)
+    cluster.apply(model="new")
+
+    def each_tick():
+        keeps(cluster, least)()
+        assert cluster.used_gpus <= (3 if room else 5)
+        if restarts and not cluster.now % 6:
+            cluster.restart_operator()
+
+    await cluster.settles("Done", each_tick)
+    await cluster.until(lambda: cluster.serving() == ["new"] * 3, each_tick, 60)
+    assert (len(cluster.of(DEPLOYMENTS)), cluster.lineup().names) == (2, ["new"])
+    assert cluster.events() == ["RolloutStarted", "RolloutDone"]
+
+
+@ROOM
+@pytest.mark.parametrize(
+    ("model", "cause"), [("crashes", "bad weights"), ("hangs", "NotReady"), ("fails", "failed 9 of")]
+)
+async def test_bad_weights_stop_the_rollout_and_what_was_taken_is_given_back(
+    started, room, least, model, cause
+):
+    cluster = await started(**room)
+    cluster.apply(model=model, rollout={"readyWithin": "2m"})
+    await cluster.settles("Failed", keeps(cluster, least))
+    cluster.restart_operator()
+    await cluster.until(lambda: cluster.serving() == ["old"] * 3, keeps(cluster, least))
+    await cluster.tick()
+    assert cause in cluster.condition("Progressing")["message"]
+    assert cluster.events() == ["RolloutStarted", "RolloutFailed"]
+    cluster.apply(model="new")
+    await cluster.settles("Done", keeps(cluster, least))
+
+
+@ROOM
+async def test_a_canary_holds_is_rolled_back_at_once_and_is_promoted(started, room, least):
+    cluster = await started(**room)
+    for ending in ({"model": "old"}, {"rollout": {"canaryPercent": 100}}):
+        cluster.apply(model="new", rollout={"canaryPercent": 20})
+        await cluster.settles("Held", keeps(cluster, least))
+        for _ in range(30):
+            await cluster.tick()
+        assert cluster.serving() == ["new", *["old"] * least]
+        assert [(each["model"], each["trafficPercent"]) for each in cluster.status()["revisions"]] == [
+            ("old", 80),
+            ("new", 20),
+        ]
+        cluster.apply(**ending)
+        if "model" in ending:
+            await cluster.tick()
+            assert set(cluster.serving()) == {"old"}
+            await cluster.until(lambda: cluster.serving() == ["old"] * 3)
+    await cluster.settles("Done", keeps(cluster, least))
+    assert set(cluster.serving()) == {"new"}
+
+
+async def test_an_only_replica_goes_after_a_warning_and_never_for_a_canary(started):
+    cluster = await started(1, gpus=1)
+    cluster.apply(model="new", rollout={"canaryPercent": 10})
+    for _ in range(40):
+        await cluster.tick()
+        keeps(cluster, 1)()
+    assert "waits for a GPU" in cluster.condition("Progressing")["message"]
+    cluster.apply(rollout={"canaryPercent": 100})
+    await cluster.until(lambda: "requests will wait" in cluster.condition("Progressing")["message"])
+    assert (cluster.serving(), cluster.events()[-1]) == (["old"], "RequestsWillWait")
+    await cluster.until(lambda: cluster.condition("Ready")["status"] == "False")
+    await cluster.settles("Done")
+    assert cluster.serving() == ["new"]
+
+
+async def test_replicas_that_grow_to_two_gpus_take_two_old_ones_each(started):
+    cluster = await started(4, gpus=4)
+    cluster.apply(model="new", engine={"gpus": 2}, pools=pools(2, 4))
+    await cluster.settles("Done", keeps(cluster, 1))
+    await cluster.until(lambda: cluster.serving() == ["new"] * 2)
+
+
+async def test_only_the_pool_that_changed_rolls_and_names_and_adapters_roll_none(started):
+    short, long = {"name": "short", "upToTokens": 9, "minReplicas": 1}, {"name": "long", "minReplicas": 1}
+    cluster = await started(pools=[short, long], adapters=[])
+    before = set(cluster.pods)
+    cluster.apply(servedNames=["chat"], adapters=[{"name": "sql", "source": "a/b"}])
+    await cluster.settles("Done")
+    assert (set(cluster.pods), cluster.lineup().names) == (before, ["chat", "sql"])
+    cluster.apply(adapters=[], pools=[short, long | {"engine": {"slots": 9}}])
+    await cluster.settles("Done", keeps(cluster, 2))
+    await cluster.tick()
+    assert {name.rpartition("-")[0] for name, pod in cluster.pods.items() if pod["left_at"]} == {"chat-long"}
+
+
+async def test_a_pool_that_is_renamed_serves_until_its_successor_does(started):
+    cluster = await started(2)
+    cluster.apply(pools=[pools(2)[0] | {"name": "other"}])
+    await cluster.settles("Done", keeps(cluster, 2))
+    assert sorted(cluster.of(DEPLOYMENTS)) == ["chat-other", "chat-router"]
+
+
+async def test_autoscaling_goes_on_while_a_canary_holds(started):
+    cluster = await started(pools=pools(1, 6))
+    cluster.apply(model="new", rollout={"canaryPercent": 10})
+    await cluster.settles("Held")
+    cluster.demand["chat"] = 3.5
+    await cluster.until(lambda: cluster.serving().count("old") >= 4, most_s=200)
+
+
+async def test_a_first_spec_that_never_served_is_replaced_at_once(empty):
+    empty.gpus = 1
+    empty.apply(model="crashes", pools=pools(1))
+    await empty.settles("Failed")
+    empty.apply(model="new")
+    await empty.until(lambda: empty.serving() == ["new"], most_s=40)
+
+
+@pytest.mark.parametrize("model", ["old", "new"], ids=["as it is", "edited meanwhile"])
+async def test_a_service_of_the_first_release_is_adopted_with_no_engine_restarted(started, model):
+    cluster = await started()
+    cluster.of(SERVICES)["chat-router"]["metadata"]["annotations"] = {}
+    deployment = cluster.of(DEPLOYMENTS)["chat-all"]
+    for labels in (
+        deployment["spec"]["selector"]["matchLabels"],
+        *(pod["labels"] for pod in cluster.pods.values()),
+    ):
+        labels.pop(ENGINE_HASH, None)
+    before = set(cluster.pods)
+    cluster.apply(model=model)
+    cluster.restart_operator()
+    await cluster.tick()
+    assert (cluster.of(DEPLOYMENTS)["chat-all"]["spec"] == deployment["spec"], set(cluster.pods)) == (
+        True,
+        before,
+    )
+    assert cluster.lineup().names == list(dict.fromkeys(["old", model]))
+    await cluster.settles("Done", keeps(cluster, 3))
+
+
+async def test_an_endpoint_lists_its_services_oldest_first_and_reports_a_name_that_two_claim(empty):
+    for name in ("z", "a"):
+        empty.apply(name, model=name, servedNames=[name, "both"], pools=pools(1))
+        await empty.tick()
+    empty.apply("all", INFERENCE_ENDPOINTS, selector={})
+    await empty.until(lambda: empty.condition("Ready", "all", INFERENCE_ENDPOINTS)["status"] == "True")
+    assert [each["models"] for each in empty.status("all", INFERENCE_ENDPOINTS)["services"]] == [
+        ["z", "both"],
+        ["a"],
+    ]
+    assert (
+        empty.condition("NamesUnique", "all", INFERENCE_ENDPOINTS)["message"]
+        == "a also claims both, which z keeps"
+    )
+    assert annotation(empty.of(SERVICES)["all-router"], ROSTER).startswith('{"members":[{"service":"z"')
+
+
+async def test_a_budget_moves_from_an_idle_model_to_a_busy_one_and_back_and_is_never_exceeded(empty):
+    for name in "ab":
+        empty.apply(name, model=name, pools=pools(0, 8), scaling={"scaleDownAfter": "1h"})
+    empty.apply("all", INFERENCE_ENDPOINTS, selector={}, gpuBudget=4)
+
+    def within_budget():
+        assert empty.used_gpus <= 4
+
+    for demand, counts in (
+        ({"a": 5, "b": 0}, [4, 0]),
+        ({"a": 5, "b": 0.2}, [3, 1]),
+        ({"a": 0, "b": 5}, [0, 4]),
+    ):
+        empty.demand = demand
+        await empty.until(
+            lambda counts=counts: [len(empty.serving(n)) for n in "ab"] == counts, within_budget
+        )
