@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c c
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' sh
 FETCH_MODEL := $(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
 
-.PHONY: demo test lint bench bench-ray bench-vllm chaos e2e releases generate predictor install
+.PHONY: dist lowest demo test lint bench bench-ray bench-vllm chaos e2e releases generate predictor install
 
 demo: .venv/.torch
 	$(BIN)/tailcut demo
@@ -48,13 +48,23 @@ e2e-%: .venv/.dev .venv/.torch .venv/.ray
 	$(FETCH_MODEL)
 	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/pytest e2e/test_$*.py $(PYTEST)
 
+# The wheel, and the chart if there is a `helm`.
+dist: .venv/.dev
+	rm -rf dist
+	$(BIN)/python -m build --wheel --no-isolation --outdir dist
+	if command -v helm; then helm package charts/tailcut --destination dist; fi
+
+# The wheel alone, outside the checkout, on the lowest version that each dependency is allowed.
+lowest: dist
+	$(BIN)/pytest e2e/test_wheel.py
+
 generate: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -Icore --python_out=core --pyi_out=core --grpc_python_out=core \
 		core/tailcut/v1/inference.proto
 	$(BIN)/tailcut generate .
 
 predictor: .venv/.dev
-	$(BIN)/tailcut predictor train $(DATA)/prompts/train.jsonl.gz --out router/tailcut/router/predict/shipped
+	$(BIN)/tailcut ship-predictor $(DATA)/prompts/train.jsonl.gz
 
 install: .venv/.dev .venv/.torch
 

@@ -131,23 +131,59 @@ spec:
                         description: Secret whose `token` key holds a Hugging Face token.
                       cacheClaim:
                         type: string
-                        description: 'PersistentVolumeClaim that caches model weights. Default: each pod downloads
-                          its own.'
+                        description: 'PersistentVolumeClaim that caches model weights and compiled graphs. Default:
+                          each pod downloads its own.'
                       shmSize:
-                        maxLength: 16
-                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                        type: string
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-preserve-unknown-fields: true
                         description: 'Size of the memory-backed /dev/shm. Default: 2Gi.'
                       cpu:
-                        maxLength: 16
-                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                        type: string
-                        description: CPU request, as a string such as "4" or "500m".
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: CPU request, such as 4 or 500m.
                       memory:
-                        maxLength: 16
-                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                        type: string
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Memory request, such as 32Gi.
+                      resources:
+                        type: object
+                        properties:
+                          requests:
+                            additionalProperties:
+                              pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: object
+                            description: What it is sure to get.
+                          limits:
+                            additionalProperties:
+                              pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: object
+                            description: The most that it may use.
+                        description: Requests and limits of the container, over `cpu`, `memory` and the defaults.
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Further labels of the pods.
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Annotations of the pods.
+                      serviceAccountName:
+                        minLength: 1
+                        type: string
+                        description: As in a pod. A router's is given the right to find its workers.
+                      priorityClassName:
+                        minLength: 1
+                        type: string
+                        description: As in a pod.
+                      runAsUser:
+                        minimum: 0
+                        type: integer
+                        description: 'Ignored on OpenShift, which assigns one. Default: 2000 for vllm, and otherwise
+                          the image''s.'
                       nodeSelector:
                         additionalProperties:
                           type: string
@@ -174,6 +210,28 @@ spec:
                         description: A pod template merged over the generated one. The engine's container is named
                           `engine`.
                     description: Placement, requests and template of the routers' pods. The container is named `router`.
+                  service:
+                    type: object
+                    properties:
+                      type:
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                        description: As in a Service.
+                        default: ClusterIP
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Further labels.
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Annotations, such as a cloud's for its load balancer.
+                    description: The type, labels and annotations of the Service that clients call.
                   clientTimeout:
                     maxLength: 12
                     pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$

@@ -128,6 +128,25 @@ spec:
                     default: 1h
                 description: How changes reach the workers.
                 default: {}
+              existingPods:
+                type: object
+                properties:
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    minProperties: 1
+                    type: object
+                    description: The labels of their pods, in this namespace.
+                  port:
+                    maximum: 65535
+                    minimum: 1
+                    type: integer
+                    description: The port of their OpenAI API.
+                    default: 8000
+                required:
+                - matchLabels
+                description: Use these as the workers, in one pool, and start none. They are never changed, and
+                  scaling is only recommended.
               engine:
                 type: object
                 properties:
@@ -149,7 +168,8 @@ spec:
                     minimum: 16
                     type: integer
                     description: 'Tokens computed in one step. More speeds up prefill; fewer shortens its stalls
-                      of running answers. Default for vllm: 2048.'
+                      of running answers. Default: the engine''s. 2048 suits most text models, and is what the router
+                      and `simulate` assume.'
                   prefillChunkTokens:
                     minimum: 16
                     type: integer
@@ -321,7 +341,7 @@ spec:
                   apiKeySecret:
                     type: string
                     description: Secret whose `key` entry workers demand and routers present. It reaches a worker
-                      as VLLM_API_KEY.
+                      as VLLM_API_KEY, and SGLang as --api-key.
                 x-kubernetes-validations:
                 - rule: (has(self.type) && self.type == 'custom') == has(self.command)
                   message: a custom engine needs a command, and no other type takes one
@@ -335,23 +355,59 @@ spec:
                     description: Secret whose `token` key holds a Hugging Face token.
                   cacheClaim:
                     type: string
-                    description: 'PersistentVolumeClaim that caches model weights. Default: each pod downloads its
-                      own.'
+                    description: 'PersistentVolumeClaim that caches model weights and compiled graphs. Default:
+                      each pod downloads its own.'
                   shmSize:
-                    maxLength: 16
-                    pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                    type: string
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-preserve-unknown-fields: true
                     description: 'Size of the memory-backed /dev/shm. Default: 2Gi.'
                   cpu:
-                    maxLength: 16
-                    pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                    type: string
-                    description: CPU request, as a string such as "4" or "500m".
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: CPU request, such as 4 or 500m.
                   memory:
-                    maxLength: 16
-                    pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                    type: string
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-preserve-unknown-fields: true
                     description: Memory request, such as 32Gi.
+                  resources:
+                    type: object
+                    properties:
+                      requests:
+                        additionalProperties:
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                        description: What it is sure to get.
+                      limits:
+                        additionalProperties:
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: object
+                        description: The most that it may use.
+                    description: Requests and limits of the container, over `cpu`, `memory` and the defaults.
+                  labels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: Further labels of the pods.
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: Annotations of the pods.
+                  serviceAccountName:
+                    minLength: 1
+                    type: string
+                    description: As in a pod. A router's is given the right to find its workers.
+                  priorityClassName:
+                    minLength: 1
+                    type: string
+                    description: As in a pod.
+                  runAsUser:
+                    minimum: 0
+                    type: integer
+                    description: 'Ignored on OpenShift, which assigns one. Default: 2000 for vllm, and otherwise
+                      the image''s.'
                   nodeSelector:
                     additionalProperties:
                       type: string
@@ -567,23 +623,59 @@ spec:
                         description: Secret whose `token` key holds a Hugging Face token.
                       cacheClaim:
                         type: string
-                        description: 'PersistentVolumeClaim that caches model weights. Default: each pod downloads
-                          its own.'
+                        description: 'PersistentVolumeClaim that caches model weights and compiled graphs. Default:
+                          each pod downloads its own.'
                       shmSize:
-                        maxLength: 16
-                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                        type: string
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-preserve-unknown-fields: true
                         description: 'Size of the memory-backed /dev/shm. Default: 2Gi.'
                       cpu:
-                        maxLength: 16
-                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                        type: string
-                        description: CPU request, as a string such as "4" or "500m".
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-preserve-unknown-fields: true
+                        description: CPU request, such as 4 or 500m.
                       memory:
-                        maxLength: 16
-                        pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                        type: string
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                        x-kubernetes-preserve-unknown-fields: true
                         description: Memory request, such as 32Gi.
+                      resources:
+                        type: object
+                        properties:
+                          requests:
+                            additionalProperties:
+                              pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: object
+                            description: What it is sure to get.
+                          limits:
+                            additionalProperties:
+                              pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: object
+                            description: The most that it may use.
+                        description: Requests and limits of the container, over `cpu`, `memory` and the defaults.
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Further labels of the pods.
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Annotations of the pods.
+                      serviceAccountName:
+                        minLength: 1
+                        type: string
+                        description: As in a pod. A router's is given the right to find its workers.
+                      priorityClassName:
+                        minLength: 1
+                        type: string
+                        description: As in a pod.
+                      runAsUser:
+                        minimum: 0
+                        type: integer
+                        description: 'Ignored on OpenShift, which assigns one. Default: 2000 for vllm, and otherwise
+                          the image''s.'
                       nodeSelector:
                         additionalProperties:
                           type: string
@@ -610,6 +702,28 @@ spec:
                         description: A pod template merged over the generated one. The engine's container is named
                           `engine`.
                     description: Placement, requests and template of the routers' pods. The container is named `router`.
+                  service:
+                    type: object
+                    properties:
+                      type:
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                        description: As in a Service.
+                        default: ClusterIP
+                      labels:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Further labels.
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        type: object
+                        description: Annotations, such as a cloud's for its load balancer.
+                    description: The type, labels and annotations of the Service that clients call.
                 description: The routers and their queue.
                 default: {}
               predictor:
@@ -629,6 +743,11 @@ spec:
                   learn:
                     type: boolean
                     description: Recalibrate and retrain on the traffic served. false pins the predictor as it is.
+                    default: true
+                  shipped:
+                    type: boolean
+                    description: 'false leaves the shipped model unused: with no other, every answer is expected
+                      alike until it has learned.'
                     default: true
                   stateClaim:
                     type: string
@@ -696,7 +815,8 @@ spec:
                           minimum: 16
                           type: integer
                           description: 'Tokens computed in one step. More speeds up prefill; fewer shortens its
-                            stalls of running answers. Default for vllm: 2048.'
+                            stalls of running answers. Default: the engine''s. 2048 suits most text models, and
+                            is what the router and `simulate` assume.'
                         prefillChunkTokens:
                           minimum: 16
                           type: integer
@@ -869,23 +989,59 @@ spec:
                           description: Secret whose `token` key holds a Hugging Face token.
                         cacheClaim:
                           type: string
-                          description: 'PersistentVolumeClaim that caches model weights. Default: each pod downloads
-                            its own.'
+                          description: 'PersistentVolumeClaim that caches model weights and compiled graphs. Default:
+                            each pod downloads its own.'
                         shmSize:
-                          maxLength: 16
-                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                          type: string
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-preserve-unknown-fields: true
                           description: 'Size of the memory-backed /dev/shm. Default: 2Gi.'
                         cpu:
-                          maxLength: 16
-                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                          type: string
-                          description: CPU request, as a string such as "4" or "500m".
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: CPU request, such as 4 or 500m.
                         memory:
-                          maxLength: 16
-                          pattern: ^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$
-                          type: string
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-preserve-unknown-fields: true
                           description: Memory request, such as 32Gi.
+                        resources:
+                          type: object
+                          properties:
+                            requests:
+                              additionalProperties:
+                                pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                                x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                              description: What it is sure to get.
+                            limits:
+                              additionalProperties:
+                                pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                                x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                              description: The most that it may use.
+                          description: Requests and limits of the container, over `cpu`, `memory` and the defaults.
+                        labels:
+                          additionalProperties:
+                            type: string
+                          type: object
+                          description: Further labels of the pods.
+                        annotations:
+                          additionalProperties:
+                            type: string
+                          type: object
+                          description: Annotations of the pods.
+                        serviceAccountName:
+                          minLength: 1
+                          type: string
+                          description: As in a pod. A router's is given the right to find its workers.
+                        priorityClassName:
+                          minLength: 1
+                          type: string
+                          description: As in a pod.
+                        runAsUser:
+                          minimum: 0
+                          type: integer
+                          description: 'Ignored on OpenShift, which assigns one. Default: 2000 for vllm, and otherwise
+                            the image''s.'
                         nodeSelector:
                           additionalProperties:
                             type: string
@@ -944,6 +1100,10 @@ spec:
             - rule: '!has(self.adapters) || self.adapters.all(a, a.name != self.model && !(has(self.servedNames)
                 && a.name in self.servedNames) && self.adapters.exists_one(b, a.name == b.name))'
               message: an adapter's name must be unique, and not the model's
+            - rule: '!(has(self.existingPods) && has(self.adapters))'
+              message: existingPods are never changed, so they take no adapters
+            - rule: has(self.existingPods) == has(oldSelf.existingPods)
+              message: 'existingPods cannot be added or removed: make another service'
             - rule: '!has(self.adapters) || self.engine.type != ''torch'''
               message: the torch engine takes no adapters
             - rule: self.pools.all(a, self.pools.exists_one(b, a.name == b.name))
@@ -1054,7 +1214,7 @@ spec:
                 properties:
                   model:
                     type: string
-                    description: shipped, given or learned.
+                    description: shipped, blank, given or learned.
                   tau:
                     type: number
                     description: 'Kendall tau of the last 400 predictions: 1 is a perfect order, and 0 is chance.'

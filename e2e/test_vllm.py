@@ -95,6 +95,21 @@ def test_a_real_adapter_is_loaded_and_answers_under_its_name_beside_one_that_fai
             api.chat.completions.create(model="gone", **asked)
 
 
+def test_our_defaults_start_an_embedding_model_of_8k_beside_the_users_own_flags(tmp_path):
+    theirs = "--runner pooling --no-enable-chunked-prefill --served-model-name embed --disable-log-stats"
+    engine = {"type": "vllm", "args": f"{ON_A_CPU} {theirs}".split()}
+    spec = manifest("real", model=MODEL, engine=engine, pools=[{"name": "all", "minReplicas": 1}])
+    (path := tmp_path / "service.yaml").write_text(json.dumps(spec))
+    with serving("up", "-f", path, *ANY_PORTS) as process:
+        api = openai.OpenAI(base_url=f"http://127.0.0.1:{process.ports[0]}/v1", api_key="none")
+        reply = api.embeddings.create(model="embed", input="A lighthouse.")
+        assert (reply.model, len(reply.data[0].embedding), api.models.list().data[0].max_model_len) == (
+            "embed",
+            576,
+            8192,
+        )
+
+
 @pytest.fixture(scope="module")
 def up(tmp_path_factory):
     engine = {

@@ -6,8 +6,11 @@ kind: InferenceService
 metadata: {name: large}
 spec:
   model: RedHatAI/Llama-3.3-70B-Instruct-FP8-dynamic
-  engine: {tensorParallel: 2, kvCacheType: fp8, contextLength: 32768}
-  pod: {cacheClaim: weights, shmSize: 16Gi, cpu: "8", memory: 96Gi}
+  engine: {tensorParallel: 2, kvCacheType: fp8, contextLength: 32768, batchTokens: 2048}
+  pod:
+    cacheClaim: weights
+    shmSize: 16Gi
+    resources: {requests: {cpu: 8, memory: 96Gi}, limits: {cpu: 16, memory: 96Gi}}
   scaling: {gpuBudget: 16, scaleDownAfter: 15m}
   pools:
     - {name: short, upToTokens: 256, minReplicas: 1, maxReplicas: 4, engine: {slots: 64}}

@@ -5,7 +5,9 @@ kind: InferenceService
 metadata: {name: chat}
 spec:
   model: Qwen/Qwen3-8B
-  engine: {contextLength: 16384}
-  pod: {cpu: "4", memory: 32Gi}
+  servedNames: [chat]
+  engine: {contextLength: 16384, batchTokens: 2048}
+  pod:
+    resources: {requests: {cpu: 4, memory: 32Gi}, limits: {cpu: 8, memory: 32Gi}}
   pools:
     - {name: all, minReplicas: 1, maxReplicas: 1}

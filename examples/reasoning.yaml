@@ -5,8 +5,14 @@ kind: InferenceService
 metadata: {name: reasoning}
 spec:
   model: Qwen/Qwen3-32B-FP8
-  engine: {contextLength: 32768, kvCacheType: fp8, drainTimeout: 20m, args: [--reasoning-parser, qwen3]}
-  pod: {cpu: "8", memory: 64Gi}
+  engine:
+    contextLength: 32768
+    batchTokens: 2048
+    kvCacheType: fp8
+    drainTimeout: 20m
+    args: [--reasoning-parser, qwen3]
+  pod:
+    resources: {requests: {cpu: 8, memory: 64Gi}, limits: {cpu: 16, memory: 64Gi}}
   objective: {queueWaitP95: 2s, timePerOutputToken: 40ms}
   router: {maxDelay: 30s}
   pools:

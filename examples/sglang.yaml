@@ -9,4 +9,7 @@ spec:
     image: lmsysorg/sglang:latest
     slots: 64
     command: [python3, -m, sglang.launch_server, --model-path, "{model}", --host, "{host}", --port, "{port}",
-              --max-running-requests, "{slots}", --tp, "{gpus}", --enable-metrics]
+              --max-running-requests, "{slots}", --tp, "{gpus}", --enable-metrics, --enable-priority-scheduling]
+  pod:
+    runAsUser: 1000  # the image would run as root
+    resources: {requests: {cpu: 4, memory: 32Gi}, limits: {cpu: 8, memory: 32Gi}}

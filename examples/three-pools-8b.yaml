@@ -8,8 +8,11 @@ spec:
   model: meta-llama/Llama-3.1-8B-Instruct
   engine:
     contextLength: 32768
+    batchTokens: 2048
     args: [--enable-auto-tool-choice, --tool-call-parser, llama3_json]
-  pod: {tokenSecret: hugging-face, cpu: "4", memory: 32Gi}
+  pod:
+    tokenSecret: hugging-face
+    resources: {requests: {cpu: 4, memory: 32Gi}, limits: {cpu: 8, memory: 32Gi}}
   objective: {preset: chat}
   scaling: {gpuBudget: 12}
   router: {replicas: 2}

@@ -22,6 +22,11 @@ watchNamespace: ""
 crd:
   # Turn off for a second release on one cluster, or to manage the CRD apart from the chart.
   install: true
+  # With the CRDs, let a namespace's admin, edit and view roles cover them. See docs/security.md.
+  userRoles: true
+
+# No pod names its user or group. It is detected, except by `helm template`.
+openShift: false
 
 # What an InferenceService may ask for. docs/security.md says what each allows.
 allow:
@@ -40,7 +45,15 @@ monitoring:
 # The operator's pod.
 resources:
   requests: {cpu: 50m, memory: 192Mi}
-  limits: {memory: 512Mi}
+  limits: {cpu: "1", memory: 512Mi}
 nodeSelector: {}
 tolerations: []
 affinity: {}
+podLabels: {}
+podAnnotations: {}
+priorityClassName: ""
+serviceAccount:
+  create: true
+  # Default: the release's name, and "-operator".
+  name: ""
+  annotations: {}

@@ -27,7 +27,8 @@ def paths_in(value, path=""):
 
 def fields_in(schema, path=""):
     """Each field of a JSON schema with its type, the values that it takes, and whether it may be left out."""
-    yield f"{path}: {schema.get('type')}"
+    is_quantity = "pattern" in schema and "type" not in schema  # a string or a number
+    yield f"{path}: {'string' if is_quantity else schema.get('type')}"
     yield from (f"{path} takes {value}" for value in schema.get("enum", ()))
     for name, inner in schema.get("properties", {}).items():
         if name not in schema.get("required", ()):

@@ -154,7 +154,7 @@ async def test_a_child_that_was_edited_is_restored_and_keeps_what_others_may_add
     edited["metadata"]["annotations"] = {"team": "search"}
     cluster.put(SERVICES, edited)
     assert ("PUT", "services/chat") in await cluster.reconcile()
-    assert "type" not in cluster.get(SERVICES, "chat")["spec"]
+    assert cluster.get(SERVICES, "chat")["spec"]["type"] == "ClusterIP"
     assert cluster.get(SERVICES, "chat")["metadata"]["annotations"] == {"team": "search"}
 
 

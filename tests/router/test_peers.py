@@ -105,7 +105,7 @@ async def test_a_leader_ignores_a_later_versions_fields_and_messages(stack):
     leader = await stack.router({"short": worker}, peer=0)
     leader.parts.mesh.update([("127.0.0.1", leader.ports.peer)])
     await until(lambda: leader.parts.mesh.is_listed("127.0.0.1"))
-    reader, writer, send = await dial(leader.ports.peer, [*HELLO[:3], [2, 3], "more"])
+    reader, writer, send = await dial(leader.ports.peer, [*HELLO[:3], [2, 3], "", "more"])
     send({"kind": "gossip", "about": 1}, SUBMIT | {"revision": "b"})
     heard = None
     with contextlib.closing(writer):
@@ -145,5 +145,5 @@ async def test_routers_that_cannot_share_a_queue_say_so(stack, caplog, differenc
 
 def test_a_leader_is_told_every_field_that_a_ticket_is_made_with():
     told = {"arrival", "target", *Submit.__struct_fields__}
-    kept_by_its_router = {"has_begun", "may_go_back"}
+    kept_by_its_router = {"has_begun", "may_go_back", "is_pinned"}
     assert {field.name for field in dataclasses.fields(Ticket) if field.init} <= told | kept_by_its_router

@@ -56,6 +56,7 @@ class Scripted:
         self.generating.set()
         self.healthy = self.lists_models = True
         self.metrics = ""
+        self.owner = "vllm"
 
     async def _handle(self, request):
         if request.path == "/health":
@@ -63,7 +64,9 @@ class Scripted:
         if request.path == "/v1/models" and not self.lists_models:
             return web.Response(status=502)
         if request.path == "/v1/models":
-            return web.json_response({"object": "list", "data": [{"id": "m", "object": "model"}]})
+            return web.json_response(
+                {"object": "list", "data": [{"id": "m", "object": "model", "owned_by": self.owner}]}
+            )
         if request.path == "/metrics":
             return web.Response(text=self.metrics)
         is_json = request.content_type == "application/json"

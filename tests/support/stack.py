@@ -104,7 +104,7 @@ class Router:
     @property
     def endings(self):
         """By home pool and ending."""
-        every = self.endings.elements()
+        every = self.whole.recorder.metrics.endings.elements()
         return Counter((home, ending) for _, _, home, ending in every)
 
     @property

@@ -17,3 +17,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{- define "tailcut.account" -}}
+{{ (.Values.serviceAccount).name | default (include "tailcut.name" .) }}
+{{- end }}

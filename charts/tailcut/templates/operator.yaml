@@ -13,13 +13,17 @@ spec:
     matchLabels: {{- include "tailcut.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "tailcut.labels" . | nindent 8 }}
+      labels: {{ merge (include "tailcut.labels" . | fromYaml) (.Values.podLabels | default dict) | toJson }}
+      annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      serviceAccountName: {{ include "tailcut.name" . }}
+      serviceAccountName: {{ include "tailcut.account" . | quote }}
+      automountServiceAccountToken: true
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
         seccompProfile: {type: RuntimeDefault}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets:
@@ -46,7 +50,12 @@ spec:
             - --namespace={{ .Values.watchNamespace }}
             - {{ .Values.allow.customImages | ternary "--custom-images" "--no-custom-images" }}
             - {{ .Values.allow.podTemplates | ternary "--pod-templates" "--no-pod-templates" }}
-            - --liveness=http://0.0.0.0:8080/healthz
+            {{- if or .Values.openShift (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+            - --assigns-users
+            {{- end }}
+            - --health-port=8080
+          env:
+            - {name: TAILCUT_POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports:
             - {name: health, containerPort: 8080}
           startupProbe:

@@ -1,12 +1,15 @@
 {{- $scope := .Values.watchNamespace }}
 {{- $kind := $scope | empty | ternary "ClusterRole" "Role" }}
 {{- $name := printf "%s-%s" (include "tailcut.name" .) .Release.Namespace }}
+{{- if dig "create" true (.Values.serviceAccount | default dict) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "tailcut.name" . }}
+  name: {{ include "tailcut.account" . | quote }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tailcut.labels" . | nindent 4 }}
+  annotations: {{ toJson (.Values.serviceAccount).annotations }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
@@ -61,4 +64,4 @@ metadata:
   labels: {{- include "tailcut.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ include "tailcut.name" . }}, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ include "tailcut.account" . | quote }}, namespace: {{ .Release.Namespace | quote }}}

@@ -12,6 +12,13 @@ def holds(status: Json, kind: str) -> bool:
     return any(each["type"] == kind and each["status"] == "True" for each in status.get("conditions", ()))
 
 
+def _with_kstatus(verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+    """Flux, Helm and kpt read two conditions that are there only while they hold."""
+    is_running, reason, message = verdicts["Progressing"]
+    kind = "Reconciling" if is_running else "Stalled" if reason == "Failed" else None
+    return {**verdicts, kind: (True, reason, message)} if kind else dict(verdicts)
+
+
 def conditions(verdicts: Mapping[str, Verdict], previous: Json, generation: int, now: str) -> list[Json]:
     before = {condition["type"]: condition for condition in previous.get("conditions", ())}
     return [
@@ -25,5 +32,5 @@ def conditions(verdicts: Mapping[str, Verdict], previous: Json, generation: int,
             if before.get(kind, {}).get("status") == str(holds)
             else now,
         }
-        for kind, (holds, reason, message) in verdicts.items()
+        for kind, (holds, reason, message) in _with_kstatus(verdicts).items()
     ]

@@ -17,13 +17,24 @@ from tailcut.core.kube.resources import (
 )
 from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, WORKER_PORT
 from tailcut.core.spec.lineup import digest, engine_hash
-from tailcut.core.spec.service import API_VERSION, GROUP, Pool, RouterPods, Routing, Spec
+from tailcut.core.spec.service import (
+    API_VERSION,
+    GROUP,
+    ClientService,
+    ExistingPods,
+    Pool,
+    RouterPods,
+    Routing,
+    Spec,
+)
 from tailcut.operator import names
 from tailcut.operator.installation import Installation
 from tailcut.operator.pods import Mounts, router_template, service_mounts, worker_template
 
 GPUS = f"{GROUP}/gpus"
 TEMPLATE = f"{GROUP}/template"
+GIVEN = f"{GROUP}/given"
+"""The labels and annotations that a spec asked for, so that they go when it no longer does."""
 _WARM_UP_S = 5
 
 
@@ -99,8 +110,31 @@ def _child(owner: Owner, resource: Resource, name: str, labels: dict[str, str], 
 
 
 def _service(labels: dict[str, str], ports: dict[str, int], **more: object) -> Json:
-    listed = [{"name": name, "port": port, "targetPort": name} for name, port in ports.items()]
-    return {"selector": labels, "ports": listed, **more}
+    """A headless one. Its ports are plain TCP, or a mesh would refuse the calls to pods' own addresses."""
+    listed = [
+        {"name": name, "port": port, "targetPort": port, "appProtocol": "tcp"} for name, port in ports.items()
+    ]
+    return {"selector": labels, "ports": listed, "clusterIP": "None", **more}
+
+
+def _client_service(owner: Owner, pods: RouterPods) -> Child:
+    given = pods.service or ClientService.model_validate({})
+    ports = [
+        {"name": name, "port": port, "targetPort": name, "appProtocol": "https" if pods.tls_secret else plain}
+        for name, port, plain in (("grpc", GRPC_PORT, "kubernetes.io/h2c"), ("http", HTTP_PORT, "http"))
+    ]
+    spec = {"selector": _labels(owner, "router"), "ports": ports, "type": given.type}
+    labels, notes = given.labels or {}, given.annotations or {}
+    child = _child(
+        owner,
+        resources.SERVICES,
+        names.client_service(owner.name),
+        labels | _labels(owner, "endpoint"),
+        spec=spec,
+    )
+    if labels or notes:
+        child.body["metadata"]["annotations"] = notes | {GIVEN: " ".join([*labels, *notes])}
+    return child
 
 
 def _budget(labels: dict[str, str]) -> Json:
@@ -135,7 +169,7 @@ def _group(owner: Owner, made: Build, replicas: int) -> list[Child]:
         GPUS: str(made.gpus),
         TEMPLATE: json.dumps(made.template, separators=(",", ":")),
     }
-    listing = _service(made.selector, {"http": WORKER_PORT}, clusterIP="None")
+    listing = _service(made.selector, {"engine": WORKER_PORT})
     return [_child(owner, resources.SERVICES, made.name, made.selector, spec=listing), deployment]
 
 
@@ -146,6 +180,12 @@ def workers(owner: Owner, builds: Mapping[str, Build], replicas: Mapping[str, in
         name, labels = names.child(owner.name, pool), _labels(owner, "worker", pool)
         made.append(_child(owner, resources.DISRUPTION_BUDGETS, name, labels, spec=_budget(labels)))
     return made
+
+
+def existing(owner: Owner, name: str, pool: str, pods: ExistingPods) -> Child:
+    """Lists another's pods as a pool's workers."""
+    listing = _service(pods.match_labels, {"engine": pods.port})
+    return _child(owner, resources.SERVICES, name, _labels(owner, "worker", pool), spec=listing)
 
 
 def routers(
@@ -163,25 +203,20 @@ def routers(
         for group, kind in (("discovery.k8s.io", "endpointslices"), ("", "services"))
     ]
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
-    account = {"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}
     template = router_template(pods, routing, mounts, name, labels, installation)
+    accounts = [
+        {"kind": "ServiceAccount", "name": each, "namespace": owner.namespace}
+        for each in dict.fromkeys([name, template["spec"].get("serviceAccountName", "default")])
+    ]
     rollout = _deployment(labels, template, surge=1, replicas=pods.replicas)
-    clients = _service(labels, {"grpc": GRPC_PORT, "http": HTTP_PORT})
-    clients["ports"][0]["appProtocol"] = "kubernetes.io/h2c"
-    admin = _service(labels, {"admin": ADMIN_PORT}, clusterIP="None", publishNotReadyAddresses=True)
+    admin = _service(labels, {"admin": ADMIN_PORT, "peer": PEER_PORT}, publishNotReadyAddresses=True)
     listing = _child(owner, resources.SERVICES, name, labels, spec=admin)
     listing.body["metadata"]["annotations"] = told
     return [
         _child(owner, resources.SERVICE_ACCOUNTS, name, labels),
         _child(owner, resources.ROLES, name, labels, rules=rules),
-        _child(owner, resources.ROLE_BINDINGS, name, labels, roleRef=role, subjects=[account]),
-        _child(
-            owner,
-            resources.SERVICES,
-            names.client_service(owner.name),
-            _labels(owner, "endpoint"),
-            spec=clients,
-        ),
+        _child(owner, resources.ROLE_BINDINGS, name, labels, roleRef=role, subjects=accounts),
+        _client_service(owner, pods),
         listing,
         _child(owner, resources.DEPLOYMENTS, name, labels, spec=rollout),
         _child(owner, resources.DISRUPTION_BUDGETS, name, labels, spec=_budget(labels)),
@@ -194,9 +229,7 @@ def _routers_of(endpoint: str) -> dict[str, str]:
 
 def _peers(owner: Owner, endpoint: str) -> Child:
     """Lists an endpoint's routers among the service's own, so that they all share its queue."""
-    spec = _service(
-        _routers_of(endpoint), {"peer": PEER_PORT}, clusterIP="None", publishNotReadyAddresses=True
-    )
+    spec = _service(_routers_of(endpoint), {"peer": PEER_PORT}, publishNotReadyAddresses=True)
     name = names.child(owner.name, f"via-{digest(endpoint)[:6]}")
     return _child(owner, resources.SERVICES, name, _labels(owner, "peers"), spec=spec)
 

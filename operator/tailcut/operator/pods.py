@@ -6,14 +6,25 @@ from typing import Any
 from tailcut.core.kube.resources import COMPONENT_LABEL, SERVICE_LABEL, Json
 from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, ROUTER_DRAIN_S, WORKER_PORT
 from tailcut.core.spec.engine import PodSettings
-from tailcut.core.spec.launch import worker_command, worker_env
+from tailcut.core.spec.launch import key_flag, worker_command, worker_env
 from tailcut.core.spec.lineup import Member, digest
 from tailcut.core.spec.service import Pool, PredictorSettings, RouterPods, Routing, Spec
 from tailcut.operator.installation import Installation
 
 PRE_STOP_S = 5
 """Time for every router, and every node's proxy, to learn that a pod is leaving."""
-_USER = 65532
+_OWN_GROUP = 65532
+_VLLM_USER = 2000
+"""The stock image has this user, but starts as root."""
+_CACHES = {
+    "HF_HOME": "/cache/huggingface",
+    "VLLM_CACHE_ROOT": "/cache/vllm",
+    "TRITON_CACHE_DIR": "/cache/triton",
+    "FLASHINFER_WORKSPACE_BASE": "/cache/flashinfer",
+}
+_ROUTER_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "2", "memory": "2Gi"}}
+"""It may hold 1 GiB of bodies, and trains beside its one busy core."""
+_SIM_RESOURCES = {"requests": {"cpu": "20m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 _LOAD_WITHIN_S = 3600
 
 
@@ -50,6 +61,31 @@ def _probe(port: str, period_s: int, failures: int, path: str = "/health") -> Js
     return check | {"periodSeconds": period_s, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
+def _resources(defaults: Json, settings: PodSettings) -> Json:
+    """A request that the user gives takes the place of a default limit, which might be below it."""
+    given = settings.resources.model_dump(exclude_none=True) if settings.resources else {}
+    short = {name: value for name, value in (("cpu", settings.cpu), ("memory", settings.memory)) if value}
+    requests = short | given.get("requests", {})
+    limits = {name: value for name, value in defaults.get("limits", {}).items() if name not in requests}
+    usual = {
+        name: value
+        for name, value in defaults.get("requests", {}).items()
+        if name not in given.get("limits", {})
+    }
+    both = {"requests": usual | requests, "limits": limits | given.get("limits", {})}
+    return {kind: values for kind, values in both.items() if values}
+
+
+def _security(user: int | None, group: int, installation: Installation, *, may_be_root: bool) -> Json:
+    """`group` lets the pod write to its claims."""
+    context: Json = {"seccompProfile": {"type": "RuntimeDefault"}}
+    if user or (user is None and not may_be_root) or installation.assigns_users:
+        context["runAsNonRoot"] = True
+    if not installation.assigns_users:
+        context |= {"runAsUser": user, "fsGroup": user or group, "fsGroupChangePolicy": "OnRootMismatch"}
+    return context
+
+
 def _template(
     labels: dict[str, str], container: Json, pod: Json, settings: PodSettings, installation: Installation
 ) -> Json:
@@ -62,36 +98,36 @@ def _template(
             "capabilities": {"drop": ["ALL"]},
             "readOnlyRootFilesystem": True,
         },
-        "resources": {"requests": {}},
     }
-    requests = {"cpu": settings.cpu, "memory": settings.memory}
-    container = merge(
-        merge(common, container), {"resources": {"requests": {k: v for k, v in requests.items() if v}}}
-    )
+    container = merge(common, container) | {"resources": _resources(container["resources"], settings)}
     secrets = dict.fromkeys([*installation.pull_secrets, *(settings.image_pull_secrets or ())])
     base = {
         "containers": [container],
         # Or a Service named vllm would set VLLM_PORT, which stops vLLM.
         "enableServiceLinks": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "serviceAccountName": settings.service_account_name,
+        "priorityClassName": settings.priority_class_name,
         "nodeSelector": settings.node_selector,
         "tolerations": settings.tolerations,
         "affinity": settings.affinity,
         "imagePullSecrets": [{"name": name} for name in secrets] or None,
     }
-    template = merge({"metadata": {"labels": labels}, "spec": merge(base, pod)}, settings.template or {})
+    metadata = merge({"labels": settings.labels or {}}, {"annotations": settings.annotations})
+    pod["securityContext"] = merge({}, pod["securityContext"])
+    template = merge({"metadata": metadata, "spec": merge(base, pod)}, settings.template or {})
     return dict(merge(template, {"metadata": {"labels": labels}}))
 
 
 def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], installation: Installation) -> Json:
     engine, settings, gpus = spec.engine_of(pool), spec.pod_of(pool), spec.gpus_of(pool)
+    # With USER set, torch does not look for a name that the image may not have for this user.
     env = _env(
-        {"HOME": "/tmp", "HF_HOME": "/cache/huggingface", "VLLM_NO_USAGE_STATS": "1"} | worker_env(spec, pool)
+        {"HOME": "/tmp", "USER": "engine", "VLLM_NO_USAGE_STATS": "1"} | _CACHES | worker_env(spec, pool)
     )
+    host = installation.own_family_host if engine.command else installation.any_host
+    command = [_literal(word) for word in worker_command(spec, pool, host, WORKER_PORT)]
+    if engine.command and engine.api_key_secret and (flag := key_flag(command)):
+        command += [flag, "$(VLLM_API_KEY)"]
     env = _with_secret(env, "HF_TOKEN", settings.token_secret, "token")
     env = _with_secret(env, "VLLM_API_KEY", engine.api_key_secret, "key")
     claim, gpu_resource = settings.cache_claim, engine.gpu_resource or "nvidia.com/gpu"
@@ -110,30 +146,30 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], installation
         or {"vllm": installation.vllm_image, "torch": installation.torch_image, "sim": installation.image}[
             engine.type
         ],
-        "command": [_literal(word) for word in worker_command(spec, pool, "0.0.0.0", WORKER_PORT)],
+        "command": command,
         "env": env,
         "ports": [{"name": "http", "containerPort": WORKER_PORT}],
         "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
         "startupProbe": _probe("http", 2, _LOAD_WITHIN_S // 2),
         "readinessProbe": _probe("http", 2, 3),
         "livenessProbe": _probe("http", 10, 6),
-        "resources": {"limits": {gpu_resource: str(gpus)}} if gpus else {},
+        "resources": merge(
+            _SIM_RESOURCES if engine.type == "sim" else {},
+            {"limits": {gpu_resource: str(gpus)} if gpus else {}},
+        ),
     }
+    user = _VLLM_USER if settings.run_as_user is None and engine.type == "vllm" else settings.run_as_user
     pod: Json = {
         "automountServiceAccountToken": False,
         "terminationGracePeriodSeconds": PRE_STOP_S + round(spec.drain_s_of(pool)) + 10,
         "volumes": list(volumes.values()),
-        "securityContext": {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"},
+        "securityContext": _security(user, _OWN_GROUP, installation, may_be_root=engine.type == "custom"),
     }
     if gpus:
         tolerated = {"key": gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
         pod["tolerations"] = [tolerated, *(settings.tolerations or ())]
-    if engine.type in (
-        "vllm",
-        "custom",
-    ):  # stock images run as root, and compile kernels in their own folders
+    if engine.type in ("vllm", "custom"):  # they compile kernels in their own folders
         container["securityContext"] = {"readOnlyRootFilesystem": None}
-        pod["securityContext"] |= {"runAsNonRoot": None, "runAsUser": None}
     return _template(labels, container, pod, settings, installation)
 
 
@@ -222,20 +258,22 @@ def router_template(
         "startupProbe": _probe("admin", 1, 300),
         "readinessProbe": _probe("admin", 2, 3, "/ready"),
         "livenessProbe": _probe("admin", 10, 6),
-        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+        "resources": _ROUTER_RESOURCES,
     }
     spread = {
         "maxSkew": 1,
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": {key: labels[key] for key in (SERVICE_LABEL, COMPONENT_LABEL)}},
     }
+    given_pod = router.pod or PodSettings.model_validate({})
     pod = {
-        "serviceAccountName": account,
+        "serviceAccountName": given_pod.service_account_name or account,
+        "automountServiceAccountToken": True,
         "volumes": volumes or None,
-        "securityContext": {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"},
+        "securityContext": _security(given_pod.run_as_user, _OWN_GROUP, installation, may_be_root=False),
         "terminationGracePeriodSeconds": PRE_STOP_S + ROUTER_DRAIN_S + 10,
         "topologySpreadConstraints": [
             spread | {"topologyKey": key} for key in ("topology.kubernetes.io/zone", "kubernetes.io/hostname")
         ],
     }
-    return _template(labels, container, pod, router.pod or PodSettings(), installation)
+    return _template(labels, container, pod, given_pod, installation)

@@ -16,6 +16,7 @@ from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
 from tailcut.operator import manifests, names, podstates, status
+from tailcut.operator.borrowed import Borrowed
 from tailcut.operator.gputime import GpuTime
 from tailcut.operator.groups import Scene, pods_of, url_of_pod
 from tailcut.operator.loop import EVERY_S, SETTLE_S, Loop, timestamp
@@ -66,7 +67,8 @@ class Reconciler(Loop):
     def _follow(self, spec: Spec, generation: int) -> tuple[Revisions, Autoscaler]:
         if self._parts is None:
             stored = self._cache.of(resources.SERVICES, self.key).get(names.child(self.owner.name, "router"))
-            self._parts = Revisions(self.owner, self._installation, stored), Autoscaler(spec)
+            kind = Borrowed if spec.existing_pods else Revisions
+            self._parts = kind(self.owner, self._installation, stored), Autoscaler(spec)
         revisions, scaler = self._parts
         if revisions.follow(spec, generation, self._scene().deployments):
             scaler.configure(revisions.spec)
@@ -168,7 +170,7 @@ class Reconciler(Loop):
                     scene, name, scene.deployments[name]["spec"]["replicas"] - replicas[name]
                 )
             front = manifests.front(self.owner, spec, self._installation, told, endpoints)
-            await self._write(front + manifests.workers(self.owner, revisions.builds, replicas))
+            await self._write(front + revisions.workers(replicas))
             self._written = told, replicas, endpoints
 
     async def _observe(self, revisions: Revisions) -> None:
@@ -179,10 +181,22 @@ class Reconciler(Loop):
         seen.are_routers_rolling = bool(routers and podstates.is_rolling(routers))
         deployments = self._cache.of(resources.DEPLOYMENTS, self.key).values()
         seen.stuck = podstates.stuck(deployments, self._cache.of(resources.PODS, self.key).values())
-        if url := self._signals.shunned:
+        if revisions.spec.existing_pods:
+            seen.stuck = seen.stuck or self._trouble_of_existing()
+        elif url := self._signals.shunned:
             hung = "NotAnswering", f"the worker at {url} is ready, but does not generate, so it is restarted"
             seen.stuck = seen.stuck or hung
             await self._restart(url)
+
+    def _trouble_of_existing(self) -> podstates.Problem | None:
+        seen = [each for report in self._signals.reports for each in report.replicas]
+        if self._signals.reports and not seen:
+            return "NoPods", "existingPods.matchLabels matches no ready pod"
+        unused = (each for each in seen if each.problem or self._signals.unused_s(each.url) > _HUNG_GRACE_S)
+        causes = (
+            f"{each.url}: {each.problem or 'it does not answer on existingPods.port'}" for each in unused
+        )
+        return next((("NotAnswering", cause) for cause in causes), None)
 
     async def _mark_emptiest(self, scene: Scene, group: str, leaving: int) -> None:
         """Kubernetes removes pods that are not ready first, and then those with the lowest cost."""

@@ -153,6 +153,9 @@ class Revisions:
                     scene.fill_in(found[name], revision, self.stable)
         return list(found.values())
 
+    def workers(self, replicas: Mapping[str, int]) -> list[manifests.Child]:
+        return manifests.workers(self._owner, self.builds, replicas)
+
     def size_of(self, pool: str, scene: Scene) -> int | None:
         """The replicas that a pool has been asked to have. None before it has had any."""
         deployment = scene.deployments.get(self.stable.groups.get(pool, ""))

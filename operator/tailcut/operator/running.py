@@ -32,6 +32,8 @@ def as_running(spec: Spec, existing: Mapping[str, Json]) -> Spec:
         sizes = {
             field: int(after[flag]) for field, flag in _SIZE_FLAGS.items() if after.get(flag, "").isdecimal()
         }
+        if "slots" in sizes:
+            sizes["slots"] *= spec.ranks_of(pool)
         pool.engine = (pool.engine or EngineSettings.model_validate({})).model_copy(update=sizes)
     return running
 

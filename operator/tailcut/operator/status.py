@@ -86,7 +86,8 @@ def _progressing(revisions: Revisions, seen: Observed, signals: Signals) -> Verd
         if seen.stuck and seen.stuck[0] not in _MAY_PASS:
             return False, "Failed", ": ".join(seen.stuck)
         return True, "Running", "waiting for the routers, and for each pool's minimum"
-    is_alone = sum(group.replicas for group in seen.groups if group.has_own_model) == 1
+    own = sum(group.replicas for group in seen.groups if group.has_own_model)
+    is_alone = own == 1 and not revisions.spec.existing_pods
     warning = "; with one replica, requests will wait during a rollout unless a GPU is spare" * is_alone
     return False, "Done", f"revision {revisions.stable.name} is stable{warning}"
 

@@ -12,7 +12,7 @@ from tailcut.core.spec.lineup import digest
 from tailcut.core.spec.service import GROUP
 from tailcut.operator import names
 from tailcut.operator.cache import CHILDREN, Cache
-from tailcut.operator.manifests import Child, Owner
+from tailcut.operator.manifests import GIVEN, Child, Owner
 from tailcut.operator.pods import merge
 
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
@@ -37,7 +37,9 @@ def _content(body: Json) -> str:
 def replacement(wanted: Json, have: Json) -> Json:
     metadata = {key: have["metadata"].get(key) for key in ("resourceVersion", "finalizers", "labels")}
     notes = have["metadata"].get("annotations", {})
-    metadata["annotations"] = {key: value for key, value in notes.items() if not key.startswith(GROUP)}
+    ours = notes.get(GIVEN, "").split()
+    metadata["labels"] = {key: value for key, value in (metadata["labels"] or {}).items() if key not in ours}
+    metadata["annotations"] = {k: v for k, v in notes.items() if not k.startswith(GROUP) and k not in ours}
     body: Json = merge(
         {key: have.get(key) for key in ("imagePullSecrets", "secrets")} | {"metadata": metadata}, wanted
     )

@@ -1,5 +1,6 @@
 """bench."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,7 +15,13 @@ app = Typer()
 
 @app.command()
 def bench(
-    url: Annotated[str, Argument(help="An OpenAI server's URL, or grpc://HOST:PORT of a Tailcut router.")],
+    urls: Annotated[
+        list[str],
+        Argument(
+            metavar="URL...",
+            help="An OpenAI server, or a router's grpc://HOST:PORT. Several get the same load in turn.",
+        ),
+    ],
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="Rows with messages or prompt. Default: made-up ones.")
     ] = None,
@@ -29,6 +36,10 @@ def bench(
     model: Annotated[str | None, Option(help="Default: the first that the server lists.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="Sent with each request. Default: none.")] = None,
     timeout: Annotated[float, Option(callback=positive, help="Seconds until a request has failed.")] = 600,
+    separate_caches: Annotated[
+        bool,
+        Option(help="With several URLs, give each run its own cache_salt, so that none gains from another."),
+    ] = True,
     api_key: ApiKey = None,
     seed: Seed = 0,
     plot: Plot = None,
@@ -55,10 +66,14 @@ def bench(
     else:
         times = poisson(requests, rate or 5, seed, bursts=arrivals == "bursts")
 
-    async def measure() -> report.Outcomes:
+    async def measure(url: str) -> report.Outcomes:
+        # Or a later run would find its prompts in the caches that an earlier one has filled.
+        salt = {"cache_salt": os.urandom(8).hex()} if len(urls) > 1 and separate_caches else {}
+        sent = [dataclasses.replace(row, request=salt | row.request) for row in rows]
         async with senders.connected(url, model, api_key) as send:
             with progress() as bar:
                 task = bar.add_task("answers", total=requests)
-                return await load.drive(send, rows, times, timeout, lambda: bar.advance(task))
+                return await load.drive(send, sent, times, timeout, lambda: bar.advance(task))
 
-    show_runs({url.rpartition("@")[2]: lifetime.run(measure())}, "Measured", plot, as_json)
+    runs = {url.rpartition("@")[2]: lifetime.run(measure(url)) for url in dict.fromkeys(urls)}
+    show_runs(runs, "Measured", plot, as_json)

@@ -11,7 +11,8 @@ from tailcut.cli.output import usable
 from tailcut.core import lifetime
 from tailcut.core.errors import require_extra
 from tailcut.core.files.prompts import read_rows
-from tailcut.core.ports import WORKER_PORT
+from tailcut.core.http.listener import any_host
+from tailcut.core.ports import WORKER_PORT, url_of
 
 if TYPE_CHECKING:
     from tailcut.workers.engine import Engine
@@ -116,7 +117,9 @@ def operator(
     pull_policy: str = "IfNotPresent",
     pull_secret: list[str] | None = None,
     namespace: str = "",
-    liveness: str | None = None,
+    health_port: int | None = None,
+    pod_ip: Annotated[str, Option(envvar="TAILCUT_POD_IP")] = "127.0.0.1",
+    assigns_users: bool = False,
     custom_images: bool = True,
     pod_templates: bool = True,
 ) -> None:
@@ -127,8 +130,18 @@ def operator(
 
     secrets = tuple(pull_secret or ())
     installation = Installation(
-        image, torch_image, vllm_image or VLLM_IMAGE, pull_policy, secrets, custom_images, pod_templates
+        image,
+        torch_image,
+        vllm_image or VLLM_IMAGE,
+        pull_policy,
+        secrets,
+        custom_images,
+        pod_templates,
+        assigns_users,
+        any_host=any_host(),
+        own_family_host="::" if ":" in pod_ip else "0.0.0.0",
     )
+    liveness = f"{url_of(pod_ip, health_port)}/healthz" if health_port else None
     lifetime.run(run(installation, namespace, liveness), json_logs=True)
 
 
@@ -148,3 +161,18 @@ def generate(root: Path) -> None:
     for name, text in generated_files().items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
+
+
+@app.command(hidden=True)
+def ship_predictor(prompts: Path) -> None:
+    """Retrain the shipped predictor, on the rows of the sources that its manifest names."""
+    from tailcut.router.predict import folder
+    from tailcut.router.predict.examplefile import read_examples
+    from tailcut.router.predict.train import blank, train
+
+    sources = folder.load(folder.SHIPPED).sources
+    names = {source.name for source in sources}
+    model = train([row for row in usable(*read_examples(prompts)) if row.source in names])
+    model.sources = sources
+    folder.write(folder.files_of(model), folder.SHIPPED)
+    folder.write(folder.files_of(blank()), folder.BLANK)

@@ -11,6 +11,7 @@ from tailcut.cli.options import POLICIES, ApiKey, AsJson, Host, PredictorFolder
 from tailcut.core import lifetime
 from tailcut.core.files.text import read_text
 from tailcut.core.ports import GRPC_PORT, HTTP_PORT, url_of
+from tailcut.core.spec.service import SLOTS
 
 if TYPE_CHECKING:
     from tailcut.router.wiring.serving import Ports
@@ -78,8 +79,16 @@ def up(
 
 @app.command()
 def route(
-    worker: Annotated[list[str], Option(metavar="POOL=URL", help="An OpenAI-compatible server. Repeat it.")],
-    slots: Annotated[int, Option(min=1, max=4096, help="Requests that each worker runs at once.")],
+    worker: Annotated[
+        list[str],
+        Option(
+            metavar="[POOL=]URL",
+            help="An OpenAI server, or dns+http://HOST:PORT for every address of a name. Repeat it.",
+        ),
+    ],
+    slots: Annotated[
+        int, Option(min=1, max=4096, help="The most requests that a worker is given at once.")
+    ] = SLOTS,
     up_to: Annotated[
         list[str] | None,
         Option(metavar="POOL=TOKENS", help="A pool's longest answer. Default: short=64, medium=512."),
@@ -103,6 +112,9 @@ def route(
         int, Option(min=0, help="How much flex work may slow other answers.")
     ] = 20,
     learn: Annotated[bool, Option(help="Recalibrate and retrain the predictor on this traffic.")] = True,
+    shipped_predictor: Annotated[
+        bool, Option(help="Start from the shipped model, and not a blank one.")
+    ] = True,
     peer: Annotated[
         list[str] | None, Option(metavar="HOST:PORT", help="Another router of the same workers. Repeat it.")
     ] = None,
@@ -134,14 +146,17 @@ def route(
         "queueTimeout": flex_queue_timeout,
         "maxSlowdownPercent": flex_max_slowdown_percent,
     }
-    config, addresses = configure(worker, up_to or [], slots, routing)
+    config, resolver = configure(worker, up_to or [], slots, routing)
+    config.uses_shipped_model = shipped_predictor
     config.learn, peers = learn, peers_of(peer or [], peer_port)
 
     async def serve() -> None:
         files = Files(predictor, state, api_keys, tls, request_log, log_features)
         router = Router(config.routing, files)
-        await ByModel(router, config, files.belongings, peers).start(addresses)
-        async with serving(router, Ports(host, http_port, grpc_port, admin_port, peer_port)) as bound:
+        by_model = ByModel(router, config, files.belongings, peers)
+        await by_model.start(await resolver.addresses())
+        ports = Ports(host, http_port, grpc_port, admin_port, peer_port)
+        async with lifetime.background(resolver.follow(by_model.update)), serving(router, ports) as bound:
             await _until_stopped(bound, tls)
 
     lifetime.run(serve(), json_logs=not sys.stderr.isatty())

@@ -1,14 +1,18 @@
 """Turns the flags of `tailcut route` into a router's configuration."""
 
+import re
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.http.client import Origin
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.target import DISCOVERED
+from tailcut.router.fleet.dns import Named, Resolver
 from tailcut.router.fleet.workers import Address
 
+_is_url = re.compile(r"[^=]+:[^=]+").fullmatch
 _OUTAGE_S = 10
 """Enough for a quick restart. Nothing here starts a worker, so a longer wait would be in vain."""
 
@@ -20,17 +24,27 @@ def _pair(flag: str, text: str, shape: str) -> tuple[str, str]:
     return pool.strip().lower(), value.strip()
 
 
+def _named(pool: str, url: str) -> Named:
+    if not url.lower().startswith("dns+http://"):
+        raise InputError(f"{url!r}: only dns+http:// can be followed, since a certificate names no address")
+    parts = urlsplit(Origin(url[len("dns+") :]).url)
+    return Named(str(parts.hostname), parts.port or 80, pool, parts.path)
+
+
 def configure(
     workers: Sequence[str], up_to: Sequence[str], slots: int, routing: dict[str, object]
-) -> tuple[RouterConfig, list[Address]]:
-    pairs = [_pair("--worker", text, "POOL=URL") for text in workers]
+) -> tuple[RouterConfig, Resolver]:
+    pairs = [
+        ("all", text) if _is_url(text) else _pair("--worker", text, "POOL=URL or a URL") for text in workers
+    ]
     if any("@" in url for _, url in pairs):
         raise InputError("--worker takes no credentials: put the workers' key in TAILCUT_WORKER_KEY")
-    addresses = [Address(Origin(url).url, pool) for pool, url in pairs]
+    names = [_named(pool, url) for pool, url in pairs if url.lower().startswith("dns+")]
+    addresses = [Address(Origin(url).url, pool) for pool, url in pairs if not url.lower().startswith("dns+")]
     if len({address.url for address in addresses}) < len(addresses):
         raise InputError("the same URL is given to --worker twice")
     defaults = {pool.name: pool.up_to_tokens for pool in RouterConfig.default().pools}
-    named = dict.fromkeys(address.pool for address in addresses)
+    named = dict.fromkeys(pool for pool, _ in pairs)
     bounds: dict[str, int | None] = defaults if named.keys() <= defaults.keys() else dict(named)
     for pool, tokens in (_pair("--up-to", text, "POOL=TOKENS") for text in up_to):
         if pool not in bounds or not tokens.isdecimal():
@@ -47,7 +61,7 @@ def configure(
     )
     config = RouterConfig.of(spec)
     config.outage_s = _OUTAGE_S
-    return config, addresses
+    return config, Resolver(addresses, names)
 
 
 def peers_of(peers: Sequence[str], port: int | None) -> list[tuple[str, int]]:

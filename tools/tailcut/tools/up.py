@@ -42,6 +42,8 @@ def _local_services(path: Path | None) -> Manifest:
         manifest = load_manifest(path)
     owners: dict[str, str] = {}
     for name, spec in manifest.services.items():
+        if spec.existing_pods:
+            raise InputError(f"{name} has existingPods, which only Kubernetes has: use `tailcut route`")
         if "type" not in spec.engine.model_fields_set:
             manifest.services[name] = with_changes(spec, {"engine": {"type": "torch"}})
         for called in (*spec.names, *(adapter.name for adapter in spec.adapters or ())):

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from tailcut.core.errors import InputError, require_extra
 from tailcut.core.ports import url_of
-from tailcut.core.spec.launch import worker_command, worker_env
+from tailcut.core.spec.launch import key_flag, worker_command, worker_env
 from tailcut.core.spec.service import Pool, Spec
 
 _NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -55,6 +55,8 @@ class EngineProcess:
         ours = _NO_REPORTS | {"VLLM_HOST_IP": host}
         if key := os.environ.get("TAILCUT_WORKER_KEY"):
             ours["VLLM_API_KEY"] = key
+            if spec.engine.command and (flag := key_flag(worker_command(spec, pool, host, port))):
+                more = [*more, flag, key]
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `kill`
         self._handle = subprocess.Popen(
             [*program_of(spec, pool), *worker_command(spec, pool, host, port)[1:], *more],

@@ -99,7 +99,7 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self._send = self.transport.write
         self._server.connections.add(self)
-        self.address = str((transport.get_extra_info("peername") or [""])[0])
+        self.address = str((transport.get_extra_info("peername") or [""])[0]).removeprefix("::ffff:")
         if len(self._server.connections) > MAX_CONNECTIONS:
             message = f"connections are over the limit of {MAX_CONNECTIONS}"
             self._refuse(RequestError(Ending.QUEUE_FULL, message, retry_after_s=1))

@@ -168,7 +168,8 @@ def crd_yaml(kind: Kind) -> str:
 
 def _rows(schema: Schema, path: str) -> Iterator[str]:
     for name, field in schema["properties"].items():
-        kind = " \\| ".join(field["enum"]) if "enum" in field else field.get("type", "integer \\| auto")
+        untyped = "quantity" if "pattern" in field else "integer \\| auto"
+        kind = " \\| ".join(field["enum"]) if "enum" in field else field.get("type", untyped)
         default = field.get("default")
         shown = f"`{str(default).lower()}`" if isinstance(default, str | int) else ""
         required = "required" if name in schema.get("required", ()) and path.startswith("spec") else ""

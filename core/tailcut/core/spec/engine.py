@@ -72,7 +72,7 @@ class EngineSettings(Section):
     """Longest prompt plus answer, in tokens. Default: the model's."""
     batch_tokens: int | None = Field(None, ge=16)
     """Tokens computed in one step. More speeds up prefill; fewer shortens its stalls of running answers.
-    Default for vllm: 2048."""
+    Default: the engine's. 2048 suits most text models, and is what the router and `simulate` assume."""
     prefill_chunk_tokens: int | None = Field(None, ge=16)
     """The most of one prompt that a step computes, so that a short prompt can pass a long one that has begun.
     It is vLLM's long_prefill_token_threshold. Default: batchTokens."""
@@ -113,7 +113,8 @@ class Engine(EngineSettings):
     """vllm; torch, a small engine that also runs on a CPU; sim, which has timing but no model; or custom, any
     OpenAI-compatible server."""
     api_key_secret: str | None = None
-    """Secret whose `key` entry workers demand and routers present. It reaches a worker as VLLM_API_KEY."""
+    """Secret whose `key` entry workers demand and routers present. It reaches a worker as VLLM_API_KEY,
+    and SGLang as --api-key."""
 
     rules = (
         Rule(
@@ -124,19 +125,41 @@ class Engine(EngineSettings):
     )
 
 
+class Resources(Section):
+    """A container's, as in a pod."""
+
+    requests: dict[str, Quantity] | None = None
+    """What it is sure to get."""
+    limits: dict[str, Quantity] | None = None
+    """The most that it may use."""
+
+
 class PodSettings(Section):
     """What a pod needs from Kubernetes."""
 
     token_secret: str | None = None
     """Secret whose `token` key holds a Hugging Face token."""
     cache_claim: str | None = None
-    """PersistentVolumeClaim that caches model weights. Default: each pod downloads its own."""
+    """PersistentVolumeClaim that caches model weights and compiled graphs. Default: each pod downloads
+    its own."""
     shm_size: Quantity | None = None
     """Size of the memory-backed /dev/shm. Default: 2Gi."""
     cpu: Quantity | None = None
-    """CPU request, as a string such as "4" or "500m"."""
+    """CPU request, such as 4 or 500m."""
     memory: Quantity | None = None
     """Memory request, such as 32Gi."""
+    resources: Resources | None = None
+    """Requests and limits of the container, over `cpu`, `memory` and the defaults."""
+    labels: dict[str, str] | None = None
+    """Further labels of the pods."""
+    annotations: dict[str, str] | None = None
+    """Annotations of the pods."""
+    service_account_name: str | None = Field(None, min_length=1)
+    """As in a pod. A router's is given the right to find its workers."""
+    priority_class_name: str | None = Field(None, min_length=1)
+    """As in a pod."""
+    run_as_user: int | None = Field(None, ge=0)
+    """Ignored on OpenShift, which assigns one. Default: 2000 for vllm, and otherwise the image's."""
     node_selector: dict[str, str] | None = None
     """Labels that the node must have."""
     tolerations: list[dict[str, Any]] | None = None

@@ -3,16 +3,19 @@
 import json
 import re
 
+from tailcut.core.dialects import DIALECTS
 from tailcut.core.spec.engine import Engine, Sim
+from tailcut.core.spec.flags import Flags
 from tailcut.core.spec.section import seconds
-from tailcut.core.spec.service import ADAPTERS_AT_ONCE, Pool, Spec
+from tailcut.core.spec.service import ADAPTERS_AT_ONCE, BATCH_TOKENS, Pool, Spec
 
 VLLM_IMAGE = "vllm/vllm-openai:v0.32.0"
 _LORA: dict[str, object] = {"--enable-lora": True, "--max-loras": ADAPTERS_AT_ONCE, "--max-lora-rank": 64}
 
 
 def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
-    stages, draft = engine.pipeline_parallel or 1, engine.speculative
+    draft, slots = engine.speculative, spec.slots_of(pool) // spec.ranks_of(pool)
+    split = spec.gpus_of(pool) // (spec.stages_of(pool) * spec.ranks_of(pool))
     drafting = draft and {
         "method": draft.method,
         "num_speculative_tokens": draft.tokens,
@@ -20,10 +23,11 @@ def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
     }
     return {
         "--served-model-name": spec.model_of(pool),
-        "--enable-per-request-metrics": True,
+        "--enable-per-request-metrics": "--disable-log-stats" not in spec.flags_of(pool),
         "--enable-prompt-tokens-details": True,
         "--scheduling-policy": "priority",
-        "--max-num-batched-tokens": spec.batch_tokens_of(pool),
+        # Only where it is absent does vLLM raise it to what a model needs. It must cover the slots.
+        "--max-num-batched-tokens": engine.batch_tokens or (slots if slots > BATCH_TOKENS else None),
         "--long-prefill-token-threshold": engine.prefill_chunk_tokens,
         "--enable-prefix-caching": engine.prefix_caching is True,
         "--no-enable-prefix-caching": engine.prefix_caching is False,
@@ -32,7 +36,7 @@ def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
         else None,
         "--quantization": engine.quantization,
         "--kv-cache-dtype": engine.kv_cache_type,
-        "--tensor-parallel-size": engine.tensor_parallel or max(1, spec.gpus_of(pool) // stages),
+        "--tensor-parallel-size": engine.tensor_parallel or max(1, split),
         "--pipeline-parallel-size": engine.pipeline_parallel,
     } | (_LORA if spec.takes_adapters(pool) else {})
 
@@ -63,6 +67,17 @@ def worker_env(spec: Spec, pool: Pool) -> dict[str, str]:
     return loading | (spec.engine_of(pool).env or {})
 
 
+def key_flag(command: list[str]) -> str | None:
+    """The flag that must follow `command` with the workers' key, for an engine that does not read
+    VLLM_API_KEY."""
+    known = (
+        each
+        for each in DIALECTS.values()
+        if each.key_flag and any(each.program in word for word in command[:6])
+    )
+    return next((each.key_flag for each in known if each.key_flag not in Flags(command)), None)
+
+
 def worker_command(spec: Spec, pool: Pool, host: str, port: int) -> list[str]:
     engine, model = spec.engine_of(pool), spec.model_of(pool)
     if engine.command:
@@ -80,7 +95,7 @@ def worker_command(spec: Spec, pool: Pool, host: str, port: int) -> list[str]:
     options: dict[str, object] = {
         "--host": host,
         "--port": port,
-        "--max-num-seqs": spec.slots_of(pool),
+        "--max-num-seqs": spec.slots_of(pool) // spec.ranks_of(pool),
         "--max-model-len": engine.context_length,
         # Without this, vLLM aborts running answers on SIGTERM.
         "--shutdown-timeout": round(spec.drain_s_of(pool)),
@@ -90,6 +105,6 @@ def worker_command(spec: Spec, pool: Pool, host: str, port: int) -> list[str]:
         _vllm(spec, pool, engine) if engine.type == "vllm" else _sim(engine) if engine.type == "sim" else {}
     )
     for flag, value in options.items():
-        if value is not None and value is not False:
+        if value is not None and value is not False and not spec.flags_of(pool).settle(flag):
             command += [flag] if value is True else [flag, str(value)]
     return command + (engine.args or [])

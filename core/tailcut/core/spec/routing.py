@@ -34,6 +34,7 @@ class RouterConfig(BaseModel):
     objective: tuple[str, float]
     """What is measured, and its p95 in seconds."""
     learn: bool = True
+    uses_shipped_model: bool = True
     outage_s: float | None = None
     """How long a request waits while no worker serves, where nothing would start one."""
 
@@ -48,6 +49,7 @@ class RouterConfig(BaseModel):
             routing=routing,
             objective=spec.objective.goal(),
             learn=spec.predictor.learn,
+            uses_shipped_model=spec.predictor.shipped,
         )
 
     @classmethod
@@ -86,16 +88,17 @@ class RouterConfig(BaseModel):
 
 
 def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
-    engine = spec.engine_of(pool)
-    batch_tokens = spec.batch_tokens_of(pool) or BATCH_TOKENS
-    step_tokens = min(batch_tokens, engine.prefill_chunk_tokens or batch_tokens)
+    engine, flags = spec.engine_of(pool), spec.flags_of(pool)
+    batch_tokens = flags.number("--max-num-batched-tokens") or engine.batch_tokens or BATCH_TOKENS
+    chunk_tokens = flags.number("--long-prefill-token-threshold") or engine.prefill_chunk_tokens
+    step_tokens = min(batch_tokens, chunk_tokens or batch_tokens)
     return PoolRoute(
         name=pool.name,
         up_to_tokens=bound,
         slots=spec.slots_of(pool),
-        target=Target(spec.model_of(pool)),
+        target=Target(spec.name_in(pool)),
         auto=pool.up_to_tokens == "auto",
-        context_tokens=engine.context_length,
+        context_tokens=flags.number("--max-model-len") or engine.context_length,
         step_tokens=step_tokens,
         prefills_at_once=math.ceil(batch_tokens / step_tokens),
     )

@@ -4,12 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
 
 DURATION = r"^[0-9]+(\.[0-9]+)?(ms|s|m|h)$"
 Duration = Annotated[str, Field(pattern=DURATION, max_length=12)]
-Quantity = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?(m|[kMGT]|[KMGT]i)?$", max_length=16)]
+_QUANTITY = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$"
+Quantity = Annotated[
+    str,
+    Field(pattern=_QUANTITY, max_length=32),
+    BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value),
+    # With no type, since the API server has none for a string or any number.
+    WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True, "pattern": _QUANTITY}),
+]
 
 
 def seconds(duration: str) -> float:

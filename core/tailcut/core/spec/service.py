@@ -1,12 +1,15 @@
 """The InferenceService. The CRD and its reference are generated from these models, and `tailcut up -f`
 reads a file with them, so a spec means the same on a cluster and on a laptop."""
 
+import math
 from itertools import pairwise
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from tailcut.core.ports import WORKER_PORT
 from tailcut.core.spec.engine import Engine, EngineSettings, PodSettings
+from tailcut.core.spec.flags import Flags
 from tailcut.core.spec.section import Duration, Rule, Section, seconds
 
 GROUP = "serving.tailcut.dev"
@@ -154,6 +157,26 @@ class Routing(Section):
     """Work that runs only on spare time."""
 
 
+class ClientService(Section):
+    """The Service that clients call."""
+
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """As in a Service."""
+    labels: dict[str, str] | None = None
+    """Further labels."""
+    annotations: dict[str, str] | None = None
+    """Annotations, such as a cloud's for its load balancer."""
+
+
+class ExistingPods(Section):
+    """Engines that already run, and that someone else starts and stops."""
+
+    match_labels: dict[str, str] = Field(min_length=1)
+    """The labels of their pods, in this namespace."""
+    port: int = Field(WORKER_PORT, ge=1, le=65535)
+    """The port of their OpenAI API."""
+
+
 class RouterPods(Section):
     """The routers of a service or of an endpoint."""
 
@@ -169,6 +192,8 @@ class RouterPods(Section):
     """Write a JSON line for each request, without its text, to standard output."""
     pod: PodSettings | None = None
     """Placement, requests and template of the routers' pods. The container is named `router`."""
+    service: ClientService | None = None
+    """The type, labels and annotations of the Service that clients call."""
 
 
 class Router(RouterPods, Routing):
@@ -204,6 +229,9 @@ class PredictorSettings(Section):
     """Their folder within that claim. Default: its root."""
     learn: bool = True
     """Recalibrate and retrain on the traffic served. false pins the predictor as it is."""
+    shipped: bool = True
+    """false leaves the shipped model unused: with no other, every answer is expected alike until it has
+    learned."""
     state_claim: str | None = None
     """PersistentVolumeClaim on which what was learned survives a restart."""
 
@@ -231,7 +259,8 @@ def _ascending(pools: list[Pool]) -> bool:
     return all(pool.up_to_tokens for pool in pools[:-1]) and all(a < b for a, b in pairwise(fixed))
 
 
-# For vLLM, in every pool. docs/engines.md gives the reasons.
+# For vLLM, in every pool. docs/engines.md gives the reasons. The step size is only assumed, unless it is
+# given.
 SLOTS = 256
 BATCH_TOKENS = 2048
 ADAPTERS_AT_ONCE = 4
@@ -253,7 +282,7 @@ def _overridden(base: _S, override: Section | None) -> _S:
     for key, value in (override.model_dump(by_alias=True, exclude_none=True) if override else {}).items():
         if key in merged and key == "args":
             value = merged[key] + value
-        elif key in merged and key in ("env", "sim", "nodeSelector"):
+        elif key in merged and key in ("env", "sim", "nodeSelector", "labels", "annotations"):
             value = merged[key] | value
         merged[key] = value
     return base.model_validate(merged)
@@ -271,9 +300,12 @@ class Spec(Section):
     even empty."""
     rollout: Rollout = Rollout.model_validate({})
     """How changes reach the workers."""
+    existing_pods: ExistingPods | None = None
+    """Use these as the workers, in one pool, and start none. They are never changed, and scaling is only
+    recommended."""
     engine: Engine = Engine.model_validate({})
     """What runs the model."""
-    pod: PodSettings = PodSettings()
+    pod: PodSettings = PodSettings.model_validate({})
     """What the workers' pods need."""
     objective: Objective = Objective()
     """The latency that autoscaling aims for."""
@@ -298,6 +330,16 @@ class Spec(Section):
                 len({each.name for each in spec.adapters or ()} - {spec.model, *spec.names})
                 == len(spec.adapters or ())
             ),
+        ),
+        Rule(
+            "existingPods are never changed, so they take no adapters",
+            "!(has(self.existingPods) && has(self.adapters))",
+            lambda spec: spec.existing_pods is None or spec.adapters is None,
+        ),
+        Rule(
+            "existingPods cannot be added or removed: make another service",
+            "has(self.existingPods) == has(oldSelf.existingPods)",
+            lambda _: True,  # a file has no earlier version
         ),
         Rule(
             "the torch engine takes no adapters",
@@ -333,9 +375,32 @@ class Spec(Section):
         ),
     )
 
+    @model_validator(mode="after")
+    def _check_flags(self) -> Self:
+        """Those that cannot simply win."""
+        for pool in self.pools:
+            flags = self.flags_of(pool)
+            if flags.number("--port") not in (None, WORKER_PORT):
+                raise ValueError("engine.args cannot set --port: clients call the service, on its own ports")
+            if "--api-key" in flags and not self.engine.api_key_secret:
+                raise ValueError(
+                    "routers would not know the --api-key in engine.args: use engine.apiKeySecret"
+                )
+            if "--lora-modules" in flags and self.takes_adapters(pool):
+                raise ValueError(
+                    "adapters would unload the --lora-modules in engine.args: list those in adapters"
+                )
+            is_smaller = self.model_of(pool) != self.model
+            if is_smaller and self.name_in(pool) == self.name_in(self.pools[-1]):
+                raise ValueError(
+                    "--served-model-name in engine.args would name two models alike: use servedNames"
+                )
+        return self
+
     @property
     def names(self) -> list[str]:
-        return self.served_names or [self.model]
+        given = self.flags_of(self.pools[-1]).values("--served-model-name")
+        return self.served_names or list(dict.fromkeys([self.model, *given]))
 
     def takes_adapters(self, pool: Pool) -> bool:
         return self.adapters is not None and self.model_of(pool) == self.model
@@ -346,20 +411,40 @@ class Spec(Section):
     def pod_of(self, pool: Pool) -> PodSettings:
         return _overridden(self.pod, pool.pod)
 
-    def slots_of(self, pool: Pool) -> int:
-        return self.engine_of(pool).slots or (SLOTS if self.engine.type == "vllm" else 8)
+    def flags_of(self, pool: Pool) -> Flags:
+        return Flags([*(self.engine.args or ()), *((pool.engine and pool.engine.args) or ())])
 
-    def batch_tokens_of(self, pool: Pool) -> int | None:
-        usual = max(self.slots_of(pool), BATCH_TOKENS) if self.engine.type == "vllm" else None
-        return self.engine_of(pool).batch_tokens or usual
+    def ranks_of(self, pool: Pool) -> int:
+        """Copies of the model in one replica, each with slots of its own."""
+        return self.flags_of(pool).number("--data-parallel-size") or 1
+
+    def slots_of(self, pool: Pool) -> int:
+        """Over all its ranks."""
+        ranks, given = self.ranks_of(pool), self.engine_of(pool).slots
+        usual = math.ceil(given / ranks) if given else SLOTS if self.engine.type == "vllm" else 8
+        return ranks * (self.flags_of(pool).number("--max-num-seqs") or usual)
+
+    def stages_of(self, pool: Pool) -> int:
+        return (
+            self.flags_of(pool).number("--pipeline-parallel-size")
+            or self.engine_of(pool).pipeline_parallel
+            or 1
+        )
 
     def gpus_of(self, pool: Pool) -> int:
         engine = self.engine_of(pool)
-        split = (engine.tensor_parallel or 1) * (engine.pipeline_parallel or 1)
-        return split * (engine.type in ("vllm", "custom")) if engine.gpus is None else engine.gpus
+        split = self.flags_of(pool).number("--tensor-parallel-size") or engine.tensor_parallel or 1
+        needed = split * self.stages_of(pool) * self.ranks_of(pool)
+        return needed * (engine.type in ("vllm", "custom")) if engine.gpus is None else engine.gpus
 
     def model_of(self, pool: Pool) -> str:
         return pool.model or self.model
 
+    def name_in(self, pool: Pool) -> str:
+        """What its engines call their model."""
+        given = self.flags_of(pool).values("--served-model-name")
+        return given[0] if given else self.model_of(pool)
+
     def drain_s_of(self, pool: Pool) -> float:
-        return seconds(self.engine_of(pool).drain_timeout or "10m")
+        given = self.flags_of(pool).number("--shutdown-timeout")
+        return given or seconds(self.engine_of(pool).drain_timeout or "10m")

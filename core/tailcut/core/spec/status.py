@@ -53,7 +53,7 @@ class PredictorStatus(Section):
     """How well lengths are predicted."""
 
     model: str
-    """shipped, given or learned."""
+    """shipped, blank, given or learned."""
     tau: float | None = None
     """Kendall tau of the last 400 predictions: 1 is a perfect order, and 0 is chance."""
     p90_coverage: float | None = None

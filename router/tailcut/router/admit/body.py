@@ -62,10 +62,12 @@ def _check_nesting(request: dict[str, Any]) -> None:
     raise RecursionError
 
 
-def with_model(body: list[bytes], model: str, route: Route) -> list[bytes]:
+def with_changes(body: list[bytes], changes: dict[str, Any], route: Route) -> list[bytes]:
+    """None takes a field out. Of a form, only the model can be changed."""
     if route.read is None:
-        return [form.with_field(b"".join(body), "model", model)]
-    return [msgspec.json.encode({**_fields.decode(b"".join(body)), "model": model})]
+        return [form.with_field(b"".join(body), "model", changes["model"])] if "model" in changes else body
+    fields = _fields.decode(b"".join(body)) | changes
+    return [msgspec.json.encode({name: value for name, value in fields.items() if value is not None})]
 
 
 def with_field(body: list[bytes], name: str, value: Any) -> list[bytes]:

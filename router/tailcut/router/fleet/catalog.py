@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 
+from tailcut.core.dialects import DIALECTS, VLLM, Dialect
 from tailcut.core.http.client import Origin, TransportError
 from tailcut.core.spec.lineup import RevisionRoute
 from tailcut.core.target import DISCOVERED, Target
@@ -17,6 +19,7 @@ Card = dict[str, Any]
 class _Card(msgspec.Struct):
     id: str
     parent: str | None = None
+    owned_by: Any = None
     max_model_len: int | None = None
 
 
@@ -38,6 +41,7 @@ class Offer:
     context_tokens: int | None
     cards: dict[str, Card]
     """By name. All but `name` count as adapters, and reach only a worker that lists them."""
+    dialect: Dialect
 
     def has(self, target: Target) -> bool:
         return target.weights == self.target.weights and (not target.adapter or target.adapter in self.cards)
@@ -99,9 +103,12 @@ class Catalog:
         if target == DISCOVERED and self.discovered is None:
             self.discovered = first.id
         name = str(self.discovered) if target == DISCOVERED else target.weights
+        dialect = DIALECTS.get(str(first.owned_by), VLLM)
+        if dialect.shortens_paths and name not in cards and PurePosixPath(name).name in cards:
+            name = PurePosixPath(name).name
         if name not in cards:
             raise OtherModelError(first.id, name)
-        return Offer(target, name, first.max_model_len, cards)
+        return Offer(target, name, first.max_model_len, cards, dialect)
 
     def note(self, offers: Mapping[str, Offer]) -> None:
         """Takes the last offer of each worker that is still known, by URL."""

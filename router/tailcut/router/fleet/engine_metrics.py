@@ -3,11 +3,16 @@
 import re
 from dataclasses import dataclass
 
+from tailcut.core.dialects import LIVE_COUNTERS
+
 _KV_SIZE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*?kv_cache_size_tokens="(\d+)"')
 _WAITING = re.compile(rb"\nvllm:num_requests_waiting(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _RUNNING = re.compile(rb"\nvllm:num_requests_running(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _KV_USED = re.compile(rb"\nvllm:kv_cache_usage_perc(?:\{[^\n]*\})? (\d[\d.e+-]*)")
-_COUNTERS = re.compile(rb"\n(?:vllm|sglang):(?:generation|prompt)_tokens_total(?:\{[^\n]*\})? (\S+)")
+_WAITING_FOR_ROOM = re.compile(
+    rb'\nvllm:num_requests_waiting_by_reason\{[^\n]*reason="capacity"[^\n]*\} (\d[\d.e+-]*)'
+)
+_COUNTERS = re.compile(rb"\n(?:%b)(?:\{[^\n]*\})? (\S+)" % "|".join(LIVE_COUNTERS).encode())
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class EngineMetrics:
     """Over all of an engine's ranks."""
 
     waiting: int
+    """For room, and not for a grammar or an adapter, where the engine tells them apart."""
     holds: int | None
     """Requests that run or wait."""
     kv_tokens: int | None
@@ -28,8 +34,9 @@ def parse_metrics(body: bytes) -> EngineMetrics:
     text = b"\n" + body
     used, counters = _KV_USED.findall(text), _COUNTERS.findall(text)
     running, waiting = _RUNNING.findall(text), round(sum(map(float, _WAITING.findall(text))))
+    for_room = _WAITING_FOR_ROOM.findall(text)
     return EngineMetrics(
-        waiting=waiting,
+        waiting=round(sum(map(float, for_room))) if for_room else waiting,
         holds=round(sum(map(float, running))) + waiting if running else None,
         kv_tokens=sum(map(int, _KV_SIZE.findall(text))) or None,
         kv_used=sum(map(float, used)) / len(used) if used else None,

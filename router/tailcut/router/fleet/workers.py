@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from tailcut.core.dialects import VLLM, Dialect
 from tailcut.core.endings import RequestError
 from tailcut.core.http.client import NoDescriptorError, Origin, TransportError
 from tailcut.core.target import Target
@@ -144,6 +145,10 @@ class Workers:
         """What a worker calls its model. None unless it serves."""
         offer = self.known[url].offer if url in self.known else None
         return offer.name if offer else None
+
+    def dialect_at(self, url: str) -> Dialect:
+        offer = self.known[url].last_offer if url in self.known else None
+        return offer.dialect if offer else VLLM
 
     def name_for(self, url: str, target: Target) -> str | None:
         """What to ask a worker for. None unless it serves that target."""

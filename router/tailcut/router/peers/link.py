@@ -86,7 +86,7 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.address = str((transport.get_extra_info("peername") or [""])[0])
+        self.address = str((transport.get_extra_info("peername") or [""])[0]).removeprefix("::ffff:")
         self._heard_at = time.monotonic()
         if self._party:
             self._write(msgspec.msgpack.encode(self._party.hello))

@@ -19,6 +19,8 @@ from tailcut.router.schedule.dispatcher import Dispatcher
 
 Peer = tuple[str, int]
 _REDIAL_S = 0.25
+_SIDECAR = ("127.0.0.6", "::6")
+"""Where all calls seem to come from under Istio, whose own policies must then say who may call."""
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +92,8 @@ class Mesh:
             await asyncio.sleep(_REDIAL_S)
 
     def is_listed(self, address: str) -> bool:
-        return any(address.removeprefix("::ffff:") in known for known in self._addresses.values())
+        is_proxied = address in _SIDECAR and self.has_peers
+        return is_proxied or any(address in known for known in self._addresses.values())
 
     def _as_leader(self, link: Link, message: Hello | messages.Message | None) -> None:
         match message:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from tailcut.core.errors import InputError
+from tailcut.core.http.listener import open_port
 from tailcut.router.peers.following import SETTLE_S
 from tailcut.router.peers.link import Hello, Link, Party
 from tailcut.router.peers.mesh import Mesh
@@ -27,10 +27,6 @@ async def listening(meshes: Callable[[], list[Mesh]], host: str, port: int) -> A
     def accept() -> Link:
         return Link(lambda address, hello: _party_for(meshes(), address, hello))
 
-    try:
-        listener = await asyncio.get_running_loop().create_server(accept, host, port)
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    with contextlib.closing(listener):
+    with contextlib.closing(await open_port(accept, host, port)) as listener:
         await asyncio.sleep(SETTLE_S if any(mesh.has_peers for mesh in meshes()) else 0)
         yield int(listener.sockets[0].getsockname()[1])

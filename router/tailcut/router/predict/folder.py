@@ -11,7 +11,7 @@ import hashlib
 import io
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -24,7 +24,18 @@ from tailcut.router.predict.features import MEASURES, TERM_BITS
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("shipped")
+BLANK = Path(__file__).with_name("blank")
+"""It was trained on no text, and expects every answer alike."""
 _FILES = ("terms.npz", "median.txt.gz", "p90.txt.gz")
+
+
+class Source(msgspec.Struct):
+    """Where some of the rows came from."""
+
+    name: str
+    repository: str
+    licence: str
+    answers_by: str
 
 
 @dataclass
@@ -39,6 +50,7 @@ class Model:
     rows: int
     obedience: float
     """The share of a demanded length that three answers in four reach. No median is below it."""
+    sources: list[Source] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if (
@@ -53,12 +65,13 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class _Manifest(_Versioned):
+class _Manifest(_Versioned, omit_defaults=True):
     measures: list[str]
     p90_offset: float
     rows: int
     obedience: float
     sha256: dict[str, str]
+    sources: list[Source] = []
 
 
 def files_of(model: Model) -> dict[str, bytes]:
@@ -67,7 +80,9 @@ def files_of(model: Model) -> dict[str, bytes]:
     contents = (terms.getvalue(), gzip.compress(model.median, mtime=0), gzip.compress(model.p90, mtime=0))
     files = dict(zip(_FILES, contents, strict=True))
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    manifest = _Manifest(FORMAT_VERSION, model.measures, model.p90_offset, model.rows, model.obedience, sums)
+    manifest = _Manifest(
+        FORMAT_VERSION, model.measures, model.p90_offset, model.rows, model.obedience, sums, model.sources
+    )
     files["manifest.json"] = msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
     return files
 
@@ -99,7 +114,14 @@ def model_of(files: Mapping[str, bytes]) -> Model:
     weights = np.load(io.BytesIO(files["terms.npz"]), allow_pickle=False)["weights"]
     median, p90 = (gzip.decompress(files[name]) for name in _FILES[1:])
     return Model(
-        manifest.measures, weights, median, p90, manifest.p90_offset, manifest.rows, manifest.obedience
+        manifest.measures,
+        weights,
+        median,
+        p90,
+        manifest.p90_offset,
+        manifest.rows,
+        manifest.obedience,
+        manifest.sources,
     )
 
 

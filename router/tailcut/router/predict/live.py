@@ -34,7 +34,7 @@ class _Versioned(msgspec.Struct):
 
 class _State(_Versioned):
     base: bytes
-    """The manifest of the user's model, or nothing for the shipped one. The rest builds on it."""
+    """The manifest of the user's model, `blank`, or nothing for the shipped one. The rest builds on it."""
     model: dict[str, bytes]
     overall: Offsets
     groups: dict[int, Offsets]
@@ -52,8 +52,9 @@ class LivePredictor:
         self._problems: dict[str, str] = {}
         self._stats, self._stats_at = PredictorStats(), -math.inf
         self._observed = self._saved = 0
+        self._first = folder.SHIPPED if config.uses_shipped_model else folder.BLANK
         self.quality = Quality(config)
-        self.learner = Learner(self._changed_model() or Predictor.load(), learns=config.learn)
+        self.learner = Learner(self._changed_model() or Predictor.load(self._first), learns=config.learn)
         if self._state and (self._state / STATE_FILE).exists():
             try:
                 self._restore((self._state / STATE_FILE).read_bytes())
@@ -62,6 +63,10 @@ class LivePredictor:
                     "restore", f"{self._state / STATE_FILE} is unusable, and is left as it is: {error}"
                 )
                 self._state = None
+
+    @property
+    def _base(self) -> bytes:
+        return self._manifest or (b"blank" if self._first == folder.BLANK else b"")
 
     def move_to(self, config: RouterConfig) -> None:
         """Takes a later revision's or edit's settings. Automatic bounds carry over where they still fit."""
@@ -95,7 +100,7 @@ class LivePredictor:
                 else error
             )
             self._note(
-                "model", f"{cause}; the {'last good' if self._manifest else 'shipped'} model is in use"
+                "model", f"{cause}; the {'last good' if self._manifest else self._first.name} model is in use"
             )
             return None
         self._manifest = manifest
@@ -109,7 +114,7 @@ class LivePredictor:
         for packed in state.sample:
             learner.sample.add(msgspec.msgpack.decode(packed, type=Packed).example())
         self._keep_bounds(self._config, state.bounds)
-        if state.base == self._manifest:
+        if state.base == self._base:
             if state.model:
                 learner.predictor = Predictor(folder.model_of(state.model))
                 self._learned = {learner.predictor: state.model}
@@ -126,7 +131,7 @@ class LivePredictor:
         model, calibration = self._learned.get(learner.predictor, {}), learner.calibration
         state = _State(
             STATE_VERSION,
-            self._manifest,
+            self._base,
             model,
             calibration.overall,
             dict(calibration.groups),
@@ -150,7 +155,7 @@ class LivePredictor:
         if examples := learner.to_train_on():
             try:
                 files = await trainer.trained(
-                    examples, self._path if self._path and self._manifest else folder.SHIPPED
+                    examples, self._path if self._path and self._manifest else self._first
                 )
                 challenger = await asyncio.to_thread(lambda: Predictor(folder.model_of(files)))
             except (InputError, OSError) as error:
@@ -187,7 +192,7 @@ class LivePredictor:
         return msgspec.structs.replace(
             self._stats,
             drift=round(math.exp(offsets.median), 2) if offsets.seen else None,
-            model="learned" if learned else "given" if self._manifest else "shipped",
+            model="learned" if learned else "given" if self._manifest else self._first.name,
             problem="; ".join(filter(None, self._problems.values())),
             bounds={pool.name: pool.up_to_tokens for pool in self._config.pools if pool.up_to_tokens},
         )

@@ -159,3 +159,15 @@ def train(examples: Sequence[Example], base: Model | None = None) -> Model:
     return Model(
         list(MEASURES), weights.astype(np.float16), texts[0], texts[1], offset, len(lengths), obedience
     )
+
+
+def blank() -> Model:
+    """A median of 200 tokens and a p90 of 800, whatever the prompt."""
+    nothing = np.zeros((MIN_ROWS, len(MEASURES) + 1))
+    median, p90 = (
+        _boost(nothing, np.full(MIN_ROWS, np.log1p(tokens)), 1, objective="l2") for tokens in (200, 800)
+    )
+    texts = [booster.model_to_string().encode() for booster in (median, p90)]
+    return Model(
+        list(MEASURES), np.zeros((1 << TERM_BITS, 1), np.float16), texts[0], texts[1], 0, 0, _USUAL_OBEDIENCE
+    )

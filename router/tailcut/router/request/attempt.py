@@ -25,7 +25,7 @@ from tailcut.router.relay.transcript import Transcript
 from tailcut.router.request.client import Client
 from tailcut.router.request.continuing import Continuing
 from tailcut.router.request.ending import error_for
-from tailcut.router.request.naming import Naming
+from tailcut.router.request.phrasing import Phrasing
 from tailcut.router.schedule.lease import Lease, Lessor, State
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.ticket import Ticket
@@ -99,7 +99,7 @@ class Attempt:
         lease, record = self.lease, self._record
         try:
             await self._wait_for_replica()
-            body = self._naming.request(body)
+            body = self._phrasing.request(body)
             if self._transcript and (self._continued or lease.ticket.flex or self._backend.routing.rebalance):
                 body = await self._ready_to_continue(self._transcript, body)
             if self._continued and self._continued.is_at_cap:
@@ -108,7 +108,7 @@ class Attempt:
             answer = await self._call(body, headers)
             if self._hold:
                 self._hold.release()
-            return self._naming.unstreamed(answer)
+            return self._phrasing.unstreamed(answer)
         finally:
             if record.is_whole and record.route.generates:
                 summary = record.summary
@@ -132,8 +132,8 @@ class Attempt:
             self._record.waited(now - queued_at)
         if self.stop is Stop.REFUSED:
             raise error_for(lease.refusal, self._backend.routing, flex=lease.ticket.flex)
-        self._naming = Naming(workers, lease.url, lease.ticket.target, self._asked, self._record)
-        if not (self.stop or self._naming.is_served):
+        self._phrasing = Phrasing(workers, lease.url, lease.ticket, self._asked, self._record)
+        if not (self.stop or self._phrasing.is_served):
             self.stop = Stop.MISPLACED
         if self.stop:
             raise TransportError("it was not sent")
@@ -171,7 +171,7 @@ class Attempt:
         elif asked.stream:
             stream = Events(are_named=record.route.events == "named")
         opened = functools.partial(_first_token, self.lease, record, client, bool(self._hold))
-        write = self._naming.streamed(self._hold.write if self._hold else client.write)
+        write = self._phrasing.streamed(self._hold.write if self._hold else client.write)
         return Relay(stream, opened, write, self._transcript, is_generated=record.route.generates)
 
     async def _call(self, body: list[bytes], headers: bytes) -> bytes:

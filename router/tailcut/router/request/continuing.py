@@ -47,6 +47,8 @@ class Continuing:
     async def model_continues(self, url: str, target: Target) -> bool | None:
         """None if the worker does not answer. One that counts no tokens is believed, and watched for a start
         over."""
+        if not self._workers.dialect_at(url).continues_chats:
+            return False
         if (finding := self._findings.get(target)) is None:
             finding = self._findings[target] = asyncio.create_task(self._find_out(url))
         if (found := await asyncio.shield(finding)) is None:

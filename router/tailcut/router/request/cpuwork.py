@@ -7,11 +7,11 @@ import time
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
-from tailcut.core.target import Target
 from tailcut.router.admit.body import Asked
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.relay.reply import Relay
-from tailcut.router.request.naming import Naming
+from tailcut.router.request.phrasing import Phrasing
+from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
 
 _MOST_AT_ONCE = 16
@@ -27,19 +27,19 @@ class CpuWork:
         self._running = 0
 
     async def answer(
-        self, target: Target, asked: Asked, record: Record, body: list[bytes], headers: bytes
+        self, ticket: Ticket, asked: Asked, record: Record, body: list[bytes], headers: bytes
     ) -> bytes | None:
-        serving = self._workers.serving(target)
+        serving = self._workers.serving(ticket.target)
         if not serving or self._running >= _MOST_AT_ONCE:
             return None
         worker, relay = random.choice(serving), Relay(None, lambda: None, lambda _: None, is_generated=False)
         url, now = worker.address.url, time.monotonic()
         record.sent(url, worker.address.pool, self._workers.age_s(url, now), now)
-        naming = Naming(self._workers, url, target, asked, record)
+        phrasing = Phrasing(self._workers, url, ticket, asked, record)
         self._running += 1
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                await worker.origin.request(record.route.path, relay, naming.request(body), headers)
+                await worker.origin.request(record.route.path, relay, phrasing.request(body), headers)
             answer = relay.result()
         except (TransportError, TimeoutError):
             return None
@@ -50,4 +50,4 @@ class CpuWork:
         finally:
             self._running -= 1
         record.take_reply(relay)
-        return naming.unstreamed(answer)
+        return phrasing.unstreamed(answer)

@@ -80,7 +80,7 @@ class Visits:
         revision.in_progress += 1
         try:
             if not record.route.needs_gpu and (
-                answer := await revision.cpu_work.answer(target, asked, record, body, headers)
+                answer := await revision.cpu_work.answer(ticket, asked, record, body, headers)
             ):
                 return answer
             if asked.stream:

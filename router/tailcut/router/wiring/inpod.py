@@ -14,6 +14,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from tailcut.core import ports
+from tailcut.core.http.listener import any_host
 from tailcut.core.kube import resources
 from tailcut.core.kube.client import Kube
 from tailcut.core.kube.resources import COMPONENT_LABEL, SERVICE_LABEL, Json, annotation, label
@@ -133,7 +134,7 @@ async def run(routing: Routing, files: Files, pod: Pod) -> None:
         ),
     ):
         await following.has_begun.wait()
-        stop, host = stop_signal(), "::" if ":" in pod.address else "0.0.0.0"
+        stop, host = stop_signal(), any_host()
         listening = Ports(host, ports.HTTP_PORT, ports.GRPC_PORT, ports.ADMIN_PORT, ports.PEER_PORT)
         async with serving(router, listening):
             await stop.wait()

@@ -1,0 +1,7 @@
+# A trial on vLLM pods that already run. It adds a router, and changes none of them.
+apiVersion: serving.tailcut.dev/v1alpha1
+kind: InferenceService
+metadata: {name: trial}
+spec:
+  model: Qwen/Qwen3-8B  # as the pods list it at /v1/models
+  existingPods: {matchLabels: {app: vllm}, port: 8000}

@@ -1,0 +1,42 @@
+"""Puts a request in one worker's terms, and its reply back in the client's: the model's name, and the
+priority."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tailcut.router.admit.body import Asked, with_changes
+from tailcut.router.fleet.workers import Workers
+from tailcut.router.relay.renaming import Renaming
+from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.telemetry.record import Record
+
+
+class Phrasing:
+    """For one call. Where both speak alike, as they usually do, it changes nothing."""
+
+    def __init__(self, workers: Workers, url: str, ticket: Ticket, asked: Asked, record: Record) -> None:
+        target, dialect = ticket.target, workers.dialect_at(url)
+        name = workers.name_for(url, target)
+        self.is_served = name is not None
+        self._route = record.route
+        self._changes: dict[str, Any] = {}
+        # With no name, a worker answers with its own model. One that was not listed is the worker's to judge.
+        must_be_named = record.model if asked.model else target.adapter or dialect.needs_model
+        if name and must_be_named and asked.model != name:
+            self._changes["model"] = name
+        if dialect.priority_sign != 1 and (ticket.priority or asked.priority is not None):
+            self._changes["priority"] = dialect.priority_sign * ticket.priority or None
+        theirs = workers.name_at(url) or ""
+        is_smaller = target.base != record.named.base
+        shown = target.weights if is_smaller else record.model or name or theirs
+        self._renaming = Renaming(theirs, shown) if shown != theirs else None
+
+    def request(self, body: list[bytes]) -> list[bytes]:
+        return with_changes(body, self._changes, self._route) if self._changes else body
+
+    def streamed(self, write: Callable[[bytes], None]) -> Callable[[bytes], None]:
+        renaming = self._renaming
+        return (lambda events: write(renaming.events(events))) if renaming else write
+
+    def unstreamed(self, answer: bytes) -> bytes:
+        return self._renaming.unstreamed(answer) if self._renaming and answer else answer
