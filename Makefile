@@ -1,15 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DATA ?= ../shared/data
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+# A dot for each package, and pip's own line when it begins to install them.
+DOTS := while read -r line; do case $$line in Collecting*) printf .;; 'Installing collected'*) printf ' unpacking';; esac; done; echo
 # Runs a command where it can reach nothing but itself, and leaves no process behind.
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' sh
 FETCH_MODEL := $(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
 
-.PHONY: dist lowest demo test lint bench bench-ray bench-vllm chaos e2e releases generate predictor install
+.PHONY: model dist lowest demo test lint bench bench-ray bench-vllm chaos e2e releases generate predictor install
 
-demo: .venv/.torch
-	$(BIN)/tailcut demo
+# Torch and the model download during the first part.
+demo: .venv/.plot
+	@rm -f .venv/model.done
+	@(nice $(MAKE) --no-print-directory model >.venv/model.log 2>&1; echo $$? >.venv/model.done) & \
+	$(BIN)/tailcut demo race || exit; \
+	printf 'Waiting for torch and the model (see .venv/model.log) '; \
+	while [ ! -e .venv/model.done ]; do printf .; sleep 2; done; echo; \
+	[ "$$(cat .venv/model.done)" = 0 ] || { cat .venv/model.log; exit 1; }
+	@$(BIN)/tailcut demo model
+
+model: .venv/.torch
+	$(FETCH_MODEL)
 
 test: lint .venv/.torch
 	$(BIN)/pytest -n 2
@@ -76,5 +88,5 @@ $(BIN)/python:
 .PRECIOUS: .venv/.%
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo 'Installing tailcut[$*] in .venv'
-	$(INSTALL) -e '.[$*]'
-	touch $@
+	@{ $(INSTALL) -e '.[$*]' && touch $@; } 2>&1 | tee $@.log | $(DOTS)
+	@[ $@ -nt pyproject.toml ] && [ $@ -nt constraints.txt ] || { tail -30 $@.log; exit 1; }

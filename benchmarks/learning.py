@@ -9,7 +9,8 @@ import numpy as np
 
 from benchmarks.inputs import Inputs, print_table
 from benchmarks.scenario import Scenario, totals
-from tailcut.core.files.prompts import Row, read_rows
+from tailcut.core.files.prompts import Row
+from tailcut.core.files.traffic import read_rows
 from tailcut.core.prompt import summarise, turns_of
 from tailcut.router.predict.evaluate import tau
 from tailcut.router.predict.example import Example

@@ -7,7 +7,7 @@ three minutes. An objective is held when queue-wait p95 is within 250 ms in 95% 
 import contextlib
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 from benchmarks.day import STARTUP_S, TRAFFIC, Day, Result, spec_for
@@ -23,7 +23,7 @@ MODELS = {"Azure code": 6, "Azure conversation": 4, "Mooncake": 5}
 """With the fixed size that is tried first."""
 RATE = 0.5
 """Of the `autoscaling` benchmark's."""
-SHARES_OF_THE_SPLIT = (0.75, 0.85)
+SHARES_OF_THE_SPLIT = (0.75, 0.875)
 _MOST_MISSED = 0.05
 
 
@@ -73,6 +73,10 @@ def _shared(days: dict[str, Day], gpus: int) -> tuple[list[Result], int]:
         return list(threads.map(run_one, days)), max(in_use)
 
 
+def _cells(results: Sequence[Result]) -> list[int]:
+    return [round(sum(result.gpu_hours for result in results)), *(result.missed for result in results)]
+
+
 def run(inputs: Inputs) -> None:
     days = {}
     for number, name in enumerate(MODELS):
@@ -80,16 +84,17 @@ def run(inputs: Inputs) -> None:
             days[name] = Day.of(source, RATE * TRAFFIC[name][0], TRAFFIC[name][1], number / len(MODELS))
     with ProcessPoolExecutor(2) as pool:
         sizes, results = zip(*pool.map(_smallest_fixed, days.values(), map(MODELS.get, days)), strict=True)
-        rows = [[f"fixed at {' + '.join(map(str, sizes))}", sum(sizes), *(r.missed for r in results)]]
+        rows = [[f"fixed at {' + '.join(map(str, sizes))}", sum(sizes), *_cells(results)]]
         budgets = [int(share * sum(sizes)) for share in SHARES_OF_THE_SPLIT]
         for gpus, (shared, most) in zip(
             budgets, pool.map(functools.partial(_shared, days), budgets), strict=True
         ):
-            rows.append([f"a budget of {gpus}", most, *(result.missed for result in shared)])
+            rows.append([f"a budget of {gpus}", most, *_cells(shared)])
     print_table(
         [
             "",
             "most GPUs",
+            "GPU-hours",
             *(f"{name}: minutes missed of {r.minutes}" for name, r in zip(days, results, strict=True)),
         ],
         rows,

@@ -23,6 +23,12 @@ def test_like_needs_move_nothing():
     assert shares(9, {"a": having(5, 6), "b": having(4, 7)}) == {"a": 5, "b": 4}
 
 
+def test_a_service_near_saturation_goes_before_one_whose_need_is_mostly_headroom():
+    steady = Claim(0, 0, need=6, wanted=4, held=4, demand=4)
+    bursty = Claim(0, 0, need=9, wanted=6, held=6, demand=1)
+    assert shares(10, {"steady": steady, "bursty": bursty}) == {"steady": 4, "bursty": 5}
+
+
 counts = st.integers(0, 9)
 
 

@@ -28,8 +28,8 @@ def waits(ticket):
 class Fleet:
     prefills_last = False
 
-    def __init__(self, *pools, slots=1, router=None, **replica):
-        self.config, self.now = config_of(slots, router=router or {}), 0.0
+    def __init__(self, *pools, slots=1, router=None, objective=None, **replica):
+        self.config, self.now = config_of(slots, router=router or {}, objective=objective or {}), 0.0
         self.scheduler = Scheduler(self.config)
         self.replicas = [Replica(str(n), pool, slots, SERVES, **replica) for n, pool in enumerate(pools)]
         for each in self.replicas:
@@ -177,6 +177,16 @@ def test_a_large_prompt_waits_for_a_while_beside_many_small_requests_unless_it_o
     assert waits(large) == is_held
     assert not waits(fleet.ask(70))
     fleet.wait(6)
+    assert not waits(large)
+
+
+def test_a_large_prompt_is_not_held_past_an_objective_for_first_tokens():
+    fleet = Fleet(MEDIUM, slots=64, objective={"preset": "chat"})
+    for _ in range(30):
+        fleet.ask(70)
+    large = fleet.ask(100, 12_000)
+    assert waits(large)
+    fleet.wait(0.5)
     assert not waits(large)
 
 

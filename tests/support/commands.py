@@ -13,7 +13,9 @@ ANY_PORTS = ["--http-port", "0", "--grpc-port", "0"]
 
 
 def tailcut(*arguments, command=TAILCUT, **options):
-    return subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, **options)
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=150, **options
+    )
 
 
 @contextlib.contextmanager

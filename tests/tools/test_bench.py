@@ -9,8 +9,8 @@ from scripted import event, hangs, streams
 
 async def bench(url, *flags):
     result = await asyncio.to_thread(tailcut, "bench", url, "--requests", 12, "--rate", 200, "--json", *flags)
-    assert result.returncode == 0, result.stderr
     [run] = json.loads(result.stdout)["runs"].values()
+    assert result.returncode == (1 if run["failed"] else 0), result.stderr
     return run
 
 

@@ -63,7 +63,6 @@ def test_route_learns_the_model_and_logs_requests_without_their_text(tmp_path):
     ("arguments", "named"),
     [
         (["up", "-f", "no-such.yaml"], "cannot read no-such.yaml"),
-        (["route", "--slots", 1, "--worker", "http://127.0.0.1:1"], "--worker takes POOL=URL"),
         (["route", "--slots", 1, "--worker", "a=ftp://x"], "is not a URL"),
         (["route", "--slots", 1, "--worker", "a=127.0.0.1:1", "--worker", "b=127.0.0.1:2"], "--up-to"),
         (["ask", "Hi", "--address", "127.0.0.1:1"], "no gRPC server answers"),

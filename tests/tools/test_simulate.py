@@ -97,7 +97,7 @@ def test_a_turn_starts_when_the_last_has_ended_and_been_thought_about_and_finds_
     run = Simulation(spec, [0, 0, 2]).run(source.stream(None, 0), np.array([0, 0, 1, 1.0]))
     assert run.arrival[[1, 3]] == pytest.approx((run.arrival + run.total + 7)[[0, 2]])
     assert run.more["prefix_hit_rate"] == pytest.approx(64 / 129, abs=0.005)
-    assert [line for line, _ in source.bad.problems] == [3]
+    assert [line for line, _ in source.report.problems] == [3]
 
 
 def test_mixed_traces_cover_one_span_and_share_no_prefix(tmp_path):

@@ -4,7 +4,7 @@ import corpus
 import pytest
 from stack import LONG, SHORT, chat
 
-from tailcut.core.files.prompts import read_rows
+from tailcut.core.files.traffic import read_rows
 from tailcut.core.prompt import read_prompt
 from tailcut.workers.sim.lengths import Lengths
 from tailcut.workers.sim.profile import Profile, profiles

@@ -6,9 +6,22 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import ApiKey, AsJson, Plot, Seed, positive
+from tailcut.cli.options import (
+    ApiKey,
+    AsJson,
+    BlockTokens,
+    Column,
+    DayFirst,
+    Plot,
+    Seed,
+    TimeUnit,
+    hints_of,
+    positive,
+)
 from tailcut.cli.output import progress, show_runs, usable
 from tailcut.core import lifetime
+from tailcut.core.errors import InputError
+from tailcut.core.files.columns import Hints
 
 app = Typer()
 
@@ -41,28 +54,43 @@ def bench(
         Option(help="With several URLs, give each run its own cache_salt, so that none gains from another."),
     ] = True,
     api_key: ApiKey = None,
+    column: Column = None,
+    time_unit: TimeUnit = None,
+    block_tokens: BlockTokens = None,
+    day_first: DayFirst = None,
     seed: Seed = 0,
     plot: Plot = None,
     as_json: AsJson = False,
 ) -> None:
-    """Send open-loop load, and report latency by length of answer. A failure ranks as slowest."""
+    """Send open-loop load, and report latency by length of answer. A failure ranks as slowest, and
+    exits with 1."""
     import dataclasses
 
     import numpy as np
 
-    from tailcut.core.files.prompts import read_rows
+    from tailcut.core.files.traffic import read_arrivals, read_rows
     from tailcut.tools.traffic import load, report, senders
     from tailcut.tools.traffic.arrivals import poisson, replayed
     from tailcut.tools.traffic.prompts import drawn, made_up
-    from tailcut.tools.traffic.trace import read_trace
 
     report.check_plot(plot)
-    rows = usable(*read_rows(prompts, labelled=False)) if prompts else made_up(min(requests, 5000), seed)
+    hints = hints_of(column, time_unit, block_tokens, day_first)
+    of_time = {role: name for role, name in hints.columns.items() if role in ("time", "date", "blocks")}
+    of_text = Hints({role: name for role, name in hints.columns.items() if role not in of_time})
+    rows = (
+        usable(*read_rows(prompts, of_text, labelled=False))
+        if prompts
+        else made_up(min(requests, 5000), seed)
+    )
     if max_tokens:
         rows = [dataclasses.replace(row, request=row.request | {"max_tokens": max_tokens}) for row in rows]
     rows = [rows[index] for index in drawn(len(rows), requests, seed)]
     if trace:
-        times = replayed(np.array([entry.at_s for entry in usable(*read_trace(trace))]), requests, rate)
+        times = replayed(
+            np.array(usable(*read_arrivals(trace, dataclasses.replace(hints, columns=of_time)))),
+            requests,
+            rate,
+        )
     else:
         times = poisson(requests, rate or 5, seed, bursts=arrivals == "bursts")
 
@@ -77,3 +105,5 @@ def bench(
 
     runs = {url.rpartition("@")[2]: lifetime.run(measure(url)) for url in dict.fromkeys(urls)}
     show_runs(runs, "Measured", plot, as_json)
+    if failed := sum(int(np.isinf(run.total).sum()) for run in runs.values()):
+        raise InputError(f"{failed} of {requests * len(runs)} requests failed")

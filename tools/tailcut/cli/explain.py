@@ -9,16 +9,13 @@ from typer import Argument, Option, Typer
 
 from tailcut.cli.options import AsJson
 from tailcut.cli.output import usable, write_text
+from tailcut.core.files.report import printable
 from tailcut.core.stats import in_words
 
 if TYPE_CHECKING:
     from tailcut.router.explain.diagnosis import Diagnosis
 
 app = Typer()
-
-
-def _printable(text: str) -> str:
-    return "".join(filter(str.isprintable, text))
 
 
 def _show(diagnosis: "Diagnosis") -> None:
@@ -37,16 +34,16 @@ def _show(diagnosis: "Diagnosis") -> None:
         print("\nThe most delayed requests:")
     for request in diagnosis.most_delayed:
         times = f"took {in_words(request.total_s)}, and would alone take {in_words(request.unloaded_s)}"
-        print(_printable(f"{request.id} {times}"))
+        print(printable(f"{request.id} {times}"))
         for loss in request.losses:
-            print(_printable(f"{in_words(loss.seconds):>10}  {loss.detail}"))
+            print(printable(f"{in_words(loss.seconds):>10}  {loss.detail}"))
     print(
         "\nCauses, likeliest first, with what each adds to the requests that it hits hardest:"
         * bool(diagnosis.causes),
         end="",
     )
     for number, cause in enumerate(diagnosis.causes, 1):
-        evidence = _printable(cause.evidence)
+        evidence = printable(cause.evidence)
         print(f"\n{number}. {cause.id}, {in_words(cause.seconds)}: {evidence}.\n   {cause.change}")
 
 

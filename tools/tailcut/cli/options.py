@@ -3,11 +3,12 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import BadParameter, Option
 
 from tailcut.core.errors import InputError
+from tailcut.core.files.columns import SPELLINGS, Hints
 
 POLICIES = "tailcut, or a rival: round-robin, least-loaded, lmetric, llm-d-sticky, llm-d-weighted or dynamo."
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -25,6 +26,38 @@ _PREDICTIONS = (
 Predictions = Annotated[str | None, Option(help=_PREDICTIONS)]
 Seed = Annotated[int, Option(min=0, help="Of the arrivals and the order of prompts.")]
 ApiKey = Annotated[str | None, Option(envvar="TAILCUT_API_KEY", help="Sent as a bearer token.")]
+
+
+_READING = "Reading a file"
+_ROLES = ("time", "prompt", "request", "response", "prompt_tokens", "output_tokens", "blocks")
+Column = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ROLE=NAME", rich_help_panel=_READING, help=f"The column for one of: {', '.join(_ROLES)}."
+    ),
+]
+TimeUnit = Annotated[
+    Literal["s", "ms", "us", "ns"] | None, Option(rich_help_panel=_READING, help="Of times that are numbers.")
+]
+BlockTokens = Annotated[
+    int | None, Option(min=1, rich_help_panel=_READING, help="Tokens for each of hash_ids.")
+]
+DayFirst = Annotated[
+    bool | None,
+    Option("--day-first/--month-first", rich_help_panel=_READING, help="For dates such as 01/02/2026."),
+]
+
+
+def hints_of(
+    columns: list[str] | None,
+    time_unit: str | None = None,
+    block_tokens: int | None = None,
+    day_first: bool | None = None,
+) -> Hints:
+    pairs = [text.partition("=")[::2] for text in columns or ()]
+    if not all(role in SPELLINGS and name for role, name in pairs):
+        raise InputError(f"--column takes ROLE=NAME, where the role is one of: {', '.join(_ROLES)}")
+    return Hints(dict(pairs), time_unit, block_tokens, day_first)
 
 
 def positive(value: float | None) -> float | None:

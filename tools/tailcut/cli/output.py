@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.text import BadRows
+from tailcut.core.files.report import Report
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-def usable(rows: list[_T], bad: BadRows) -> list[_T]:
-    if bad:
-        print(f"tailcut: skipped in {bad}", file=sys.stderr)
+def usable(rows: list[_T], report: Report) -> list[_T]:
+    """Says what was read."""
+    if report.facts:
+        print(f"tailcut: read {report.path}: {report.summary}", file=sys.stderr)
+    if report:
+        print(f"tailcut: skipped in {report}", file=sys.stderr)
     return rows
 
 
@@ -53,5 +56,7 @@ def show_runs(runs: Mapping[str, "Outcomes"], method: str, plot: Path | None, as
             Console().print(report.table(name, summary))
             for error, count in summary.get("errors", {}).items():
                 print(f"{count} failed: {error}")
+        if len(summaries) > 1:
+            Console().print(report.comparison(summaries))
     if plot:
         report.plot(runs, method.partition(":")[0], plot)

@@ -9,7 +9,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import AsJson, Predictions, PredictorFolder, Seed, positive
+from tailcut.cli.options import (
+    AsJson,
+    BlockTokens,
+    Column,
+    DayFirst,
+    Predictions,
+    PredictorFolder,
+    Seed,
+    TimeUnit,
+    hints_of,
+    positive,
+)
 from tailcut.cli.output import progress, usable
 from tailcut.core.errors import InputError
 from tailcut.core.stats import in_words
@@ -50,6 +61,10 @@ def plan(
     ] = None,
     predictions: Predictions = None,
     predictor: PredictorFolder = None,
+    column: Column = None,
+    time_unit: TimeUnit = None,
+    block_tokens: BlockTokens = None,
+    day_first: DayFirst = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -72,8 +87,10 @@ def plan(
         "queueWaitP95" if objective[:1].isdigit() else "preset": objective.lower(),
         "timePerOutputToken": time_per_token,
     }
-    source = sources.opened(trace, predictions, predictor, seed=seed)
-    stream = usable(source.stream(None, seed), source.bad)
+    source = sources.opened(
+        trace, predictions, predictor, seed=seed, hints=hints_of(column, time_unit, block_tokens, day_first)
+    )
+    stream = usable(source.stream(None, seed), source.report)
     if source.times is None and not rate:
         raise InputError(f"{trace} has no arrival times: give --rate")
     times = source.arrivals(len(stream), rate, seed)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -10,7 +11,7 @@ from typer import Option, Typer
 from tailcut.cli.output import usable
 from tailcut.core import lifetime
 from tailcut.core.errors import require_extra
-from tailcut.core.files.prompts import read_rows
+from tailcut.core.files.traffic import read_rows
 from tailcut.core.http.listener import any_host
 from tailcut.core.ports import WORKER_PORT, url_of
 
@@ -146,11 +147,13 @@ def operator(
 
 
 @app.command(hidden=True)
-def demo() -> None:
-    """Start a small model, ask it a few things, and stop."""
-    from tailcut.tools.demo import demo
+def demo(part: Literal["race", "model"], seconds: float = 36, plot: Path = Path("demo.png")) -> None:
+    """One part of `make demo`."""
+    from tailcut.tools.demo.model import real_model
+    from tailcut.tools.demo.race import race
 
-    lifetime.run(demo())
+    logging.disable(logging.INFO)
+    lifetime.run(race(seconds, plot) if part == "race" else real_model())
 
 
 @app.command(hidden=True)

@@ -8,11 +8,16 @@ from typer import Argument, Option, Typer
 from tailcut.cli.options import (
     POLICIES,
     AsJson,
+    BlockTokens,
+    Column,
+    DayFirst,
     Plot,
     Predictions,
     PredictorFolder,
     Seed,
+    TimeUnit,
     duration_s,
+    hints_of,
     positive,
 )
 from tailcut.cli.output import progress, show_runs, usable
@@ -69,6 +74,10 @@ def simulate(
     cap: Annotated[int | None, Option(min=1, help="Cut answers here, without telling the router.")] = None,
     autoscale: Annotated[bool, Option("--autoscale", help="Run the autoscaler too.")] = False,
     startup: Annotated[str, Option(help="How long a new replica takes, with --autoscale.")] = "3m",
+    column: Column = None,
+    time_unit: TimeUnit = None,
+    block_tokens: BlockTokens = None,
+    day_first: DayFirst = None,
     seed: Seed = 0,
     plot: Plot = None,
     as_json: AsJson = False,
@@ -104,9 +113,10 @@ def simulate(
     policies = policy or [spec.router.policy, "least-loaded"]
     specs = {name: with_changes(spec, {"router": {"policy": name}}) for name in policies}
     paths: list[Path | None] = [*workloads] if workloads else [None]
-    each_source = [sources.opened(path, predictions, predictor, cap, seed) for path in paths]
+    hints = hints_of(column, time_unit, block_tokens, day_first)
+    each_source = [sources.opened(path, predictions, predictor, cap, seed, hints) for path in paths]
     for source in each_source:
-        usable([], source.bad)
+        usable([], source.report)
     source = sources.mixed(each_source, seed) if len(each_source) > 1 else each_source[0]
     stream = source.stream(requests, seed)
     counts = [pool.min_replicas for pool in spec.pools]

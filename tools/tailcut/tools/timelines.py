@@ -7,9 +7,10 @@ from pathlib import Path
 import msgspec
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.text import BadRows, read_records
+from tailcut.core.files.report import Report
+from tailcut.core.files.traffic import Traffic
 from tailcut.core.http.client import Origin, TransportError
-from tailcut.core.timeline import Timeline, timeline_of
+from tailcut.core.timeline import Timeline
 
 
 async def _fetched(url: str) -> list[Timeline]:
@@ -24,18 +25,18 @@ async def _fetched(url: str) -> list[Timeline]:
             ) from None
 
 
-def read_timelines(source: str) -> tuple[list[Timeline], BadRows]:
-    timelines, bad = [], BadRows(Path(source))
+def read_timelines(source: str) -> tuple[list[Timeline], Report]:
+    path = Path(source)
     if "://" in source:
-        return asyncio.run(_fetched(source)), bad
-    if bad.path.is_file() and not bad.path.stat().st_size:  # the log of a router that has had no request
-        return [], bad
-    for line, record in read_records(bad.path, ("timestamp",), bad):
-        try:
-            if "logger" not in record:  # a pod's own log lines are in the same stream
-                timelines.append(timeline_of(record))
-        except ValueError as error:
-            bad.add(line, error)
-    if bad and not timelines:
-        raise InputError(f"not a request log: {bad}")
-    return timelines, bad
+        return asyncio.run(_fetched(source)), Report(path)
+    if path.is_file() and not path.stat().st_size:  # the log of a router that has had no request
+        return [], Report(path)
+    traffic = Traffic(path)
+    if (traffic.entries or traffic.report) and not any(entry.logged for entry in traffic.entries):
+        cause = f"{traffic.report}" if traffic.report and not traffic.entries else f"{path} has no timings_ms"
+        raise InputError(f"not a request log, as --request-log writes it: {cause}")
+    entries = (
+        traffic.having(traffic.entries, lambda entry: entry.logged, "timings_ms") if traffic.entries else []
+    )
+    report = traffic.describe(traffic.timed(entries)) if entries else traffic.report
+    return [entry.logged for entry in entries if entry.logged], report

@@ -163,13 +163,13 @@ def _host(router: Router, name: str, spec: Spec, files: Files, *, is_alone: bool
 
 @contextlib.asynccontextmanager
 async def running(
-    path: Path | None, ports: Ports, files: Files, console: Console, ray: str | None = None
+    given: Path | Manifest | None, ports: Ports, files: Files, console: Console, ray: str | None = None
 ) -> AsyncIterator[Ports]:
     """Enters the block once every pool has its minimum of replicas."""
-    manifest = _local_services(path)
+    manifest = given if isinstance(given, Manifest) else _local_services(given)
     specs, endpoint = manifest.services, manifest.endpoint
     if ray and len(specs) > 1:
-        raise InputError(f"--ray runs one service, and {path} holds {len(specs)}")
+        raise InputError(f"--ray runs one service, and {given} holds {len(specs)}")
     gpus = None if ray else Gpus(list(specs.values()))
     fleets: dict[str, Fleet] = {
         name: LocalFleet(spec, gpus) if gpus else RayFleet(spec, name, str(ray))

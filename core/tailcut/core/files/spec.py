@@ -1,6 +1,7 @@
 """Reads an InferenceService from a YAML file, with errors that name the field."""
 
 import difflib
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from tailcut.core.files.text import read_text
 from tailcut.core.spec.crd import section_in
 from tailcut.core.spec.endpoint import ENDPOINT_KIND, EndpointSpec
 from tailcut.core.spec.section import DURATION, Section
-from tailcut.core.spec.service import API_VERSION, KIND, Spec
+from tailcut.core.spec.service import API_VERSION, GROUP, KIND, Spec
 
 _S = TypeVar("_S", bound=Section)
 
@@ -70,13 +71,27 @@ class Manifest:
     endpoint: EndpointSpec | None
 
 
+class _Loader(yaml.SafeLoader):
+    """A date stays text, as it does for Kubernetes."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 def _objects(path: Path) -> list[dict[str, Any]]:
+    """Also those in a List, as `kubectl get -o yaml` prints it. KServe's kind of the same name is not
+    ours."""
     try:
-        documents = list(yaml.safe_load_all(read_text(path, max_bytes=1 << 20)))
-    except (yaml.YAMLError, RecursionError) as error:
+        documents = list(yaml.load_all(read_text(path, max_bytes=1 << 20), _Loader))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {error}") from None
-    ours = [doc for doc in documents if isinstance(doc, dict) and doc.get("kind") in (KIND, ENDPOINT_KIND)]
-    if any(each.get("apiVersion") != API_VERSION for each in ours):
+    lists = [
+        doc["items"] for doc in documents if isinstance(doc, dict) and isinstance(doc.get("items"), list)
+    ]
+    objects = [each for each in itertools.chain(documents, *lists) if isinstance(each, dict)]
+    alike = [each for each in objects if each.get("kind") in (KIND, ENDPOINT_KIND)]
+    ours = [each for each in alike if str(each.get("apiVersion", GROUP)).startswith(GROUP)]
+    if (alike and not ours) or any(each.get("apiVersion") != API_VERSION for each in ours):
         raise InputError(f"{path}: apiVersion must be {API_VERSION}")
     return ours
 

@@ -255,7 +255,14 @@ class Autoscaler:
             return budget.Claim(self._spec.scaling.priority, held_gpus, held_gpus, held_gpus, held_gpus)
         need = min(need, self._spec.scaling.gpu_budget or need)
         return budget.Claim(
-            self._spec.scaling.priority, least, need, wanted, held_gpus, max(1, *gpus.values())
+            self._spec.scaling.priority,
+            least,
+            need,
+            wanted,
+            held_gpus,
+            step=max(1, *gpus.values()),
+            demand=sum(pool.demand * gpus[name] for name, pool in pools.items()),
+            rounding=max(0.0, need - sum(needs[name] * gpus[name] for name in pools)),
         )
 
     def _most_spare(self) -> str | None:

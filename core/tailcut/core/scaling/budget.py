@@ -1,8 +1,10 @@
 """Shares one GPU budget among services. It is pure: the operator, `tailcut up` and the simulator all call it.
 
 1. Minimum replicas come first, and then one replica for each service that has any need at all.
-2. The rest goes by priority, a replica at a time, to whichever service is furthest from its need. One that
-   already has the replica keeps it unless another lacks far more, since a move costs a start.
+2. The rest goes by priority, a replica at a time, to whichever service has the least of its headroom. With a
+   demand of 4 and a need of 6, four replicas are none of it; with a demand of 1 and a need of 7, they
+   are half.
+   One that already has the replica keeps it unless another lacks far more, since a move costs a start.
 3. What nobody needs stays where it is, until its own autoscaler lets it go.
 4. GPUs change hands only once their pods have gone.
 """
@@ -10,7 +12,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-_ADVANTAGE_OF_HAVING = 1.3
+_ADVANTAGE_OF_HAVING = 0.6
+"""Of a replica."""
+_LEAST_HEADROOM_GPUS = 0.1
 
 
 @dataclass(frozen=True)
@@ -20,17 +24,22 @@ class Claim:
     priority: int
     least: int
     need: float
-    """With its headroom."""
+    """With its headroom, in whole replicas."""
     wanted: int
     """What its autoscaler has asked for."""
     held: int
     """What its pods have, those that are leaving or on trial included."""
     step: int = 1
     """Of one replica."""
+    demand: float = 0.0
+    rounding: float = 0.0
+    """The part of `need` that only makes it whole."""
 
 
-def _lack(claim: Claim, granted: int) -> float:
-    return claim.need / granted * (_ADVANTAGE_OF_HAVING if granted < claim.wanted else 1)
+def _share_of_headroom(claim: Claim, granted: int) -> float:
+    advantage = _ADVANTAGE_OF_HAVING * claim.step if granted < claim.wanted else 0
+    headroom = max(_LEAST_HEADROOM_GPUS, claim.need - claim.rounding - claim.demand)
+    return (granted - advantage - claim.demand) / headroom
 
 
 def shares(budget: int, claims: Mapping[str, Claim]) -> dict[str, int]:
@@ -46,7 +55,9 @@ def shares(budget: int, claims: Mapping[str, Claim]) -> dict[str, int]:
     while lacking := [
         name for name, claim in claims.items() if 0 < granted[name] < claim.need and fits(name)
     ]:
-        first = min(lacking, key=lambda name: (claims[name].priority, -_lack(claims[name], granted[name])))
+        first = min(
+            lacking, key=lambda name: (claims[name].priority, _share_of_headroom(claims[name], granted[name]))
+        )
         granted[first] += claims[first].step
     while keeping := [name for name, claim in claims.items() if granted[name] < claim.wanted and fits(name)]:
         first = max(keeping, key=lambda name: claims[name].need / (granted[name] + claims[name].step))

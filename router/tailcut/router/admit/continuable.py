@@ -15,7 +15,7 @@ _SAFE = frozenset(
     stop stop_token_ids ignore_eos parallel_tool_calls
     priority service_tier user safety_identifier metadata store
     request_id session_id prompt_cache_key cache_salt
-    """.split()  # noqa: SIM905
+    """.split()
 )
 _SAFE_WHEN: dict[str, list[Any]] = {
     "logprobs": [False],

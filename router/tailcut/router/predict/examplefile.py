@@ -1,15 +1,15 @@
 """Examples from a user's file: a prompt file of any shape, or a request log."""
 
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.prompts import COLUMNS, Row, rows_of
-from tailcut.core.files.text import BadRows, read_records
+from tailcut.core.files.columns import Hints
+from tailcut.core.files.prompts import Row
+from tailcut.core.files.report import Report
+from tailcut.core.files.traffic import Traffic
 from tailcut.core.prompt import turns_of
-from tailcut.core.timeline import Features, timeline_of
+from tailcut.core.timeline import Features, Timeline
 from tailcut.router.predict.example import Example
 from tailcut.router.predict.features import extract, restored
 
@@ -20,26 +20,27 @@ def example_of(row: Row) -> Example:
     return Example(extract(row.prompt), row.output_tokens or 0, row.uncut, row.source, family)
 
 
-def _logged(record: dict[str, Any]) -> Iterator[Example]:
-    """A request that gave no token, as a refused one, has nothing to teach and is no bad row."""
-    entry = timeline_of(record)
-    if entry.output_tokens:
-        if not isinstance(entry.features, Features):
-            raise ValueError("it was logged without features")
-        uncut = entry.ending == "completed" and entry.finish_reason != "length"
-        yield Example(restored(entry.features), entry.output_tokens // entry.choices, uncut, entry.tenant)
+def _logged(logged: Timeline) -> Example:
+    if not isinstance(logged.features, Features):
+        raise ValueError("it was logged without features")
+    uncut = logged.ending == "completed" and logged.finish_reason != "length"
+    return Example(
+        restored(logged.features), (logged.output_tokens or 0) // logged.choices, uncut, logged.tenant
+    )
 
 
-def read_examples(path: Path) -> tuple[list[Example], BadRows]:
-    examples, bad = [], BadRows(path)
-    for line, record in read_records(path, COLUMNS, bad):
-        if "timings_ms" not in record:
-            examples += [example_of(row) for row in rows_of([(line, record)], bad, labelled=True)]
-            continue
+def read_examples(path: Path, hints: Hints | None = None) -> tuple[list[Example], Report]:
+    """Of a request log, an answer that was cut off counts too, as a least length."""
+    traffic, examples = Traffic(path, hints), []
+    entries = [entry for entry in traffic.entries if entry.logged and entry.output_tokens]
+    entries = entries or traffic.with_text(traffic.answered())
+    for entry in entries:
         try:
-            examples += _logged(record)
+            examples += (
+                [example_of(entry.row)] if entry.row else [_logged(entry.logged)] if entry.logged else []
+            )
         except ValueError as error:
-            bad.add(line, error)
+            traffic.report.add(entry.line, error)
     if not examples:
-        raise InputError(f"no usable rows in {bad or path}")
-    return examples, bad
+        raise InputError(f"no usable rows in {traffic.report}")
+    return examples, traffic.describe(entries)

@@ -17,6 +17,8 @@ The constants were chosen in the simulator, on the traffic of docs/performance.m
 import math
 from collections import Counter
 
+from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.section import seconds
 from tailcut.router.schedule.affinity import Affinity
 from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
 from tailcut.router.schedule.delay import busyness, delay_on
@@ -57,13 +59,15 @@ class Placement(Policy):
     keeps_to_slots = True
 
     def __init__(
-        self, pools: Pools, costs: Costs, trust: Trust, affinity: Affinity, max_delay_s: float
+        self, pools: Pools, costs: Costs, trust: Trust, affinity: Affinity, config: RouterConfig
     ) -> None:
         super().__init__(pools)
         self._costs = costs
         self._trust = trust
         self._affinity = affinity
-        self._max_delay_s = max_delay_s
+        self._max_delay_s = seconds(config.routing.max_delay)
+        measure, within_s = config.objective
+        self._first_token_within_s = within_s if measure == "first_token" else math.inf
         self._reserve = Reserve()
         self._shortlist = Shortlist(pools.names)
         self._priorities: Counter[int] = Counter()
@@ -128,10 +132,15 @@ class Placement(Policy):
             return None
         stalls_many = prefill_s * replica.weight > _MOST_STALL
         outranks_some = ticket.priority < max(self._priorities) if stalls_many else False
-        if stalls_many and not outranks_some and now - ticket.arrival < DELAY_PER_PREFILL_SECOND * prefill_s:
+        if stalls_many and not outranks_some and now - ticket.arrival < self._longest_hold_s(prefill_s):
             ticket.held_until = now + _LOOK_AGAIN_S
             return None
         return replica
+
+    def _longest_hold_s(self, prefill_s: float) -> float:
+        """A prompt that could meet an objective for first tokens keeps half of its slack for the engine."""
+        slack_s = self._first_token_within_s - prefill_s
+        return min(DELAY_PER_PREFILL_SECOND * prefill_s, slack_s / 2 if slack_s > 0 else math.inf)
 
     def _without_reserve(self, ticket: Ticket, now: float) -> tuple[str, ...]:
         pools, shortest = ticket.pools, self.pools.shortest

@@ -63,7 +63,7 @@ class Scheduler:
         if rival := RIVALS.get(config.routing.policy):
             self._policy = rival(self.pools)
         else:
-            self._policy = Placement(self.pools, self.costs, self.trust, self._affinity, self._max_delay_s)
+            self._policy = Placement(self.pools, self.costs, self.trust, self._affinity, config)
         self._shedding = Shedding(self.queue, self.costs, seconds(config.routing.queue_timeout))
         self._ramping: set[Replica] = set()
         self._last_served_at = -math.inf

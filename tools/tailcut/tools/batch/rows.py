@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tailcut.core.files.text import plain_name, read_lines
+from tailcut.core.files.columns import plain_name
+from tailcut.core.files.text import read_lines
 from tailcut.core.tiers import FLEX
 from tailcut.router.admit.routes import ROUTES
 

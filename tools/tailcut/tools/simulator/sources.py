@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.prompts import read_rows
-from tailcut.core.files.text import BadRows
+from tailcut.core.files.columns import Hints
+from tailcut.core.files.report import Report
+from tailcut.core.files.traffic import HoldsSessionsError, Traffic
 from tailcut.router.predict.model import Predictor
 from tailcut.tools.simulator import workload
 from tailcut.tools.traffic.arrivals import Floats, poisson, replayed, spread
 from tailcut.tools.traffic.prompts import drawn, made_up
 from tailcut.tools.traffic.sessions import read_sessions
-from tailcut.tools.traffic.trace import kind_of, read_trace
+
+_REAL = "predictions by the real predictor"
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Source:
     requests: list[workload.Request]
     times: Floats | None
     predictions: str
-    bad: BadRows
+    report: Report
 
     @property
     def has_sessions(self) -> bool:
@@ -52,29 +54,54 @@ def _tau(text: str) -> float:
     raise InputError(f"--predictions takes true, random or a Kendall tau from 0 to 1, not {text!r}")
 
 
+def _of_sessions(path: Path, cap: int | None) -> Source:
+    report = Report(path)
+    requests = workload.of_sessions(read_sessions(path, report), cap)
+    prompt, answer = (np.median(sizes) for sizes in workload.sizes(requests))
+    sessions = sum(not request.after for request in requests)
+    report.facts = [
+        f"{len(requests):,} turns of {sessions:,} sessions",
+        f"median prompt {prompt:,.0f} tokens, answer {answer:,.0f}",
+    ]
+    return Source(requests, None, "", report)
+
+
+def _of_file(path: Path, hints: Hints | None, predictor: Path | None, cap: int | None, seed: int) -> Source:
+    """Its predictions are empty where it has neither text nor predictions of its own."""
+    try:
+        traffic = Traffic(path, hints)
+    except HoldsSessionsError:
+        return _of_sessions(path, cap)
+    entries = traffic.sized(traffic.answered())
+    has_text, times = all(entry.row for entry in entries), None
+    if traffic.has_times:
+        entries = traffic.timed(entries)
+        times = spread(np.array([entry.at_s for entry in entries]), seed)
+    if has_text:
+        requests = workload.of_rows(
+            [entry.row for entry in entries if entry.row], Predictor.load(predictor), cap
+        )
+        return Source(requests, times, _REAL, traffic.describe(entries))
+    logged = "predictions as logged" if all(entry.prediction for entry in entries) else ""
+    return Source(
+        workload.of_trace(entries, traffic.block_tokens, cap), times, logged, traffic.describe(entries)
+    )
+
+
 def opened(
     path: Path | None,
     predictions: str | None = None,
     predictor: Path | None = None,
     cap: int | None = None,
     seed: int = 0,
+    hints: Hints | None = None,
 ) -> Source:
-    kind = kind_of(path) if path else "prompts"
-    if path and kind == "sessions":
-        bad = BadRows(path)
-        requests = workload.of_sessions(read_sessions(path, bad), cap)
-        source = Source(requests, None, "", bad)
-        predictions = predictions or str(workload.DEFAULT_TAU)
-    elif path and kind == "trace":
-        entries, bad = read_trace(path)
-        times = spread(np.array([entry.at_s for entry in entries]), seed)
-        source = Source(workload.of_trace(entries, cap), times, "predictions as logged", bad)
-        if not all(entry.prediction for entry in entries):
-            predictions = predictions or str(workload.DEFAULT_TAU)
+    if path:
+        source = _of_file(path, hints, predictor, cap, seed)
     else:
-        rows, bad = read_rows(path, labelled=True) if path else (made_up(3000, seed), BadRows(Path()))
-        requests = workload.of_rows(rows, Predictor.load(predictor), cap)
-        source = Source(requests, None, "predictions by the real predictor", bad)
+        requests = workload.of_rows(made_up(3000, seed), Predictor.load(predictor), cap)
+        source = Source(requests, None, _REAL, Report(Path()))
+    predictions = predictions or (None if source.predictions else str(workload.DEFAULT_TAU))
     if predictions == "random":
         source.requests, source.predictions = workload.at_random(source.requests, seed), "random predictions"
     elif predictions == "true":
@@ -91,7 +118,9 @@ def opened(
 def mixed(sources: Sequence[Source], seed: int) -> Source:
     """Several applications on one service. Each is stretched over the span of the longest trace."""
     if sessions := next((source for source in sources if source.has_sessions), None):
-        raise InputError(f"{sessions.bad.path} holds sessions, which have no times to mix by: give it alone")
+        raise InputError(
+            f"{sessions.report.path} holds sessions, which have no times to mix by: give it alone"
+        )
     spans_s = [source.times[-1] for source in sources if source.times is not None]
     requests, times = [], []
     for number, source in enumerate(sources):
@@ -105,5 +134,5 @@ def mixed(sources: Sequence[Source], seed: int) -> Source:
     order = np.argsort(merged := np.concatenate(times), kind="stable")
     predictions = ", ".join(dict.fromkeys(source.predictions for source in sources))
     return Source(
-        [requests[at] for at in order], merged[order] if spans_s else None, predictions, BadRows(Path())
+        [requests[at] for at in order], merged[order] if spans_s else None, predictions, Report(Path())
     )

@@ -1,5 +1,6 @@
 """The requests of a simulated run, and what the router is told about their lengths."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 from scipy.stats import rankdata
 
+from tailcut.core.files.entries import Entry
 from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
 from tailcut.core.spec.routing import RouterConfig
@@ -16,9 +18,10 @@ from tailcut.router.schedule.ticket import Ticket
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.prompts import drawn
 from tailcut.tools.traffic.sessions import Turn
-from tailcut.tools.traffic.trace import BLOCK_TOKENS, Entry
 from tailcut.workers.sim.profile import Profile
 
+_LEAST_SIMULATED_BLOCK = 256
+"""Smaller blocks are cached at the lengths that the router keys, which is far quicker to simulate."""
 DEFAULT_TAU = 0.3
 """About what the predictor reaches on traffic of a single kind."""
 
@@ -73,15 +76,19 @@ def of_rows(rows: Sequence[Row], predictor: Predictor, cap: int | None = None) -
     return requests
 
 
-def of_trace(entries: Sequence[Entry], cap: int | None = None) -> list[Request]:
+def of_trace(entries: Sequence[Entry], block_tokens: int, cap: int | None = None) -> list[Request]:
     """With a prediction of 0 where the trace has none: `with_errors` must follow."""
     requests = []
     for entry in entries:
-        ids, tokens = entry.block_ids, min(entry.prompt_tokens, len(entry.block_ids) * BLOCK_TOKENS)
-        blocks = [(block, min(tokens, (n + 1) * BLOCK_TOKENS)) for n, block in enumerate(ids)]
-        prefix = [(hash((at, ids[(at - 1) // BLOCK_TOKENS])), at) for at in prefix_lengths(tokens)]
-        output = min(entry.output_tokens, cap or 1 << 30)
-        requests.append(Request(entry.prompt_tokens, output, *(entry.prediction or (0, 0)), prefix, blocks))
+        # An id may name a block's own text. It is cached only behind the same earlier blocks.
+        ids = list(itertools.accumulate(entry.block_ids or (), lambda before, block: hash((before, block))))
+        prompt, output = max(1, entry.prompt_tokens or 0), min(entry.output_tokens or 1, cap or 1 << 30)
+        tokens = min(prompt, len(ids) * block_tokens)
+        prefix = [(hash((at, ids[(at - 1) // block_tokens])), at) for at in prefix_lengths(tokens)]
+        blocks = prefix
+        if block_tokens >= _LEAST_SIMULATED_BLOCK:
+            blocks = [(block, min(tokens, (n + 1) * block_tokens)) for n, block in enumerate(ids)]
+        requests.append(Request(prompt, output, *(entry.prediction or (0, 0)), prefix, blocks))
     return requests
 
 

@@ -6,8 +6,8 @@ from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import read_prompt
 from tailcut.workers.sim.lengths import Lengths
 
-_SUBJECTS = "tides volcanoes railways bees compilers glaciers pensions vaccines bridges chess".split()  # noqa: SIM905
-_PLACES = "Norway Peru Kenya Japan Canada Egypt Nepal Chile Ghana Fiji".split()  # noqa: SIM905
+_SUBJECTS = "tides volcanoes railways bees compilers glaciers pensions vaccines bridges chess".split()
+_PLACES = "Norway Peru Kenya Japan Canada Egypt Nepal Chile Ghana Fiji".split()
 _KINDS = {
     "Answer yes or no: were {subject} studied in {place} before {year}?": 20,
     'Classify the sentiment of this sentence: "I loved the {year} talk on {subject} in {place}."': 15,

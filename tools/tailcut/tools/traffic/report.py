@@ -110,6 +110,24 @@ def table(title: str, summary: Summary) -> Table:
     return shown
 
 
+def comparison(summaries: Mapping[str, Summary]) -> Table:
+    """The figures that matter most, with a column for each run."""
+    shown = Table("side by side", box=None)
+    for name in summaries:
+        shown.add_column(Text(name), justify="right")
+    rows = (
+        ("short", "total", "p99"),
+        ("all", "first_token", "p95"),
+        ("all", "total", "p50"),
+        ("all", "total", "p99"),
+    )
+    for name, measure, quantile in rows:
+        cells = (_cell(summary[name][measure][quantile]) for summary in summaries.values())
+        shown.add_row(f"{name}: {measure.replace('_', ' ')} {quantile}", *cells)
+    shown.add_row("on time", *(f"{summary['on_time']:.1%}" for summary in summaries.values()))
+    return shown
+
+
 def check_plot(path: Path | None) -> None:
     """Before a long run, rather than after it."""
     if path:

@@ -13,7 +13,8 @@ import msgspec
 import numpy as np
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.text import BadRows, read_records
+from tailcut.core.files.records import read_records
+from tailcut.core.files.report import Report
 from tailcut.core.prompt import MAX_OUTPUT_TOKENS, Prefix, prefix_lengths
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_OUTPUT_TOKENS)]
@@ -85,9 +86,9 @@ class _Turns:
             self.turns.append(Turn(*sizes, prefix, after, request.think_time or 0))
 
 
-def read_sessions(path: Path, bad: BadRows) -> Iterator[list[Turn]]:
+def read_sessions(path: Path, bad: Report) -> Iterator[list[Turn]]:
     found = False
-    for line, record in read_records(path, ("requests",), bad):
+    for line, record in read_records(path, "requests".__eq__, bad):
         try:
             session = msgspec.convert(record, _Session, strict=False)
             turns = _Turns(line, session.block_size)

@@ -1,0 +1,143 @@
+"""Which column of a file holds what. Names are compared without case, spaces and punctuation."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailcut.core.errors import InputError
+
+SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+SPELLINGS = {
+    "time": "timestamp arrival arrival_time arrival_timestamp arrived_at start_time "
+    "created created_at datetime ts",
+    "date": "date day",
+    "prompt": "messages conversations conversation prompt instruction question query input",
+    "request": "request request_body body",
+    "response": "response response_body completion output answer",
+    "prompt_tokens": "prompt_tokens input_tokens context_tokens request_tokens input_length input_len "
+    "prompt_length prompt_len num_prefill_tokens prompt_size input_toks isl tokens_in",
+    "output_tokens": "output_tokens completion_tokens generated_tokens response_tokens output_length "
+    "output_len num_decode_tokens token_size output_toks osl tokens_out",
+    "reasoning_tokens": "reasoning_tokens thinking_tokens",
+    "max_tokens": "max_tokens",
+    "usage": "usage",
+    "finish_reason": "finish_reason",
+    "blocks": "hash_ids block_hash_ids",
+    "block_tokens": "block_size",
+    "status": "status_code http_status status",
+    "source": "source",
+}
+"""By role. Of several texts, the earliest here is read. Several times or counts must agree."""
+MUST_AGREE = ("time", "prompt_tokens", "output_tokens")
+_VAGUE_TIMES = ("time", "seconds")
+"""They may as well be a latency, so any other name for a time goes first."""
+_UNIT = re.compile(
+    r"(.+?)(?:in)?(?:(?P<ms>ms|millis|milliseconds)|(?P<us>us|micros)|(?P<ns>ns|nanos)|(?P<s>s|secs?|seconds))"
+)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a user has said about a file, where it does not say so itself."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """By role."""
+    time_unit: str | None = None
+    block_tokens: int | None = None
+    is_day_first: bool | None = None
+
+
+@functools.lru_cache(4096)
+def plain_name(name: str) -> str:
+    """`Output Tokens` is `outputtokens`."""
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+_ROLES = {
+    plain_name(name): (role, rank)
+    for role, names in SPELLINGS.items()
+    for rank, name in enumerate(names.split())
+} | dict.fromkeys(_VAGUE_TIMES, ("clock", 0))
+
+
+def unit_of(name: str) -> str | None:
+    """The unit that a time's name ends in, as `arrival_time_ns` does."""
+    found = _UNIT.fullmatch(plain_name(name))
+    return found.lastgroup if found and _ROLES.get(found[1], ("",))[0] in ("time", "clock") else None
+
+
+def role_of(name: str) -> tuple[str, int] | None:
+    """With its rank in that role. `clock` is a vague time."""
+    plain = plain_name(name)
+    if plain not in _ROLES and unit_of(name) and (found := _UNIT.fullmatch(plain)):
+        plain = found[1]
+    return _ROLES.get(plain)
+
+
+class Columns:
+    """Follows one file. Its records may differ in their keys."""
+
+    def __init__(self, hints: Hints) -> None:
+        self._given = {plain_name(name): role for role, name in hints.columns.items()}
+        self._layouts: dict[tuple[str, ...], dict[str, list[str]]] = {}
+        self.found: dict[str, None] = {}
+        self.used: dict[str, str] = {}
+        """The first that was read for each role."""
+
+    def knows(self, name: str) -> bool:
+        return plain_name(name) in self._given or role_of(name) is not None
+
+    def _layout(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        layout: dict[str, list[str]] = {}
+        for name in sorted(names, key=lambda name: (role_of(name) or ("", 0))[1]):
+            given, known = self._given.get(plain_name(name)), role_of(name)
+            if role := given or (known and known[0] not in self._given.values() and known[0]):
+                layout.setdefault(role, []).append(name)
+        if len(self._layouts) < 1000:
+            self._layouts[names] = layout
+            self.found |= dict.fromkeys(filter(None, names))
+        return layout
+
+    def read(self, record: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
+        """The name and value of each role that the record fills."""
+        names, fields = tuple(record), {}
+        for role, candidates in (self._layouts.get(names) or self._layout(names)).items():
+            filled = [(name, record[name]) for name in candidates if record[name] not in (None, "")]
+            if role in MUST_AGREE and len({str(value).strip() for _, value in filled}) > 1:
+                both = " and ".join(repr(name[:40]) for name, _ in filled[:2])
+                raise InputError(
+                    f"{both} could each be the {role}, and they differ: give --column {role}=NAME"
+                )
+            if filled:
+                fields[role] = filled[0]
+        return fields
+
+    def missing(self, what: str, roles: Iterable[str]) -> str:
+        found = ", ".join(repr(name[:40]) for name in list(self.found)[:40])
+        accepted = "; ".join(f"{role}: {SPELLINGS[role].replace(' ', ', ')}" for role in roles)
+        return (
+            f"it has no {what}. Its columns are {found}. Accepted are {accepted}. "
+            "Name another with --column ROLE=NAME"
+        )
+
+    def check_given(self) -> None:
+        if absent := self._given.keys() - map(plain_name, self.found):
+            raise InputError(f"--column names {absent.pop()!r}, and its columns are {list(self.found)[:40]}")
+
+
+def count(value: Any, name: str) -> int:
+    """A whole number from JSON or a spreadsheet, where `1,234`, `1 234`, `12.0` and `1E+3` are all one."""
+    if type(value) is int and 0 <= value < 10**12:
+        return value
+    text = str(value).strip()
+    if text.isascii() and text.isdecimal() and len(text) <= 12:
+        return int(text)
+    if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+", text):
+        text = re.sub(r"\D", "", text)
+    elif re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):
+        text = f"{float(text):.2f}"
+    if isinstance(value, bool) or not re.fullmatch(r"\+?\d{1,12}([.,]00?)?", text):
+        raise ValueError(f"{name} must be a whole number, not {text[:40]!r}")
+    return int(re.split(r"[.,]", text)[0])

@@ -1,0 +1,187 @@
+"""One record of any known shape, as the requests that it stands for."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tailcut.core.errors import InputError
+from tailcut.core.files import answers, prompts
+from tailcut.core.files.answers import Answer
+from tailcut.core.files.columns import Columns, count, plain_name
+from tailcut.core.files.prompts import Row
+from tailcut.core.files.records import Record
+from tailcut.core.prompt import MAX_OUTPUT_TOKENS, read_prompt
+from tailcut.core.tiers import FLEX
+from tailcut.core.timeline import Timeline, timeline_of
+
+Fields = dict[str, tuple[str, Any]]
+_FAILED = re.compile(r"[45]\d\d|error|fail(ed|ure)?|timeout|cancell?ed", re.IGNORECASE).fullmatch
+
+
+@dataclass(slots=True)
+class Entry:
+    """One request. Each command takes those that have what it needs."""
+
+    line: int
+    time: str = ""
+    """As written."""
+    at_s: float = 0.0
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    is_estimate: bool = False
+    has_failed: bool = False
+    block_ids: list[int] | None = None
+    block_tokens: int | None = None
+    prediction: tuple[int, int] | None = None
+    """What the router predicted at the time, in a request log."""
+    row: Row | None = None
+    logged: Timeline | None = None
+
+    @property
+    def left_out_as(self) -> str | None:
+        """What it is, unless it is a standard request that was answered."""
+        if self.logged and self.logged.tier == FLEX:
+            return "of flex work"
+        return "that failed or have no output" if self.has_failed or self.output_tokens == 0 else None
+
+
+def _size(field: tuple[str, Any]) -> int:
+    if (tokens := count(field[1], field[0])) > MAX_OUTPUT_TOKENS:
+        raise ValueError(f"{field[0]} is over the limit of {MAX_OUTPUT_TOKENS}")
+    return tokens
+
+
+def _of_our_log(line: int, record: Record) -> Entry:
+    logged = timeline_of(record)
+    entry = Entry(line, repr(logged.timestamp), 0, logged.prompt_tokens, logged.output_tokens, logged=logged)
+    entry.has_failed = logged.ending not in ("completed", "") or logged.output_tokens is None
+    if logged.predicted_tokens:
+        entry.prediction = logged.predicted_tokens, logged.predicted_p90 or logged.predicted_tokens
+    return entry
+
+
+class Entries:
+    """Reads the records of one file, and notes in `columns` which it used."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self._used = columns.used
+
+    def of(self, line: int, record: Record, *, splits: bool) -> Iterator[Entry]:
+        """With `splits`, a chat that ends in an answer is read as a transcript. Raises ValueError."""
+        if "timings_ms" in record:
+            self._used |= {
+                "time": "timestamp",
+                "prompt_tokens": "prompt_tokens",
+                "output_tokens": "output_tokens",
+            }
+            yield _of_our_log(line, record)
+            return
+        fields = self._columns.read(record)
+        request, answer = self._request(record, fields), self._answer(fields)
+        entry = Entry(
+            line,
+            self._time(fields, answer),
+            0,
+            answer.prompt_tokens,
+            answer.output_tokens,
+            answer.is_estimate,
+        )
+        status = str(fields.get("status", ("", ""))[1]).strip()
+        entry.has_failed = answer.has_failed or bool(_FAILED(status)) or isinstance(record.get("error"), dict)
+        self._take_blocks(entry, fields)
+        if request is None:
+            yield entry
+            return
+        source = str(fields.get("source", ("", ""))[1])
+        is_conversation = plain_name(fields.get("prompt", ("",))[0]).startswith("conversation")
+        messages = request.get("messages") or [{}]
+        ends_in_answer = len(messages) > 1 and messages[-1].get("role") == "assistant"
+        if answer.output_tokens is None and (is_conversation or (splits and ends_in_answer)):
+            self._used.setdefault("output_tokens", "the answers' text")
+            asked = list(prompts.exchanges(request)) or [(request, None)]  # type: ignore[list-item]
+            for each, tokens in asked:
+                yield self._with_row(
+                    replace(entry, output_tokens=tokens, is_estimate=True), each, source, False
+                )
+        else:
+            if ends_in_answer and splits and not request.get("continue_final_message"):
+                request["messages"] = messages[:-1]
+            yield self._with_row(entry, request, source, answer.is_capped)
+
+    @staticmethod
+    def _with_row(entry: Entry, request: Record, source: str, is_capped: bool) -> Entry:
+        prompt = read_prompt(request, chat="messages" in request)
+        tokens = entry.output_tokens and max(1, entry.output_tokens // prompt.choices)
+        uncut = not (is_capped or (tokens and tokens == prompt.max_tokens))
+        entry.row = Row(entry.line, request, prompt, tokens, entry.prompt_tokens, source, uncut)
+        entry.prompt_tokens, entry.output_tokens = entry.prompt_tokens or prompt.tokens, tokens
+        return entry
+
+    def _request(self, record: Record, fields: Fields) -> Record | None:
+        if "request" in fields and isinstance(inner := answers.unpacked(fields["request"][1]), dict):
+            record = answers.unpacked(inner.get("body", inner))
+            if found := self._columns.read(record).get("prompt"):
+                self._used.setdefault("prompt", f"{fields['request'][0]}.{found[0]}")
+                return prompts.request_in(record, found[0])
+        if "prompt" not in fields:
+            return None
+        name, text = fields["prompt"]
+        if "prompt" not in self._used and all(
+            str(each).isdecimal() for each in (text, fields.get("response", ("", ""))[1])
+        ):
+            raise InputError(
+                f"{name!r} and {fields['response'][0]!r} hold numbers. If those are lengths, give "
+                "--column prompt_tokens=NAME --column output_tokens=NAME"
+            )
+        self._used.setdefault("prompt", name)
+        return prompts.request_in(record, name)
+
+    def _answer(self, fields: Fields) -> Answer:
+        """A count goes before usage, and usage before an estimate."""
+        answer = answers.answer_in(fields["response"][1]) if "response" in fields else Answer()
+        if "usage" in fields:
+            answers.take_usage(answer, answers.unpacked(fields["usage"][1]))
+        for role in ("prompt_tokens", "output_tokens"):
+            if role in fields:
+                setattr(answer, role, _size(fields[role]))
+                self._used.setdefault(role, fields[role][0])
+        if "output_tokens" in fields:
+            answer.is_estimate = False
+        elif answer.output_tokens is not None:
+            self._used.setdefault("output_tokens", fields.get("usage", fields.get("response", ("",)))[0])
+        if "reasoning_tokens" in fields and answer.output_tokens is not None:
+            # Usually the output includes it. It cannot, where it is the smaller.
+            reasoning = _size(fields["reasoning_tokens"])
+            answer.output_tokens += reasoning * (answer.is_estimate or reasoning > answer.output_tokens)
+        if max(answer.prompt_tokens or 0, answer.output_tokens or 0) > MAX_OUTPUT_TOKENS:
+            raise ValueError(f"its usage is over the limit of {MAX_OUTPUT_TOKENS} tokens")
+        answer.is_capped |= answers.is_capped(fields.get("finish_reason", ("", ""))[1])
+        return answer
+
+    def _time(self, fields: Fields, answer: Answer) -> str:
+        """A date goes with a time of day. Beside a date, a plain number called `time` is a latency."""
+        name, value = fields.get("time") or fields.get("clock") or ("", "")
+        text = str(value).strip()
+        if "date" in fields:
+            date_name, date = fields["date"][0], str(fields["date"][1]).strip()
+            if re.match(r"\d\d?:\d\d", text) and ":" not in date:
+                name, text = f"{date_name} with {name}", f"{date} {text}"
+            elif "time" not in fields and (":" in date or ":" not in text):
+                name, text = date_name, date
+        if answer.created and (not text or ("time" not in fields and ":" not in text)):
+            name, text = "created", str(answer.created)
+        if text:
+            self._used.setdefault("time", name)
+        return text
+
+    def _take_blocks(self, entry: Entry, fields: Fields) -> None:
+        if "blocks" in fields:
+            name, ids = fields["blocks"]
+            ids = re.findall(r"-?\d+", ids) if isinstance(ids, str) else ids
+            if not isinstance(ids, list):
+                raise ValueError(f"{name} must be a list")
+            entry.block_ids = [each if type(each) is int else hash(str(each)) for each in ids]
+            entry.block_tokens = _size(fields["block_tokens"]) if "block_tokens" in fields else None
+            self._used.setdefault("blocks", name)

@@ -1,0 +1,188 @@
+import contextlib
+import json
+
+import pytest
+from commands import FIXTURES
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tailcut.core.errors import InputError
+from tailcut.core.files.columns import Hints
+from tailcut.core.files.traffic import Traffic
+
+
+def read_trace(path, **hints):
+    traffic = Traffic(path, Hints(**hints))
+    entries = traffic.timed(traffic.sized(traffic.answered()))
+    return entries, traffic.describe(entries)
+
+
+def read(tmp_path, text, **hints):
+    (tmp_path / "trace").write_text(text)
+    return read_trace(tmp_path / "trace", **hints)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.5000000,9,4\n2023-11-16 18:15:48.0,7,2",
+        "Time;Input Tokens;Output Tokens\n16.11.2023 18:15:48,0;7;2\n16.11.2023 18:15:46,5;9;4",
+        "arrival,prompt_tokens,completion_tokens\n1700000000000,9,4\n1700000001500,7,2",
+        '{"timestamp":0,"input_length":9,"output_length":4,"hash_ids":[0]}\n'
+        '{"timestamp":1500,"input_length":7,"output_length":2,"hash_ids":[0]}',
+        '{"created":10,"usage":{"prompt_tokens":9,"completion_tokens":4}}\n'
+        '{"created":11.5,"usage":{"prompt_tokens":7,"completion_tokens":2}}',
+    ],
+    ids=["azure", "spreadsheet", "epoch-ms", "mooncake", "openai-usage"],
+)
+def test_usual_spellings_give_the_same_trace(tmp_path, text):
+    entries, bad = read(tmp_path, text)
+    assert [(e.at_s, e.prompt_tokens, e.output_tokens) for e in entries] == [(0, 9, 4), (1.5, 7, 2)]
+    assert not bad
+
+
+def test_a_version_1_request_log_is_a_trace_with_its_own_predictions():
+    entries, bad = read_trace(FIXTURES / "request-log-v1.jsonl")
+    assert ([(e.output_tokens, e.prediction) for e in entries], bool(bad)) == (
+        [(5, (74, 746)), (3, (3, 3))],
+        False,
+    )
+
+
+def test_bad_rows_are_named_by_line(tmp_path):
+    _, bad = read(tmp_path, "time,input_tokens,output_tokens\n1,2,3\nsoon,2,3\n4,,6\n")
+    assert "line 3: 'soon' is neither a number nor a date with a time; line 4: no prompt_tokens" in str(bad)
+
+
+def test_dates_that_could_be_read_two_ways_are_not_guessed(tmp_path):
+    with pytest.raises(InputError, match="day-first or month-first"):
+        read(tmp_path, "time,input_tokens,output_tokens\n01/02/2024 10:00,2,3\n02/02/2024 10:00,2,3\n")
+
+
+def table(header, *times):
+    return "\n".join([f"{header},prompt_tokens,output_tokens", *(f"{time},9,4" for time in times)])
+
+
+def blocks(size, *times, **more):
+    rows = (
+        {"timestamp": t, "input_length": 40 * size, "output_length": 4, "hash_ids": [*range(40)], **more}
+        for t in times
+    )
+    return "\n".join(map(json.dumps, rows))
+
+
+@pytest.mark.parametrize(
+    ("text", "hints", "span_s", "said"),
+    [
+        (
+            table("timestamp,time", "2026-01-30T10:00:00Z,0.8", "2026-01-30T10:01:00Z,0.4"),
+            {},
+            60,
+            "time from timestamp",
+        ),
+        (table("date,time", "2026-01-30,23:59:58", "2026-01-31,00:00:02"), {}, 4, "date with time"),
+        (table("time", "23:59:58", "00:00:02"), {}, 4, "times of day"),
+        (table("timestamp", "59:46.5", "00:02.0"), {}, 15.5, "minutes and seconds"),
+        (table("arrival_time_ns", 0, 2_500_000_000), {}, 2.5, "(ns)"),
+        (table("Timestamp (ms)", 100, 600), {}, 0.5, "(ms)"),
+        ("arrived_at,num_prefill_tokens,num_decode_tokens\n0.5,9,4\n2,9,4", {}, 1.5, "taken as s"),
+        (
+            "arrival_timestamp,prompt_size,token_size\n1,9,4\n2,9,4\nTotal,18,8",
+            {},
+            1,
+            "left out: 1 of totals",
+        ),
+        (table("ts", 1, 2, 3) + "\n6,27,12", {}, 2, "left out: 1 of totals"),
+        (
+            "Timestamp,Request tokens,Response tokens,Log Type\n3,9,4,a\n8,9,0,a\n99,9,4,a",
+            {},
+            96,
+            "1 that failed",
+        ),
+        (blocks(16, 0.125, 2.125, chat_id=1), {}, 2, "16 tokens each"),
+        (blocks(512, 0, 3000), {}, 3, "512 tokens each"),
+        (blocks(64, 0, 3000), {"time_unit": "ms"}, 3, "64 tokens each"),
+        (
+            "when,in,out\n1,9,4\n3,9,4",
+            {"columns": {"time": "when", "prompt_tokens": "in", "output_tokens": "out"}},
+            2,
+            "from when",
+        ),
+        (table("time", "01/02/2024 10:00", "02/02/2024 10:00"), {"is_day_first": True}, 86_400, "dates"),
+    ],
+)
+def test_times_and_blocks_are_read_rightly_and_the_summary_says_how(tmp_path, text, hints, span_s, said):
+    entries, report = read(tmp_path, text, **hints)
+    assert (entries[-1].at_s, bool(report)) == (pytest.approx(span_s), False)
+    assert said in report.summary
+
+
+@pytest.mark.parametrize(
+    ("text", "option"),
+    [
+        (table("timestamp,created_at", "1,5", "2,9"), "--column time=NAME"),
+        (table("timestamp", *range(0, 9000, 200)), "--time-unit"),
+        (table("timestamp", "10:15", "10:20"), "--time-unit"),
+        (table("timestamp", 45_000.5, 45_000.51), "spreadsheet's days"),
+        (table("timestamp", 5, "2026-01-30T10:00:00"), "mix dates and numbers"),
+        (blocks(64, 0, 3000), "--time-unit"),
+        (blocks(100, 0.5, 3), "--block-tokens"),
+        ("time,input,output\n1,9,4", "--column prompt_tokens=NAME"),
+        ("time,prompt_tokens,length\n1,9,4", "'time', 'prompt_tokens', 'length'. Accepted are output_tokens"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_the_option_that_settles_it(tmp_path, text, option):
+    with pytest.raises(InputError, match=option):
+        read(tmp_path, text)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 5000), st.integers(1, 10**6), st.integers(1, 9999)), min_size=2, max_size=3
+    ),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    st.sampled_from([("s", 1000), ("ms", 1), ("us", 0.001)]),
+)
+def test_a_table_reads_the_same_however_it_is_saved(tmp_path, rows, delimiter, newline, unit):
+    lines = [
+        (f"Arrival ({unit[0]})", "INPUT TOKENS", "Output-Tokens"),
+        *((ms / unit[1], p, o) for ms, p, o in rows),
+    ]
+    entries, _ = read(tmp_path, "\ufeff" + newline.join(delimiter.join(map(str, line)) for line in lines))
+    rows.sort(key=lambda row: row[0])
+    found = [(round(1000 * e.at_s), e.prompt_tokens, e.output_tokens) for e in entries]
+    assert found == [(ms - rows[0][0], prompt, output) for ms, prompt, output in rows]
+
+
+NAMES = st.sampled_from(
+    "timestamp date time prompt messages conversations request response usage body choices "
+    "output_tokens prompt_tokens hash_ids block_size role content timings_ms max_tokens n data".split()
+)
+LEAVES = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=9)
+    | st.sampled_from(["1:2", "assistant", "{}"])
+)
+VALUES = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@given(
+    st.lists(st.dictionaries(NAMES, VALUES, max_size=6), max_size=3).map(
+        lambda rows: "\n".join(map(json.dumps, rows)).encode()
+    )
+    | st.binary(max_size=60).map(lambda data: b"time,prompt,output_tokens\n" + data)
+)
+def test_any_file_is_read_or_refused_and_never_gives_a_traceback(tmp_path, data):
+    (tmp_path / "any").write_bytes(data)
+    with contextlib.suppress(InputError):
+        entries, report = read_trace(tmp_path / "any")
+        assert all(entry.output_tokens > 0 and entry.at_s >= 0 for entry in entries)
+        assert report.summary.isprintable()

@@ -1,0 +1,1 @@
+"""`make demo`: a race on simulated GPUs, and then a real small model."""
