@@ -49,7 +49,7 @@ def test_bad_rows_are_named_by_line_and_the_rest_are_kept(tmp_path):
     ("content", "named"),
     [
         (b"\n", "is empty"),
-        (b"\0\1", "not a text file"),
+        (b"PK\3\4\0", "not a text file"),
         (b"a,b\n1,2", "Its columns are 'a', 'b'. Accepted are"),
         (b"\x1f\x8bx", "cannot read"),
     ],

@@ -32,8 +32,9 @@ def read(tmp_path, text, **hints):
         '{"timestamp":1500,"input_length":7,"output_length":2,"hash_ids":[0]}',
         '{"created":10,"usage":{"prompt_tokens":9,"completion_tokens":4}}\n'
         '{"created":11.5,"usage":{"prompt_tokens":7,"completion_tokens":2}}',
+        "```csv\narrival_s;prompt_tokens;output_tokens\n1\u00a0200;9;4\n1\u00a0201,5;7;2\n```",
     ],
-    ids=["azure", "spreadsheet", "epoch-ms", "mooncake", "openai-usage"],
+    ids=["azure", "spreadsheet", "epoch-ms", "mooncake", "openai-usage", "pasted"],
 )
 def test_usual_spellings_give_the_same_trace(tmp_path, text):
     entries, bad = read(tmp_path, text)
@@ -127,6 +128,8 @@ def test_times_and_blocks_are_read_rightly_and_the_summary_says_how(tmp_path, te
         (table("timestamp", 5, "2026-01-30T10:00:00"), "mix dates and numbers"),
         (blocks(64, 0, 3000), "--time-unit"),
         (blocks(100, 0.5, 3), "--block-tokens"),
+        ("time;prompt_tokens;output_tokens\n1;1.200;4\n2;9;4", "could group digits"),
+        ("time,prompt_tokens,output_tokens\n", "it has no rows"),
         ("time,input,output\n1,9,4", "--column prompt_tokens=NAME"),
         ("time,prompt_tokens,length\n1,9,4", "'time', 'prompt_tokens', 'length'. Accepted are output_tokens"),
     ],

@@ -118,7 +118,7 @@ class Columns:
         found = ", ".join(repr(name[:40]) for name in list(self.found)[:40])
         accepted = "; ".join(f"{role}: {SPELLINGS[role].replace(' ', ', ')}" for role in roles)
         return (
-            f"it has no {what}. Its columns are {found}. Accepted are {accepted}. "
+            f"it has no {what} in any row. Its columns are {found}. Accepted are {accepted}. "
             "Name another with --column ROLE=NAME"
         )
 
@@ -134,6 +134,9 @@ def count(value: Any, name: str) -> int:
     text = str(value).strip()
     if text.isascii() and text.isdecimal() and len(text) <= 12:
         return int(text)
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text):
+        # Skipping such rows would leave only the small requests.
+        raise InputError(f"the point in {name[:40]} {text} could group digits or begin a fraction: remove it")
     if re.fullmatch(r"[1-9]\d{0,2}([,'\s]\d{3})+", text):
         text = re.sub(r"\D", "", text)
     elif re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):

@@ -102,7 +102,7 @@ def _csv_records(lines: Iterator[str], header_line: str, number: int, report: Re
         )
     for line, row in _csv_rows(lines, delimiter, len(header), number, report):
         filled = [cell for cell in row if cell.strip()]
-        if not filled or row == header:
+        if not filled or row == header or filled == ["```"]:
             continue
         if _TOTALS.fullmatch(filled[0]):
             report.left_out["of totals"] += 1

@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 import statistics
+import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -15,6 +16,7 @@ from tailcut.core.files.columns import SECONDS_IN, Hints
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-]\d{2,4}\b")
 _TIME_OF_DAY = re.compile(r"(?:(\d{1,6}):)?(\d\d?):(\d\d)([.,]\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_SPACED = re.compile(r"[1-9]\d{0,2}( \d{3})+([.,]\d+)?")
 _SINCE_1970_S = 1e9
 _IMPLAUSIBLE_GAP_S = 30
 _ENOUGH_TO_JUDGE = 20
@@ -46,6 +48,9 @@ class Clock:
 
     def seconds(self, text: str) -> float:
         """Raises ValueError. A number is still in its own unit."""
+        text = text if text.isascii() else unicodedata.normalize("NFKC", text)
+        if _SPACED.fullmatch(text):
+            text = text.replace(" ", "")
         with contextlib.suppress(ValueError):
             if math.isfinite(number := float(text.replace(",", "" if self._has_groups else "."))):
                 self.kinds.add("numbers")

@@ -103,7 +103,7 @@ class Traffic:
         kept = [entry for entry in entries if has(entry)]
         if not kept:
             is_explained = self.report and not entries
-            cause = self.report.summary if not entries else self._columns.missing(what, roles)
+            cause = self._columns.missing(what, roles) if entries else self.report.summary or "it has no rows"
             raise InputError(
                 f"no usable rows in {self.report}" if is_explained else f"{self.report.path}: {cause}"
             )
@@ -198,7 +198,7 @@ class Traffic:
             if known := [tokens for entry in entries if (tokens := getattr(entry, size))]:
                 facts.append(f"median {what} {statistics.median(known):,.0f} tokens")
         if estimates := sum(entry.is_estimate and bool(entry.output_tokens) for entry in entries):
-            facts.append(f"{estimates:,} answers' lengths estimated from their text")
+            facts.append(f"length estimated from the text for {estimates:,}")
         notes = {"time": self._how_timed, "blocks": self.block_tokens and f"{self.block_tokens} tokens each"}
         used = [
             (role if role == name else f"{role} from {name[:40]}")
