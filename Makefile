@@ -54,9 +54,10 @@ releases: .venv/.dev
 e2e: .venv/.dev
 	$(BIN)/pytest e2e/kubernetes --kubeconfig "$(E2E_KUBECONFIG)" --image "$(E2E_IMAGE)"
 
-# e2e-differential, e2e-monitoring, e2e-ray and e2e-vllm.
+# e2e-differential, e2e-manual, e2e-monitoring, e2e-ray and e2e-vllm.
 e2e-differential: .venv/.clients
-e2e-%: .venv/.dev .venv/.torch .venv/.ray
+e2e-ray: .venv/.ray
+e2e-%: .venv/.dev .venv/.torch
 	$(FETCH_MODEL)
 	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/pytest e2e/test_$*.py $(PYTEST)
 

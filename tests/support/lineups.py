@@ -7,7 +7,7 @@ from stack import SHORT, chat
 
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.spec.lineup import Lineup, RevisionRoute
-from tailcut.core.spec.service import Routing
+from tailcut.core.spec.router import Routing
 from tailcut.router.fleet.workers import Address
 from tailcut.router.wiring.hosted import Belongings
 from tailcut.router.wiring.router import Files, Router

@@ -17,16 +17,8 @@ from tailcut.core.kube.resources import (
 )
 from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, WORKER_PORT
 from tailcut.core.spec.lineup import digest, engine_hash
-from tailcut.core.spec.service import (
-    API_VERSION,
-    GROUP,
-    ClientService,
-    ExistingPods,
-    Pool,
-    RouterPods,
-    Routing,
-    Spec,
-)
+from tailcut.core.spec.router import ClientService, RouterPods, Routing
+from tailcut.core.spec.service import API_VERSION, GROUP, ExistingPods, Pool, Spec
 from tailcut.operator import names
 from tailcut.operator.installation import Installation
 from tailcut.operator.pods import Mounts, router_template, service_mounts, worker_template

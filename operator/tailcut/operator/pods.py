@@ -8,7 +8,8 @@ from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, ROUT
 from tailcut.core.spec.engine import PodSettings
 from tailcut.core.spec.launch import key_flag, worker_command, worker_env
 from tailcut.core.spec.lineup import Member, digest
-from tailcut.core.spec.service import Pool, PredictorSettings, RouterPods, Routing, Spec
+from tailcut.core.spec.router import RouterPods, Routing
+from tailcut.core.spec.service import Pool, PredictorSettings, Spec
 from tailcut.operator.installation import Installation
 
 PRE_STOP_S = 5

@@ -101,7 +101,7 @@ def router_pod(
     endpoint: bool = False,
 ) -> None:
     """Route for one InferenceService, or for an InferenceEndpoint."""
-    from tailcut.core.spec.service import Routing
+    from tailcut.core.spec.router import Routing
     from tailcut.router.wiring import inpod
     from tailcut.router.wiring.router import Files
 

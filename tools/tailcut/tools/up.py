@@ -18,7 +18,8 @@ from tailcut.core.scaling import budget
 from tailcut.core.scaling.autoscaler import Autoscaler, Count
 from tailcut.core.scaling.windows import Windows
 from tailcut.core.spec.lineup import Lineup, RevisionRoute, digest
-from tailcut.core.spec.service import DEFAULT_POOLS, RouterPods, Spec
+from tailcut.core.spec.router import RouterPods
+from tailcut.core.spec.service import DEFAULT_POOLS, Spec
 from tailcut.router.fleet.workers import Address
 from tailcut.router.wiring.hosted import Hosted
 from tailcut.router.wiring.router import Files, Router

@@ -14,8 +14,8 @@ from collections import deque
 from typing import NamedTuple
 
 from tailcut.core.scaling.spell import Spell
+from tailcut.core.spec.objective import Objective
 from tailcut.core.spec.section import seconds
-from tailcut.core.spec.service import Objective
 from tailcut.core.stats import Histogram, in_words, merged, quantile_s
 
 _MEASURE_NAMES = {"queue_wait": "queue-wait", "first_token": "time-to-first-token", "total": "total-time"}

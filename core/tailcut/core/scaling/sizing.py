@@ -8,7 +8,7 @@ from tailcut.core.scaling.forecast import Forecast
 from tailcut.core.scaling.margin import Margin
 from tailcut.core.scaling.spell import Spell
 from tailcut.core.scaling.windows import Window
-from tailcut.core.spec.service import Objective
+from tailcut.core.spec.objective import Objective
 
 _MOST_OVER_RECENT = 2.0
 """The forecast is held to this many times the highest peak of scaleDownAfter, so traffic that has gone is not

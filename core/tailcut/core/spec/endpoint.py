@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from tailcut.core.spec.router import ORIGIN, RouterPods, Routing
 from tailcut.core.spec.section import Duration, Rule, Section
-from tailcut.core.spec.service import ORIGIN, RouterPods, Routing
 from tailcut.core.spec.status import Condition
 
 ENDPOINT_KIND = "InferenceEndpoint"

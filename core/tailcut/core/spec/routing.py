@@ -6,7 +6,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from tailcut.core.spec.service import BATCH_TOKENS, Pool, Routing, Spec
+from tailcut.core.spec.router import Routing
+from tailcut.core.spec.service import BATCH_TOKENS, Pool, Spec
 from tailcut.core.target import Target
 
 

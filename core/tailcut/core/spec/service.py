@@ -10,6 +10,8 @@ from pydantic import Field, model_validator
 from tailcut.core.ports import WORKER_PORT
 from tailcut.core.spec.engine import Engine, EngineSettings, PodSettings
 from tailcut.core.spec.flags import Flags
+from tailcut.core.spec.objective import Objective, Scaling
+from tailcut.core.spec.router import Router
 from tailcut.core.spec.section import Duration, Rule, Section, seconds
 
 GROUP = "serving.tailcut.dev"
@@ -20,13 +22,6 @@ PLURAL = "inferenceservices"
 
 _MODEL = r"^[^-\s]\S*$"
 Name = Annotated[str, Field(pattern=r"^[!-~]+$", max_length=128)]
-PRESETS = {
-    "autocomplete": ("first_token", 0.3),
-    "voice": ("first_token", 0.5),
-    "chat": ("first_token", 1.0),
-    "search": ("total", 3.0),
-    "batch": ("queue_wait", 60.0),
-}
 
 
 class Pool(Section):
@@ -64,110 +59,6 @@ class Pool(Section):
     )
 
 
-class Objective(Section):
-    """The latency to hold."""
-
-    preset: Literal["autocomplete", "voice", "chat", "search", "batch"] | None = None
-    """Sets the p95 objective from the use: autocomplete (300 ms to first token), voice (500 ms),
-    chat (1 s), search (3 s in all) or batch (60 s of queue wait)."""
-    queue_wait_p95: Duration | None = None
-    """Queue wait that 95% of requests should stay under. Default: 250ms, unless there is a preset."""
-    time_per_output_token: Duration | None = None
-    """Mean time per output token to stay under, for engines that slow down before they queue."""
-
-    rules = (
-        Rule(
-            "give preset or queueWaitP95, not both",
-            "!(has(self.preset) && has(self.queueWaitP95))",
-            lambda it: not (it.preset and it.queue_wait_p95),
-        ),
-        Rule(
-            "an objective must be longer than zero",
-            "(!has(self.queueWaitP95) || duration(self.queueWaitP95) > duration('0s')) && "
-            "(!has(self.timePerOutputToken) || duration(self.timePerOutputToken) > duration('0s'))",
-            lambda it: all(seconds(d) > 0 for d in (it.queue_wait_p95, it.time_per_output_token) if d),
-        ),
-    )
-
-    def goal(self) -> tuple[str, float]:
-        """What is measured, and the seconds that its p95 should stay under."""
-        if self.preset:
-            return PRESETS[self.preset]
-        return "queue_wait", seconds(self.queue_wait_p95 or "250ms")
-
-
-class Scaling(Section):
-    """The limits of autoscaling."""
-
-    mode: Literal["auto", "recommend"] = "auto"
-    """With recommend, decisions appear in status and Events, and replica counts are left to you."""
-    gpu_budget: int | None = Field(None, ge=1)
-    """Most GPUs for the whole service, shared among pools by need. Minimum replicas come first."""
-    priority: int = 0
-    """Its claim on an InferenceEndpoint's GPU budget. Lower goes first."""
-    gpu_price_per_hour: float | None = Field(None, ge=0)
-    """Price of one GPU for an hour, for the cost shown in status."""
-    scale_down_after: Duration = "5m"
-    """How long a replica must have been unneeded before it is removed."""
-
-
-class FlexSettings(Section):
-    """Requests with `service_tier: flex`, which run only on spare time."""
-
-    max_queue: int = Field(4096, ge=0, le=1_000_000)
-    """Flex requests that may wait. One more is refused at once."""
-    queue_timeout: Duration = "1h"
-    """Longest wait for spare time."""
-    max_slowdown_percent: int = Field(20, ge=0, le=1000)
-    """How much longer other answers may take because of flex work. At 0 it runs only on idle replicas."""
-
-
-ORIGIN = r"^(\*|[A-Za-z][A-Za-z0-9+.-]*://[^/ ]+/?)$"
-
-
-class Routing(Section):
-    """How a router queues and relays."""
-
-    policy: Literal[
-        "tailcut", "round-robin", "least-loaded", "lmetric", "llm-d-sticky", "llm-d-weighted", "dynamo"
-    ] = "tailcut"
-    """All but tailcut are for comparison: they ignore pools and leave queueing to engines."""
-    max_queue: int = Field(1024, ge=0, le=1_000_000)
-    """Requests that may wait. One more is refused at once."""
-    queue_timeout: Duration = "10m"
-    """Longest wait in the queue, which covers a start from zero replicas."""
-    max_delay: Duration = "10s"
-    """A request is never passed by one of equal priority that arrived more than this much later."""
-    long_prompt_tokens: int = Field(8192, ge=1)
-    """Longer prompts prefer any pool to the first, and do not get the slots that it keeps for short
-    requests."""
-    rebalance: bool = False
-    """Move an answer that has far outrun its prediction to the last pool while short requests wait."""
-    stall_timeout: Duration = "20s"
-    """A worker that has work, and shows no progress at all for this long, is taken to have hung."""
-    client_timeout: Duration = "60s"
-    """How long in all a client may hold its answer up by not reading."""
-    continue_answers: bool = True
-    """Whether another worker finishes a streamed answer that has broken off. If false, it ends in an
-    error."""
-    cors_origins: list[Annotated[str, Field(pattern=ORIGIN)]] | None = None
-    """Origins whose pages may call from a browser, such as https://app.example.com, or * for all. Default:
-    none."""
-    flex: FlexSettings = FlexSettings.model_validate({})
-    """Work that runs only on spare time."""
-
-
-class ClientService(Section):
-    """The Service that clients call."""
-
-    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
-    """As in a Service."""
-    labels: dict[str, str] | None = None
-    """Further labels."""
-    annotations: dict[str, str] | None = None
-    """Annotations, such as a cloud's for its load balancer."""
-
-
 class ExistingPods(Section):
     """Engines that already run, and that someone else starts and stops."""
 
@@ -175,29 +66,6 @@ class ExistingPods(Section):
     """The labels of their pods, in this namespace."""
     port: int = Field(WORKER_PORT, ge=1, le=65535)
     """The port of their OpenAI API."""
-
-
-class RouterPods(Section):
-    """The routers of a service or of an endpoint."""
-
-    replicas: int = Field(1, ge=1, le=64)
-    """Routers. All of them serve, and they share the workers' slots."""
-    api_keys_secret: str | None = None
-    """Secret whose `keys.yaml` entry lists the clients' API keys. Default: anyone may call."""
-    tls_secret: str | None = None
-    """A kubernetes.io/tls Secret. With it, both client ports take only TLS."""
-    env: dict[str, str] | None = None
-    """Environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT."""
-    request_log: bool = False
-    """Write a JSON line for each request, without its text, to standard output."""
-    pod: PodSettings | None = None
-    """Placement, requests and template of the routers' pods. The container is named `router`."""
-    service: ClientService | None = None
-    """The type, labels and annotations of the Service that clients call."""
-
-
-class Router(RouterPods, Routing):
-    """The routers of a service."""
 
 
 class Adapter(Section):

@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
-from tailcut.core.spec.service import Routing
+from tailcut.core.spec.router import Routing
 from tailcut.router.admit.body import Asked
 from tailcut.router.fleet.failures import Failures
 from tailcut.router.fleet.watchdog import Watch, Watchdog

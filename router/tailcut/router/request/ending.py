@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.spec.service import Routing
+from tailcut.core.spec.router import Routing
 from tailcut.router.request.client import Client
 from tailcut.router.schedule.shedding import Refusal
 from tailcut.router.telemetry.record import Record

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from tailcut.core.files.keys import Key
-from tailcut.core.spec.service import Routing
+from tailcut.core.spec.router import Routing
 from tailcut.router.admit.access import Access
 from tailcut.router.admit.bodies import Bodies
 from tailcut.router.admit.body import Asked, with_field

@@ -20,7 +20,7 @@ from tailcut.core.kube.client import Kube
 from tailcut.core.kube.resources import COMPONENT_LABEL, SERVICE_LABEL, Json, annotation, label
 from tailcut.core.lifetime import background, stop_signal
 from tailcut.core.spec.lineup import Lineup, Roster
-from tailcut.core.spec.service import Routing
+from tailcut.core.spec.router import Routing
 from tailcut.router.fleet.discovery import routers_in, watch, workers_in
 from tailcut.router.wiring.hosted import Belongings, Hosted
 from tailcut.router.wiring.router import Files, Router

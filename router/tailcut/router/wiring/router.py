@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tailcut.core.spec.lineup import Lineup
-from tailcut.core.spec.service import Routing
+from tailcut.core.spec.router import Routing
 from tailcut.router.admit.access import Access
 from tailcut.router.admit.bodies import Bodies
 from tailcut.router.admit.largebody import Admitter

@@ -1,0 +1,62 @@
+"""The latency that a service aims for, and the limits of scaling toward it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tailcut.core.spec.section import Duration, Rule, Section, seconds
+
+PRESETS = {
+    "autocomplete": ("first_token", 0.3),
+    "voice": ("first_token", 0.5),
+    "chat": ("first_token", 1.0),
+    "search": ("total", 3.0),
+    "batch": ("queue_wait", 60.0),
+}
+
+
+class Objective(Section):
+    """The latency to hold."""
+
+    preset: Literal["autocomplete", "voice", "chat", "search", "batch"] | None = None
+    """Sets the p95 objective from the use: autocomplete (300 ms to first token), voice (500 ms),
+    chat (1 s), search (3 s in all) or batch (60 s of queue wait)."""
+    queue_wait_p95: Duration | None = None
+    """Queue wait that 95% of requests should stay under. Default: 250ms, unless there is a preset."""
+    time_per_output_token: Duration | None = None
+    """Mean time per output token to stay under, for engines that slow down before they queue."""
+
+    rules = (
+        Rule(
+            "give preset or queueWaitP95, not both",
+            "!(has(self.preset) && has(self.queueWaitP95))",
+            lambda it: not (it.preset and it.queue_wait_p95),
+        ),
+        Rule(
+            "an objective must be longer than zero",
+            "(!has(self.queueWaitP95) || duration(self.queueWaitP95) > duration('0s')) && "
+            "(!has(self.timePerOutputToken) || duration(self.timePerOutputToken) > duration('0s'))",
+            lambda it: all(seconds(d) > 0 for d in (it.queue_wait_p95, it.time_per_output_token) if d),
+        ),
+    )
+
+    def goal(self) -> tuple[str, float]:
+        """What is measured, and the seconds that its p95 should stay under."""
+        if self.preset:
+            return PRESETS[self.preset]
+        return "queue_wait", seconds(self.queue_wait_p95 or "250ms")
+
+
+class Scaling(Section):
+    """The limits of autoscaling."""
+
+    mode: Literal["auto", "recommend"] = "auto"
+    """With recommend, decisions appear in status and Events, and replica counts are left to you."""
+    gpu_budget: int | None = Field(None, ge=1)
+    """Most GPUs for the whole service, shared among pools by need. Minimum replicas come first."""
+    priority: int = 0
+    """Its claim on an InferenceEndpoint's GPU budget. Lower goes first."""
+    gpu_price_per_hour: float | None = Field(None, ge=0)
+    """Price of one GPU for an hour, for the cost shown in status."""
+    scale_down_after: Duration = "5m"
+    """How long a replica must have been unneeded before it is removed."""
