@@ -189,3 +189,76 @@ def test_any_file_is_read_or_refused_and_never_gives_a_traceback(tmp_path, data)
         entries, report = read_trace(tmp_path / "any")
         assert all(entry.output_tokens > 0 and entry.at_s >= 0 for entry in entries)
         assert report.summary.isprintable()
+
+
+def timed_rows(*rows):
+    return "\n".join(json.dumps({"timestamp": f"2026-03-02T09:00:0{n}"} | row) for n, row in enumerate(rows))
+
+
+GOOD = {"prompt_tokens": 1000, "output_tokens": 200}
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ts,input_tokens,cache_creation_input_tokens,cache_read_input_tokens,output_tokens\n1,10,90,900,200",
+        "task,arrival_s,prompt_tokens,output_tokens\nsummary,1,1000,200\nAverage,,1000,200",
+        "startTime,prompt_tokens,completion_tokens,messages,response\n"
+        '"Mar 2, 2026 @ 09:00:00.123",1000,200,{},{}',
+        timed_rows({"input": {"messages": HI}, "output": "ok", "usage": {"input": 1000, "output": 200}}),
+        timed_rows(GOOD, GOOD | {"level": "ERROR"}, GOOD | {"type": "SPAN"}, GOOD | {"response_status": 429}),
+        timed_rows(GOOD, {"messages": HI, "response": {"object": "error", "message": "too long"}}),
+    ],
+    ids=[
+        "cache columns",
+        "a task named summary",
+        "no stored text",
+        "langfuse",
+        "failures and spans",
+        "flat error",
+    ],
+)
+def test_gateways_exports_hold_one_answered_request(tmp_path, text):
+    entries, bad = read(tmp_path, text)
+    assert [(entry.prompt_tokens, entry.output_tokens) for entry in entries] == [(1000, 200)]
+    assert not bad
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("start_time,num_model_requests,input_tokens,output_tokens\n1,50,900,40", "sums up 50 requests"),
+        ("Begun,input_tokens,output_tokens,Time (ms)\n2026-03-02 09:00:00,9,4,150", "'Begun' has dates"),
+        (table("time", *(n * 7 % 11 for n in range(30))), "may be a latency"),
+        (table("timestamp", "1.77244E+12", "1.77245E+12"), "rounded its times"),
+    ],
+)
+def test_what_only_looks_like_a_trace_is_refused(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, text)
+
+
+def test_a_batch_files_caps_are_lengths_only_when_the_user_says_so(tmp_path):
+    text = timed_rows({"custom_id": "a", "body": {"messages": HI, "max_tokens": 70}})
+    with pytest.raises(InputError, match="--column"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, columns={"output_tokens": "max_tokens"})[0][0].output_tokens == 70
+
+
+def test_a_log_of_several_services_is_read_for_one(tmp_path):
+    line = json.loads((FIXTURES / "request-log-v1.jsonl").read_text().splitlines()[0])
+    text = "\n".join(json.dumps(line | {"service": name}) for name in ("chat", "code", "code"))
+    with pytest.raises(InputError, match=r"chat, code\. Give one of them with --service"):
+        read(tmp_path, text)
+    assert len(read(tmp_path, text, service="code")[0]) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["prompt,n,api_key\nHi,2,secret", timed_rows({"prompt": "Hi", "n": 2, "metadata": {"key": "secret"}})],
+)
+def test_of_a_logs_columns_only_sampling_options_are_for_the_engine(tmp_path, text):
+    (tmp_path / "log").write_text(text)
+    [entry] = Traffic(tmp_path / "log").entries
+    assert entry.row.request == {"prompt": "Hi", "n": 2}

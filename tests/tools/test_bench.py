@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 
 import corpus
 import pytest
@@ -39,3 +40,14 @@ async def test_it_keeps_sending_to_a_server_that_never_answers_and_counts_that_a
 
 async def test_an_answer_that_is_cut_short_is_a_failure(stack):
     assert (await bench((await stack.scripted(streams(event("a")))).url))["failed"] == 12
+
+
+async def test_it_compares_servers_side_by_side_and_says_why_requests_failed(stack, tmp_path):
+    router = await stack.three_pools(slots=8)
+    prompts = corpus.write(tmp_path / "p", [{"prompt": "Hi"}])
+    urls = router.url, f"grpc://127.0.0.1:{router.ports.grpc}"
+    flags = "--prompts", prompts, "--requests", 2, "--rate", 200, "--model", "no-such"
+    said = (await asyncio.to_thread(tailcut, "bench", *urls, *flags)).stdout
+    assert re.search("2 failed: HTTP 404, such as: .*no-such", said)
+    assert re.search("2 failed: NOT_FOUND, such as: .*no-such", said)
+    assert re.search(r"side by side.*on time +0.0% +0.0%", said, re.DOTALL)

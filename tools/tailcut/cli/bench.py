@@ -46,7 +46,9 @@ def bench(
         Literal["steady", "bursts"], Option(help="Poisson; with bursts, doubled for 2 s in every 12.")
     ] = "steady",
     trace: Annotated[Path | None, Option(metavar="FILE", help="Take the arrival times from a trace.")] = None,
-    model: Annotated[str | None, Option(help="Default: the first that the server lists.")] = None,
+    model: Annotated[
+        str | None, Option(help="Default: the first that the server lists; over gRPC, its only one.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="Sent with each request. Default: none.")] = None,
     timeout: Annotated[float, Option(callback=positive, help="Seconds until a request has failed.")] = 600,
     separate_caches: Annotated[
@@ -68,6 +70,7 @@ def bench(
 
     import numpy as np
 
+    from tailcut.core.files.prompts import Row
     from tailcut.core.files.traffic import read_arrivals, read_rows
     from tailcut.tools.traffic import load, report, senders
     from tailcut.tools.traffic.arrivals import poisson, replayed
@@ -94,10 +97,14 @@ def bench(
     else:
         times = poisson(requests, rate or 5, seed, bursts=arrivals == "bursts")
 
+    def salted(row: Row, salt: str) -> Row:
+        own = row.request.get("cache_salt", "")
+        return dataclasses.replace(row, request=row.request | {"cache_salt": f"{salt}{own}"})
+
     async def measure(url: str) -> report.Outcomes:
         # Or a later run would find its prompts in the caches that an earlier one has filled.
-        salt = {"cache_salt": os.urandom(8).hex()} if len(urls) > 1 and separate_caches else {}
-        sent = [dataclasses.replace(row, request=salt | row.request) for row in rows]
+        salt = os.urandom(8).hex() if len(urls) > 1 and separate_caches else ""
+        sent = [salted(row, salt) for row in rows] if salt else rows
         async with senders.connected(url, model, api_key) as send:
             with progress() as bar:
                 task = bar.add_task("answers", total=requests)

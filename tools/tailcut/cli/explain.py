@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import AsJson
+from tailcut.cli.options import AsJson, Service
 from tailcut.cli.output import usable, write_text
 from tailcut.core.files.report import printable
 from tailcut.core.stats import in_words
@@ -53,6 +53,7 @@ def explain(
         list[str], Argument(metavar="LOG_OR_URL...", help="Request logs, or routers' admin ports as URLs.")
     ],
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with charts.")] = None,
+    service: Service = None,
     as_json: AsJson = False,
 ) -> None:
     """Say where the most delayed requests lose their time, why, and what to change."""
@@ -60,7 +61,9 @@ def explain(
     from tailcut.router.explain.page import render
     from tailcut.tools.timelines import read_timelines
 
-    diagnosis, table = diagnose([each for source in sources for each in usable(*read_timelines(source))])
+    diagnosis, table = diagnose(
+        [each for source in sources for each in usable(*read_timelines(source, service))]
+    )
     print(json.dumps(dataclasses.asdict(diagnosis))) if as_json else _show(diagnosis)
     if html:
         write_text(html, render("diagnosis.html", diagnosis, table, title="Where the tail comes from"))

@@ -46,6 +46,9 @@ DayFirst = Annotated[
     bool | None,
     Option("--day-first/--month-first", rich_help_panel=_READING, help="For dates such as 01/02/2026."),
 ]
+Service = Annotated[
+    str | None, Option(rich_help_panel=_READING, help="Whose requests, in a request log of several services.")
+]
 
 
 def hints_of(
@@ -53,11 +56,12 @@ def hints_of(
     time_unit: str | None = None,
     block_tokens: int | None = None,
     day_first: bool | None = None,
+    service: str | None = None,
 ) -> Hints:
     pairs = [text.partition("=")[::2] for text in columns or ()]
     if not all(role in SPELLINGS and name for role, name in pairs):
         raise InputError(f"--column takes ROLE=NAME, where the role is one of: {', '.join(_ROLES)}")
-    return Hints(dict(pairs), time_unit, block_tokens, day_first)
+    return Hints(dict(pairs), time_unit, block_tokens, day_first, service)
 
 
 def positive(value: float | None) -> float | None:

@@ -45,6 +45,7 @@ def progress() -> "Progress":
 def show_runs(runs: Mapping[str, "Outcomes"], method: str, plot: Path | None, as_json: bool) -> None:
     from rich.console import Console
 
+    from tailcut.core.files.report import printable
     from tailcut.tools.traffic import report
 
     summaries = {name: report.summarise(run) for name, run in runs.items()}
@@ -55,7 +56,8 @@ def show_runs(runs: Mapping[str, "Outcomes"], method: str, plot: Path | None, as
         for name, summary in summaries.items():
             Console().print(report.table(name, summary))
             for error, count in summary.get("errors", {}).items():
-                print(f"{count} failed: {error}")
+                message = summary["error_messages"].get(error, error)
+                print(printable(f"{count} failed: {error}" + f", such as: {message}" * (message != error)))
         if len(summaries) > 1:
             Console().print(report.comparison(summaries))
     if plot:

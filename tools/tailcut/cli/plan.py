@@ -17,6 +17,7 @@ from tailcut.cli.options import (
     Predictions,
     PredictorFolder,
     Seed,
+    Service,
     TimeUnit,
     hints_of,
     positive,
@@ -65,6 +66,7 @@ def plan(
     time_unit: TimeUnit = None,
     block_tokens: BlockTokens = None,
     day_first: DayFirst = None,
+    service: Service = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -88,21 +90,25 @@ def plan(
         "timePerOutputToken": time_per_token,
     }
     source = sources.opened(
-        trace, predictions, predictor, seed=seed, hints=hints_of(column, time_unit, block_tokens, day_first)
+        trace,
+        predictions,
+        predictor,
+        seed=seed,
+        hints=hints_of(column, time_unit, block_tokens, day_first, service),
     )
     stream = usable(source.stream(None, seed), source.report)
     if source.times is None and not rate:
         raise InputError(f"{trace} has no arrival times: give --rate")
     times = source.arrivals(len(stream), rate, seed)
     setup.check_span(times)
-    if measured := measured_in(trace):
+    if measured := measured_in(trace, service):
         gpus = with_timing(gpus, measured)
     planner = search.Planner(model, aim, gpus, Traffic(stream, times))
     with ProcessPoolExecutor(min(_MOST_PROCESSES, os.cpu_count() or 1)) as processes, progress() as bar:
         task = bar.add_task("Simulating", total=search.STAGES)
         found = planner.search(processes, lambda: bar.advance(task))
 
-    service = advice.service(found)
+    manifest = advice.service(found)
     checked = "all" if found.checked == len(stream) else "the busiest"
     searched = (
         f"Searched on the busiest {found.searched:,} requests, and checked on each quarter of "
@@ -121,17 +127,17 @@ def plan(
     }
     figures = {name: advice.figures(fleet) for name, fleet in fleets.items()}
     if as_json:
-        more = {"pools_help": advice.pools_help(found), "gpu": found.gpu.profile, "service": service}
+        more = {"pools_help": advice.pools_help(found), "gpu": found.gpu.profile, "service": manifest}
         print(json.dumps(report.for_json(said | figures | more)))
-    elif service:
+    elif manifest:
         rival = f"best rival, {found.rival.spec.router.policy}"
         labels = "one shared pool", rival, "this", "this, with lower minimums"
         table = "".join(f"# {line}\n" for line in _table(dict(zip(labels, figures.values(), strict=True))))
         nodes = f"Add a pod.nodeSelector for your {found.gpu.profile.partition('-')[0].upper()} nodes."
         advised = _comments(said["verdict"], advice.on_autoscaling(found), said["trust"], nodes)
         print(_comments(said["method"]), table, advised, sep="#\n", end="")
-        print(yaml.safe_dump(service, sort_keys=False), end="")
+        print(yaml.safe_dump(manifest, sort_keys=False), end="")
     else:
         print(_comments(said["method"], said["trust"]), end="")
-    if not service:
+    if not manifest:
         raise InputError(said["verdict"])

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from tailcut.cli.options import AsJson, Column, PredictorFolder, hints_of
+from tailcut.cli.options import AsJson, Column, PredictorFolder, Service, hints_of
 from tailcut.cli.output import usable
 from tailcut.core.files.traffic import read_rows
 
@@ -22,13 +22,14 @@ def train(
     files: Annotated[list[Path], Argument(metavar="FILE...", help=_KNOWN)],
     out: Annotated[Path, Option(metavar="DIR", help="Folder to write the predictor to.")],
     column: Column = None,
+    service: Service = None,
 ) -> None:
     """Train a predictor on prompts whose answers' lengths are known."""
     from tailcut.router.predict import folder
     from tailcut.router.predict.examplefile import read_examples
     from tailcut.router.predict.train import train
 
-    rows = [row for path in files for row in usable(*read_examples(path, hints_of(column)))]
+    rows = [row for path in files for row in usable(*read_examples(path, hints_of(column, service=service)))]
     folder.write(folder.files_of(train(rows)), out)
     print(f"Trained on {len(rows)} rows; wrote {out}")
 
@@ -39,6 +40,7 @@ def evaluate(
     predictor: PredictorFolder = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the scores: .png, .svg or .pdf.")] = None,
     column: Column = None,
+    service: Service = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a predictor on prompts that it was not trained on."""
@@ -46,7 +48,9 @@ def evaluate(
     from tailcut.router.predict.examplefile import read_examples
     from tailcut.router.predict.model import Predictor
 
-    result = Evaluation(Predictor.load(predictor), usable(*read_examples(file, hints_of(column))))
+    result = Evaluation(
+        Predictor.load(predictor), usable(*read_examples(file, hints_of(column, service=service)))
+    )
     scores = {name: vars(each) for name, each in result.scores.items()}
     if as_json:
         print(json.dumps({"rows": result.rows, **scores.pop("predictor"), "baselines": scores}))

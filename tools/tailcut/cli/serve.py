@@ -166,6 +166,7 @@ def route(
 def ask(
     prompt: Annotated[str, Argument(help="The question, or - to read it from standard input.")],
     address: Annotated[str, Option(help="The router's gRPC address.")] = f"127.0.0.1:{GRPC_PORT}",
+    model: Annotated[str | None, Option(help="Default: the router's only one.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, max=1 << 24, help="Longest answer.")] = None,
     api_key: ApiKey = None,
     ca: Annotated[Path | None, Option(metavar="FILE", help="Use TLS, and trust this certificate.")] = None,
@@ -179,7 +180,7 @@ def ask(
 
     text = sys.stdin.buffer.read() if prompt == "-" else prompt.encode(errors="surrogateescape")
     message = pb.Message(role="user", content=text.decode("utf-8-sig", errors="replace"))
-    request = pb.GenerateRequest(messages=[message], max_tokens=max_tokens)
+    request = pb.GenerateRequest(model=model, messages=[message], max_tokens=max_tokens)
     roots = read_text(ca).encode() if ca else None
     reply = asyncio.run(
         client.ask(address, request, lambda text: as_json or print(text, end="", flush=True), api_key, roots)

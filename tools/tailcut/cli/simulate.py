@@ -15,6 +15,7 @@ from tailcut.cli.options import (
     Predictions,
     PredictorFolder,
     Seed,
+    Service,
     TimeUnit,
     duration_s,
     hints_of,
@@ -78,6 +79,7 @@ def simulate(
     time_unit: TimeUnit = None,
     block_tokens: BlockTokens = None,
     day_first: DayFirst = None,
+    service: Service = None,
     seed: Seed = 0,
     plot: Plot = None,
     as_json: AsJson = False,
@@ -113,7 +115,7 @@ def simulate(
     policies = policy or [spec.router.policy, "least-loaded"]
     specs = {name: with_changes(spec, {"router": {"policy": name}}) for name in policies}
     paths: list[Path | None] = [*workloads] if workloads else [None]
-    hints = hints_of(column, time_unit, block_tokens, day_first)
+    hints = hints_of(column, time_unit, block_tokens, day_first, service)
     each_source = [sources.opened(path, predictions, predictor, cap, seed, hints) for path in paths]
     for source in each_source:
         usable([], source.report)

@@ -7,8 +7,9 @@ from pathlib import Path
 import msgspec
 
 from tailcut.core.errors import InputError
+from tailcut.core.files.columns import Hints
 from tailcut.core.files.report import Report
-from tailcut.core.files.traffic import Traffic
+from tailcut.core.files.traffic import Traffic, one_service
 from tailcut.core.http.client import Origin, TransportError
 from tailcut.core.timeline import Timeline
 
@@ -25,13 +26,16 @@ async def _fetched(url: str) -> list[Timeline]:
             ) from None
 
 
-def read_timelines(source: str) -> tuple[list[Timeline], Report]:
+def read_timelines(source: str, service: str | None = None) -> tuple[list[Timeline], Report]:
     path = Path(source)
     if "://" in source:
-        return asyncio.run(_fetched(source)), Report(path)
+        timelines = asyncio.run(_fetched(source))
+        name = one_service(timelines, service)
+        return [each for each in timelines if each.service in (name, "")], Report(path)
     if path.is_file() and not path.stat().st_size:  # the log of a router that has had no request
         return [], Report(path)
-    traffic = Traffic(path)
+    traffic = Traffic(path, Hints(service=service))
+    traffic.keep_one_service()
     if (traffic.entries or traffic.report) and not any(entry.logged for entry in traffic.entries):
         cause = f"{traffic.report}" if traffic.report and not traffic.entries else f"{path} has no timings_ms"
         raise InputError(f"not a request log, as --request-log writes it: {cause}")

@@ -13,10 +13,17 @@ _GENERATED = frozenset(
     "choices candidates output message delta content parts text reasoning reasoning_content thinking summary "
     "refusal tool_calls function function_call name arguments partial_json value".split()
 )
-_PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "promptTokenCount")
+_PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "promptTokenCount", "promptTokens", "inputTokens", "input")
 _CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 """Anthropic leaves them out of the input."""
-_OUTPUT_COUNTS = ("completion_tokens", "output_tokens", "candidatesTokenCount")
+_OUTPUT_COUNTS = (
+    "completion_tokens",
+    "output_tokens",
+    "candidatesTokenCount",
+    "completionTokens",
+    "outputTokens",
+    "output",
+)
 _CAPPED = ("length", "max_tokens", "max_output_tokens", "incomplete")
 
 
@@ -83,7 +90,8 @@ def take_usage(answer: Answer, usage: Any) -> None:
     if output := counts(*_OUTPUT_COUNTS):
         # Some count reasoning only in the total.
         beyond_prompt = [
-            total - (answer.prompt_tokens or total) for total in counts("total_tokens", "totalTokenCount")
+            total - (answer.prompt_tokens or total)
+            for total in counts("total_tokens", "totalTokenCount", "total")
         ]
         answer.output_tokens, answer.is_estimate = max(output[:1] + beyond_prompt), False
 
@@ -124,6 +132,6 @@ def answer_in(given: Any) -> Answer:
             )
         reasons = [choice.get("finish_reason") for choice in reply.get("choices") or ()]
         answer.is_capped |= any(map(is_capped, [*reasons, reply.get("stop_reason"), reply.get("status")]))
-        answer.has_failed |= bool(reply.get("error"))
+        answer.has_failed |= bool(reply.get("error")) or reply.get("object") == "error"
         answer.created = answer.created or reply.get("created") or reply.get("created_at")
     return answer

@@ -11,7 +11,7 @@ from tailcut.core.errors import InputError
 SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 SPELLINGS = {
     "time": "timestamp arrival arrival_time arrival_timestamp arrived_at start_time "
-    "created created_at datetime ts",
+    "created created_at started_at request_created_at datetime ts",
     "date": "date day",
     "prompt": "messages conversations conversation prompt instruction question query input",
     "request": "request request_body body",
@@ -21,18 +21,23 @@ SPELLINGS = {
     "output_tokens": "output_tokens completion_tokens generated_tokens response_tokens output_length "
     "output_len num_decode_tokens token_size output_toks osl tokens_out",
     "reasoning_tokens": "reasoning_tokens thinking_tokens",
+    "cache_read_tokens": "cache_read_input_tokens",
+    "cache_write_tokens": "cache_creation_input_tokens",
     "max_tokens": "max_tokens",
-    "usage": "usage",
+    "usage": "usage usage_details usage_metadata",
+    "requests": "requests num_requests num_model_requests request_count api_requests",
     "finish_reason": "finish_reason",
     "blocks": "hash_ids block_hash_ids",
     "block_tokens": "block_size",
-    "status": "status_code http_status status",
+    "status": "status_code http_status response_status status level",
     "source": "source",
 }
 """By role. Of several texts, the earliest here is read. Several times or counts must agree."""
 MUST_AGREE = ("time", "prompt_tokens", "output_tokens")
 _VAGUE_TIMES = ("time", "seconds")
 """They may as well be a latency, so any other name for a time goes first."""
+EMPTY: tuple[Any, ...] = (None, "", "{}", "[]", {}, [])
+"""What logs hold where they have kept nothing."""
 _UNIT = re.compile(
     r"(.+?)(?:in)?(?:(?P<ms>ms|millis|milliseconds)|(?P<us>us|micros)|(?P<ns>ns|nanos)|(?P<s>s|secs?|seconds))"
 )
@@ -47,6 +52,8 @@ class Hints:
     time_unit: str | None = None
     block_tokens: int | None = None
     is_day_first: bool | None = None
+    service: str | None = None
+    """Whose requests to read, in a request log of several services."""
 
 
 @functools.lru_cache(4096)
@@ -104,7 +111,7 @@ class Columns:
         """The name and value of each role that the record fills."""
         names, fields = tuple(record), {}
         for role, candidates in (self._layouts.get(names) or self._layout(names)).items():
-            filled = [(name, record[name]) for name in candidates if record[name] not in (None, "")]
+            filled = [(name, record[name]) for name in candidates if record[name] not in EMPTY]
             if role in MUST_AGREE and len({str(value).strip() for _, value in filled}) > 1:
                 both = " and ".join(repr(name[:40]) for name, _ in filled[:2])
                 raise InputError(

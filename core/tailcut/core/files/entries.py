@@ -17,6 +17,9 @@ from tailcut.core.timeline import Timeline, timeline_of
 
 Fields = dict[str, tuple[str, Any]]
 _FAILED = re.compile(r"[45]\d\d|error|fail(ed|ure)?|timeout|cancell?ed", re.IGNORECASE).fullmatch
+_OF_A_LOG = {"time", "clock", "date", "response", "usage", "status"}
+_is_dated = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[ T]+\d\d?:\d\d").match
+_is_unix_time = re.compile(r"\d{10}").match
 
 
 @dataclass(slots=True)
@@ -79,10 +82,12 @@ class Entries:
             yield _of_our_log(line, record)
             return
         fields = self._columns.read(record)
+        if "requests" in fields and (requests := count(fields["requests"][1], fields["requests"][0])) > 1:
+            raise InputError(f"line {line} sums up {requests} requests: export a row for each request")
         request, answer = self._request(record, fields), self._answer(fields)
         entry = Entry(
             line,
-            self._time(fields, answer),
+            self._time(record, fields, answer),
             0,
             answer.prompt_tokens,
             answer.output_tokens,
@@ -120,11 +125,18 @@ class Entries:
         return entry
 
     def _request(self, record: Record, fields: Fields) -> Record | None:
-        if "request" in fields and isinstance(inner := answers.unpacked(fields["request"][1]), dict):
-            record = answers.unpacked(inner.get("body", inner))
-            if found := self._columns.read(record).get("prompt"):
-                self._used.setdefault("prompt", f"{fields['request'][0]}.{found[0]}")
-                return prompts.request_in(record, found[0])
+        for role in ("request", "prompt"):
+            name, value = fields.get(role, ("", None))
+            # A prompt that is JSON text stays text, unless it is a logged call's input.
+            inner = answers.unpacked(value) if role == "request" or plain_name(name) == "input" else value
+            if isinstance(inner, dict):
+                body = answers.unpacked(inner.get("body", inner))
+                inside = self._columns.read(body)
+                if "output_tokens" in inside:
+                    fields.setdefault("output_tokens", inside["output_tokens"])
+                if "prompt" in inside:
+                    self._used.setdefault("prompt", f"{name}.{inside['prompt'][0]}")
+                    return prompts.request_in(body, inside["prompt"][0], is_logged=False)
         if "prompt" not in fields:
             return None
         name, text = fields["prompt"]
@@ -136,7 +148,7 @@ class Entries:
                 "--column prompt_tokens=NAME --column output_tokens=NAME"
             )
         self._used.setdefault("prompt", name)
-        return prompts.request_in(record, name)
+        return prompts.request_in(record, name, is_logged=not _OF_A_LOG.isdisjoint(fields))
 
     def _answer(self, fields: Fields) -> Answer:
         """A count goes before usage, and usage before an estimate."""
@@ -147,10 +159,16 @@ class Entries:
             if role in fields:
                 setattr(answer, role, _size(fields[role]))
                 self._used.setdefault(role, fields[role][0])
+        if "prompt_tokens" in fields and plain_name(fields["prompt_tokens"][0]) == "inputtokens":
+            # Anthropic's, which leaves out what was cached.
+            for role in {"cache_read_tokens", "cache_write_tokens"} & fields.keys():
+                answer.prompt_tokens = (answer.prompt_tokens or 0) + _size(fields[role])
+                self._used.setdefault(role, fields[role][0])
         if "output_tokens" in fields:
             answer.is_estimate = False
         elif answer.output_tokens is not None:
-            self._used.setdefault("output_tokens", fields.get("usage", fields.get("response", ("",)))[0])
+            role = "usage" if "usage" in fields and not answer.is_estimate else "response"
+            self._used.setdefault("output_tokens", fields[role][0])
         if "reasoning_tokens" in fields and answer.output_tokens is not None:
             # Usually the output includes it. It cannot, where it is the smaller.
             reasoning = _size(fields["reasoning_tokens"])
@@ -160,7 +178,7 @@ class Entries:
         answer.is_capped |= answers.is_capped(fields.get("finish_reason", ("", ""))[1])
         return answer
 
-    def _time(self, fields: Fields, answer: Answer) -> str:
+    def _time(self, record: Record, fields: Fields, answer: Answer) -> str:
         """A date goes with a time of day. Beside a date, a plain number called `time` is a latency."""
         name, value = fields.get("time") or fields.get("clock") or ("", "")
         text = str(value).strip()
@@ -172,8 +190,15 @@ class Entries:
                 name, text = date_name, date
         if answer.created and (not text or ("time" not in fields and ":" not in text)):
             name, text = "created", str(answer.created)
-        if text:
-            self._used.setdefault("time", name)
+        if text and "time" not in self._used:
+            is_vague = (
+                "time" not in fields and name != "created" and ":" not in text and not _is_unix_time(text)
+            )
+            if is_vague and (dated := next((key for key in record if _is_dated(str(record[key]))), None)):
+                raise InputError(
+                    f"{name!r} may be a latency, and {dated[:40]!r} has dates: give --column time=NAME"
+                )
+            self._used["time"] = name
         return text
 
     def _take_blocks(self, entry: Entry, fields: Fields) -> None:

@@ -1,8 +1,11 @@
 """The requests in one record that has text: a prompt, a chat, a logged call, or a whole conversation."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from tailcut.core.files.answers import estimate, unpacked
 from tailcut.core.files.columns import count, plain_name, role_of
@@ -20,6 +23,15 @@ _NOT_FOR_THE_ENGINE = (
     "customid",
     "id",
 )
+_OPTIONS = frozenset(
+    "temperature top_p top_k min_p n seed stop max_completion_tokens min_tokens ignore_eos frequency_penalty "
+    "presence_penalty repetition_penalty logprobs top_logprobs tools tool_choice response_format "
+    "reasoning_effort chat_template_kwargs continue_final_message add_generation_prompt structured_outputs "
+    "guided_regex guided_grammar suffix priority service_tier cache_salt".split()
+)
+"""Beside a prompt in a log or a spreadsheet, only these are for the engine. The rest may be keys and
+addresses."""
+_TEXT_OPTIONS = ("stop", "guided_regex", "guided_grammar", "suffix", "cache_salt")
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
@@ -50,18 +62,33 @@ def _turn(message: Json) -> Json:
     return {"role": _ROLES.get(role, role), "content": fields.get("value", fields.get("content", [message]))}
 
 
-def request_in(record: Mapping[str, Any], name: str) -> Json:
-    """As an OpenAI request. `name` is the column that has the text."""
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _option(key: str, value: Any) -> Any:
+    """A CSV cell is text, whatever it stands for."""
+    if isinstance(value, str) and key in _OPTIONS and (key not in _TEXT_OPTIONS or value.startswith('["')):
+        with contextlib.suppress(ValueError):
+            return msgspec.json.decode(value)
+    return value
+
+
+def request_in(record: Mapping[str, Any], name: str, *, is_logged: bool) -> Json:
+    """As an OpenAI request. `name` is the column that has the text. With `is_logged`, the other columns are
+    mostly about the request, and no part of it."""
     plain = {plain_name(key): value for key, value in record.items() if value not in (None, "")}
     kind, text = plain_name(name), record[name]
+
+    def is_for_the_engine(key: str, value: Any) -> bool:
+        if is_logged or isinstance(value, str):
+            return key in _OPTIONS
+        return not role_of(key) and plain_name(key) not in _NOT_FOR_THE_ENGINE
+
     request = {
-        key: value
+        key: _option(key, value)
         for key, value in record.items()
-        if key
-        and key != name
-        and value not in (None, "")
-        and not role_of(key)
-        and plain_name(key) not in _NOT_FOR_THE_ENGINE
+        if key != name and value not in (None, "") and is_for_the_engine(key, value)
     }
     if (cap := plain.get("maxtokens") or plain.get("maxoutputtokens")) is not None:
         request["max_tokens"] = count(cap, "max_tokens")
@@ -70,7 +97,7 @@ def request_in(record: Mapping[str, Any], name: str) -> Json:
         messages = list(map(_turn, turns))
     elif kind in _ASKED_IN_A_CHAT:
         more = None if kind == "input" else plain.get("input") or plain.get("context")
-        messages = [{"role": "user", "content": f"{text}\n\n{more}" if more else str(text)}]
+        messages = [{"role": "user", "content": f"{text}\n\n{more}" if more else _as_text(text)}]
     elif kind.startswith(("messages", "conversation")):
         raise ValueError(f"{name} must be a list of messages")
     else:

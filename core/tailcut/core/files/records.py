@@ -94,7 +94,18 @@ def _csv_rows(lines: Iterator[str], delimiter: str, width: int, number: int, rep
             taken.clear()
 
 
-def _csv_records(lines: Iterator[str], header_line: str, number: int, report: Report) -> Numbered:
+def _is_totals(cells: Record, is_column: Callable[[str], object]) -> bool:
+    """A label and then only figures. A request of the task "summary" fills every column that is read."""
+    (name, label), *others = [(name, cell) for name, cell in cells.items() if cell.strip()] or [("", "total")]
+    if not _TOTALS.fullmatch(label) or any(re.search(r"[^\W\d]{4}", cell) for _, cell in others):
+        return False
+    has_gap = any(is_column(name) and not cell.strip() for name, cell in cells.items())
+    return bool("total" in label.lower() or is_column(name) or has_gap)
+
+
+def _csv_records(
+    lines: Iterator[str], header_line: str, number: int, is_column: Callable[[str], object], report: Report
+) -> Numbered:
     delimiter, header = _split(header_line)
     if len(named := [name for name in header if name.strip()]) != len(set(named)):
         raise InputError(
@@ -104,14 +115,15 @@ def _csv_records(lines: Iterator[str], header_line: str, number: int, report: Re
         filled = [cell for cell in row if cell.strip()]
         if not filled or row == header or filled == ["```"]:
             continue
-        if _TOTALS.fullmatch(filled[0]):
+        cells = dict(zip(header, row, strict=False))
+        if _TOTALS.fullmatch(filled[0]) and _is_totals(cells, is_column):
             report.left_out["of totals"] += 1
         elif any(map(is_spoiled, filled)):
             report.add(line, NOT_UTF8)
         elif any(cell.strip() for cell in row[len(header) :]):
             report.add(line, f"{len(row)} values under {len(header)} columns")
         else:
-            yield line, dict(zip(header, row, strict=False))
+            yield line, cells
 
 
 def _split(line: str) -> tuple[str, list[str]]:
@@ -132,7 +144,7 @@ def _values(path: Path, is_column: Callable[[str], object], report: Report) -> N
         if bare.startswith("{"):
             return _json_lines(itertools.chain(head, lines), report)
         if not bare.startswith(_NOT_DATA) and any(map(is_column, _split(line)[1])):
-            return _csv_records(rest, line, number, report)
+            return _csv_records(rest, line, number, is_column, report)
     if not (filled := [line for line in head if line.strip()]):
         raise InputError(f"{path} is empty")
     if any(map(is_spoiled, filled)):
@@ -151,6 +163,8 @@ def read_records(
             report.add(line, "not a JSON object")
         elif "logger" in value and "timings_ms" not in value and "level" in value and "message" in value:
             report.left_out["of the router's own log"] += 1
+        elif value.get("type") in ("SPAN", "EVENT"):  # as Langfuse exports them
+            report.left_out["spans that are no request"] += 1
         elif inner := next((value[key] for key in _WRAPPERS if _is_table(value.get(key))), None):
             yield from ((line, record) for record in inner)
         else:

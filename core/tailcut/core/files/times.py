@@ -17,6 +17,7 @@ _DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-]\d{2,4}\b")
 _TIME_OF_DAY = re.compile(r"(?:(\d{1,6}):)?(\d\d?):(\d\d)([.,]\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _SPACED = re.compile(r"[1-9]\d{0,2}( \d{3})+([.,]\d+)?")
+_ROUNDED = re.compile(r"\d[.,]\d{1,5}E\+(09|1\d)")
 _SINCE_1970_S = 1e9
 _IMPLAUSIBLE_GAP_S = 30
 _ENOUGH_TO_JUDGE = 20
@@ -48,6 +49,10 @@ class Clock:
 
     def seconds(self, text: str) -> float:
         """Raises ValueError. A number is still in its own unit."""
+        if _ROUNDED.fullmatch(text):
+            raise InputError(
+                f"a spreadsheet has rounded its times, as in {text}: export them with every digit"
+            )
         text = text if text.isascii() else unicodedata.normalize("NFKC", text)
         if _SPACED.fullmatch(text):
             text = text.replace(" ", "")
@@ -63,7 +68,9 @@ class Clock:
             try:
                 moment = datetime.fromisoformat(text)
             except ValueError:
-                moment = dates.parse(text, dayfirst=self._is_day_first and not re.match(r"\d{4}", text))
+                moment = dates.parse(
+                    text.replace(" @ ", " "), dayfirst=self._is_day_first and not re.match(r"\d{4}", text)
+                )
             seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         except (ValueError, ArithmeticError):
             raise ValueError(f"{text[:40]!r} is neither a number nor a date with a time") from None

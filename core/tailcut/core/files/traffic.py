@@ -5,6 +5,7 @@ rows that lack it, and notes in `report` what was read.
 """
 
 import contextlib
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +13,13 @@ from pathlib import Path
 
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import Columns, Hints, plain_name, unit_of
+from tailcut.core.files.columns import Columns, Hints, plain_name, role_of, unit_of
 from tailcut.core.files.entries import Entries, Entry
 from tailcut.core.files.prompts import Row
 from tailcut.core.files.records import read_records
-from tailcut.core.files.report import Report
+from tailcut.core.files.report import Report, printable
 from tailcut.core.files.times import Clock
+from tailcut.core.timeline import Timeline
 
 _BLOCK_SIZES = [1 << power for power in range(13)]
 _MOONCAKE_BLOCK_TOKENS = 512
@@ -37,6 +39,15 @@ def _in_words(seconds: float) -> str:
         if seconds < 18_000
         else f"{seconds / 3600:.1f} h"
     )
+
+
+def one_service(timelines: Sequence[Timeline], chosen: str | None) -> str:
+    """Models differ in speed and in length, so a log of several is never read as one."""
+    names = sorted({each.service for each in timelines} - {""})
+    if chosen in names or (chosen is None and len(names) <= 1):
+        return chosen or "".join(names)
+    there = printable(", ".join(names)) or "none by name"
+    raise InputError(f"its services are: {there}. Give one of them with --service")
 
 
 class Traffic:
@@ -112,8 +123,17 @@ class Traffic:
         self.report.problems.sort()
         return kept
 
+    def keep_one_service(self) -> None:
+        with self._naming_the_file():
+            name = one_service([entry.logged for entry in self.entries if entry.logged], self._hints.service)
+        kept = [entry for entry in self.entries if not entry.logged or entry.logged.service in (name, "")]
+        if others := len(self.entries) - len(kept):
+            self.report.left_out["of other services"] += others
+        self.entries = kept
+
     def answered(self) -> list[Entry]:
         """The standard requests that got an answer, with its length."""
+        self.keep_one_service()
         self.report.left_out.update(filter(None, (entry.left_out_as for entry in self.entries)))
         kept = [entry for entry in self.entries if not entry.left_out_as]
         return self.having(
@@ -135,6 +155,7 @@ class Traffic:
                 except ValueError as error:
                     self.report.add(entry.line, error)
             self.having(kept, bool, "time")
+            self._check_order(kept)
             unit_s, self._how_timed = clock.unit([entry.at_s for entry in kept], self._declared_unit(kept))
         kept.sort(key=lambda entry: entry.at_s)
         first = kept[0].at_s
@@ -143,6 +164,15 @@ class Traffic:
         if not math.isfinite(kept[-1].at_s):
             raise InputError(f"{self.report.path}: its times are too far apart to count")
         return kept
+
+    def _check_order(self, entries: Sequence[Entry]) -> None:
+        """Arrivals mostly rise, or mostly fall. Latencies do neither."""
+        name = self._columns.used["time"]
+        is_vague = (role_of(name) or ("",))[0] == "clock" and "time" not in self._hints.columns
+        steps = [b.at_s > a.at_s for a, b in itertools.pairwise(entries) if b.at_s != a.at_s]
+        is_small = max(entry.at_s for entry in entries) < 1e9 and ":" not in entries[0].time
+        if is_vague and is_small and len(steps) >= 20 and 0.25 < statistics.fmean(steps) < 0.75:
+            raise InputError(f"{name!r} is in no order, so it may be a latency: give --column time=NAME")
 
     def _has_column(self, name: str) -> bool:
         return name in map(plain_name, self._columns.found)

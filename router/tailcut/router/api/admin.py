@@ -53,7 +53,8 @@ class Admin:
             case b"/metrics":
                 client.send(200, TEXT, self.recorder.metrics.text())
             case b"/requests":
-                client.send(200, b"content-type: application/jsonl\r\n", b"".join(self._requests(request)))
+                lines = self._requests(request) if "service" in request.query else self.recorder.log.recent
+                client.send(200, b"content-type: application/jsonl\r\n", b"".join(lines))
             case b"/health":
                 client.send(200, JSON, b'{"status":"ok"}')
             case b"/ready":

@@ -32,6 +32,7 @@ def _logged(logged: Timeline) -> Example:
 def read_examples(path: Path, hints: Hints | None = None) -> tuple[list[Example], Report]:
     """Of a request log, an answer that was cut off counts too, as a least length."""
     traffic, examples = Traffic(path, hints), []
+    traffic.keep_one_service()
     entries = [entry for entry in traffic.entries if entry.logged and entry.output_tokens]
     entries = entries or traffic.with_text(traffic.answered())
     for entry in entries:

@@ -46,10 +46,10 @@ def gpu_of(text: str, model: str) -> Gpu:
     return Gpu(hardware.nearest_profile(name, billions, fp8="fp8" in model.lower()), amount)
 
 
-def measured_in(path: Path) -> StepTiming | None:
+def measured_in(path: Path, service: str | None = None) -> StepTiming | None:
     """The timing of the pool that answered most. None unless `path` is a request log with enough answers."""
     try:
-        timelines, _ = read_timelines(str(path))
+        timelines, _ = read_timelines(str(path), service)
     except InputError:
         return None
     whole = [t for t in timelines if t.ending == "completed" and t.timings_ms.get("total")]

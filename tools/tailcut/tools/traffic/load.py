@@ -37,6 +37,7 @@ async def drive(
     outcomes.more = {
         "send_delay_p99_ms": round(float(np.quantile(lateness, 0.99)) * 1000, 1),
         "errors": dict(Counter(answer.error for answer in answers if answer.error)),
+        "error_messages": {answer.error: answer.message[:300] for answer in answers if answer.message},
     }
     return outcomes
 

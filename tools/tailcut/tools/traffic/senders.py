@@ -33,6 +33,8 @@ class Answer:
     tokens: int | None = None
     queue_wait_s: float = math.nan
     error: str = ""
+    """Its kind."""
+    message: str = ""
 
 
 MoreHeaders = Callable[[dict[str, Any]], bytes]
@@ -78,6 +80,7 @@ async def _http(origin: Origin, model: str | None, api_key: str | None, more_hea
             relay.result()
         except (TransportError, RequestError) as error:
             answer.error = f"HTTP {error.status}" if isinstance(error, RequestError) else str(error)
+            answer.message = str(error)
             return
         answer.ended_at, summary = time.monotonic(), relay.summary()
         answer.tokens = summary.output_tokens
@@ -100,7 +103,7 @@ def _grpc(channel: grpc.aio.Channel, model: str | None, api_key: str | None) -> 
                 if reply.text:
                     answer.reads.append(time.monotonic())
         except grpc.aio.AioRpcError as error:
-            answer.error = error.code().name
+            answer.error, answer.message = error.code().name, error.details() or ""
             return
         answer.ended_at, answer.tokens = time.monotonic(), reply.usage.completion_tokens
         answer.queue_wait_s = (reply.timings.queue_ms + reply.timings.engine_queue_ms) / 1000
