@@ -241,7 +241,7 @@ def test_what_only_looks_like_a_trace_is_refused(tmp_path, text, cause):
 
 def test_a_batch_files_caps_are_lengths_only_when_the_user_says_so(tmp_path):
     text = timed_rows({"custom_id": "a", "body": {"messages": HI, "max_tokens": 70}})
-    with pytest.raises(InputError, match="--column"):
+    with pytest.raises(InputError, match="--column output_tokens=max_tokens"):
         read(tmp_path, text)
     assert read(tmp_path, text, columns={"output_tokens": "max_tokens"})[0][0].output_tokens == 70
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,12 +121,17 @@ class Columns:
                 fields[role] = filled[0]
         return fields
 
-    def missing(self, what: str, roles: Iterable[str]) -> str:
+    def missing(self, what: str, roles: Sequence[str]) -> str:
         found = ", ".join(repr(name[:40]) for name in list(self.found)[:40])
+        caps = [name for name in self.found if re.fullmatch(r"max[a-z]*tokens", plain_name(name))]
+        has_only_caps = caps and "output_tokens" in roles
+        caps_hint = (
+            f". If answers reach their cap, give --column output_tokens={caps[0]}" if has_only_caps else ""
+        )
         accepted = "; ".join(f"{role}: {SPELLINGS[role].replace(' ', ', ')}" for role in roles)
         return (
             f"it has no {what} in any row. Its columns are {found}. Accepted are {accepted}. "
-            "Name another with --column ROLE=NAME"
+            f"Name another with --column ROLE=NAME{caps_hint}"
         )
 
     def check_given(self) -> None:
