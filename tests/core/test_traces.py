@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tailcut.core.errors import InputError
 from tailcut.core.files.columns import Hints
-from tailcut.core.files.traffic import Traffic
+from tailcut.core.files.traffic import Traffic, read_arrivals
 
 
 def read_trace(path, **hints):
@@ -252,6 +252,9 @@ def test_a_log_of_several_services_is_read_for_one(tmp_path):
     with pytest.raises(InputError, match=r"chat, code\. Give one of them with --service"):
         read(tmp_path, text)
     assert len(read(tmp_path, text, service="code")[0]) == 2
+    with pytest.raises(InputError, match="--service"):
+        read_arrivals(tmp_path / "trace")
+    assert len(read_arrivals(tmp_path / "trace", Hints(service="code"))[0]) == 2
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,15 @@ async def test_a_browser_may_call_only_from_a_listed_origin(stack, origins, allo
             assert reply.headers.get("access-control-allow-origin") == expected
 
 
+async def test_a_page_may_read_every_header_of_ours(stack):
+    router = await stack.router({"short": await stack.sim()}, router={"corsOrigins": ["*"]})
+    router.parts.catalog.route.name = "r1"
+    reply, _ = await router.post(chat(SHORT), headers={"origin": "https://app.example"})
+    ours = {name.lower() for name in reply.headers if name.lower().startswith("x-")}
+    assert "x-tailcut-revision" in ours
+    assert ours <= set(reply.headers["access-control-expose-headers"].split(", "))
+
+
 async def test_a_stream_that_waits_is_kept_alive_on_both_apis_and_a_quick_refusal_keeps_its_status(
     stack, monkeypatch
 ):

@@ -54,6 +54,22 @@ def test_a_refused_request_counts_as_endlessly_slow():
     assert simulated([100] * 3, [0, 0, 0], maxQueue=1).total.tolist() == pytest.approx([1, 2, math.inf])
 
 
+def test_a_prompt_that_fits_no_pools_context_fails_as_it_would_on_an_engine():
+    pools = [{"name": "short", "upToTokens": 64}, {"name": "long", "engine": {"contextLength": 2000}}]
+    spec = parse_spec({"model": "m", "engine": {"contextLength": 1000}, "pools": pools})
+    requests = [workload.Request(prompt, 10, 10, 10, [], []) for prompt in (500, 1500, 2500)]
+    run = Simulation(spec, [1, 1]).run(requests, np.zeros(3))
+    assert np.isfinite(run.total).tolist() == [True, True, False]
+    assert run.more["over_context_length"] == 1
+
+
+def test_the_rate_that_is_simulated_is_the_rate_that_was_read(tmp_path):
+    rows = ({"timestamp": n, "input_length": 9, "output_length": 5} for n in (0, 1, 2))
+    done = tailcut("simulate", corpus.write(tmp_path / "trace", rows), "--json")
+    assert "over 2 s, 1 a second" in done.stderr
+    assert "; 1.0 requests a second;" in json.loads(done.stdout)["method"]
+
+
 def test_bursts_double_the_rate_and_keep_the_mean():
     times = poisson(100_000, 50, 0, bursts=True)
     assert len(times) / times[-1] == pytest.approx(50, rel=0.02)

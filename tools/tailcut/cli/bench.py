@@ -14,6 +14,7 @@ from tailcut.cli.options import (
     DayFirst,
     Plot,
     Seed,
+    Service,
     TimeUnit,
     hints_of,
     positive,
@@ -60,6 +61,7 @@ def bench(
     time_unit: TimeUnit = None,
     block_tokens: BlockTokens = None,
     day_first: DayFirst = None,
+    service: Service = None,
     seed: Seed = 0,
     plot: Plot = None,
     as_json: AsJson = False,
@@ -77,7 +79,7 @@ def bench(
     from tailcut.tools.traffic.prompts import drawn, made_up
 
     report.check_plot(plot)
-    hints = hints_of(column, time_unit, block_tokens, day_first)
+    hints = hints_of(column, time_unit, block_tokens, day_first, service)
     of_time = {role: name for role, name in hints.columns.items() if role in ("time", "date", "blocks")}
     of_text = Hints({role: name for role, name in hints.columns.items() if role not in of_time})
     rows = (

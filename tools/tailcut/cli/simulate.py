@@ -143,9 +143,9 @@ def simulate(
             held = np.mean(setup.minutes_within_objective(each, run))
             run.more["minutes_within_objective"] = round(float(held), 4)
     pools = ", ".join(f"{count} {pool.name}" for pool, count in zip(spec.pools, counts, strict=True))
+    mean_rate = (len(times) - 1) / max(times[-1] - times[0], 1e-9)
     method = (
         f"Simulated: {hardware.described(spec)}; replicas {pools}{' at first' * autoscale}; "
-        f"{batching} batching; "
-        f"{len(times) / max(times[-1], 1e-9):.1f} requests a second; {source.predictions}"
+        f"{batching} batching; {mean_rate:.1f} requests a second; {source.predictions}"
     )
     show_runs(runs, method, plot, as_json)

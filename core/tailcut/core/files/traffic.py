@@ -250,6 +250,7 @@ def read_rows(path: Path, hints: Hints | None = None, *, labelled: bool) -> tupl
 def read_arrivals(path: Path, hints: Hints | None = None) -> tuple[list[float], Report]:
     """When requests came, whatever became of them."""
     traffic = Traffic(path, hints)
+    traffic.keep_one_service()
     entries = [entry for entry in traffic.entries if entry.left_out_as != "of flex work"]
     entries = traffic.timed(traffic.sized(entries) if any(entry.block_ids for entry in entries) else entries)
     return [entry.at_s for entry in entries], traffic.describe(entries)

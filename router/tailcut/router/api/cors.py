@@ -5,8 +5,8 @@ from collections.abc import Collection
 from tailcut.core.http.server import Request
 
 _EXPOSED = (
-    b"x-request-id, x-tailcut-pool, x-tailcut-tier, x-tailcut-predicted-tokens, server-timing, retry-after, "
-    b"x-should-retry"
+    b"x-request-id, x-tailcut-pool, x-tailcut-tier, x-tailcut-revision, x-tailcut-predicted-tokens, "
+    b"server-timing, retry-after, x-should-retry"
 )
 
 

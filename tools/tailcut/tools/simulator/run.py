@@ -60,7 +60,8 @@ class Simulation:
         self._order = itertools.count()
         self._in_progress = 0
         self._gaps, self._gap_counts = array("d"), array("d")
-        self._cached_tokens = self._moved = 0
+        self._cached_tokens = self._moved = self._over_context = 0
+        self._most_context = max(pool.context_tokens or math.inf for pool in self._config.pools)
         scheduler = self.scheduler = Scheduler(self._config)
         self._dispatcher = Dispatcher(self._config, scheduler, self._time, self._call_later)
         self._ledger = Ledger(self._config, scheduler.costs)
@@ -105,6 +106,8 @@ class Simulation:
                 "moved": self._moved,
             }
         )
+        if self._over_context:
+            more["over_context_length"] = self._over_context
         waits, firsts, totals = (
             np.array(t) - self._arrivals for t in (self._started_at, self._first_at, self._ended_at)
         )
@@ -128,9 +131,12 @@ class Simulation:
     def _arrive(self, index: int) -> None:
         request = self._requests[index]
         self._arrivals[index] = self.now
-        ticket = ticket_for(request, self._config, self.now)
         flight = _Flight(index)
-        self._open_lease(flight, ticket)
+        if request.prompt_tokens >= self._most_context:  # an engine would refuse it
+            self._over_context += 1
+            self._ended(flight)
+            return
+        self._open_lease(flight, ticket_for(request, self._config, self.now))
         if request.deadline_s:
             self._call_later(request.deadline_s, functools.partial(self._hang_up, flight))
 
