@@ -154,6 +154,13 @@ def turns_of(request: dict[str, Any], chat: bool, parts: Parts | None = None) ->
     return [(message["role"], _message_text(message, parts)) for message in messages]
 
 
+def led_by(system: Any, messages: Any) -> Any:
+    """The messages, after a system prompt that was given apart from them."""
+    if system and isinstance(messages, list):
+        return [{"role": "system", "content": system}, *messages]
+    return messages
+
+
 def _message_text(message: dict[str, Any], parts: Parts) -> str:
     text = parts.text_of(message.get("content"))
     if isinstance(reasoning := message.get("reasoning") or message.get("reasoning_content"), str):

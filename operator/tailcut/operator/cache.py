@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tailcut.core.kube import resources
 from tailcut.core.kube.client import Kube
@@ -29,6 +29,21 @@ def _key(body: Json) -> Key:
 
 def _version(body: Json) -> int:
     return int(body["metadata"]["resourceVersion"])
+
+
+async def follow_each(
+    kube: Kube,
+    kinds: Iterable[Resource],
+    namespace: str,
+    selector: str,
+    listed: Callable[[Resource, list[Json]], None],
+    changed: Callable[[Resource, Json, bool], None],
+) -> None:
+    """As `Kube.follow`, for several kinds at once."""
+    async with asyncio.TaskGroup() as group:
+        for kind in kinds:
+            calls = functools.partial(listed, kind), functools.partial(changed, kind)
+            group.create_task(kube.follow(kind.path(namespace), selector, RESYNC_S, *calls))
 
 
 class Cache:
@@ -77,9 +92,4 @@ class Cache:
             self.synced.set()
 
     async def follow(self, kube: Kube, namespace: str) -> None:
-        async with asyncio.TaskGroup() as group:
-            for resource in self._objects:
-                listed, changed = (functools.partial(call, resource) for call in (self._listed, self.put))
-                group.create_task(
-                    kube.follow(resource.path(namespace), SERVICE_LABEL, RESYNC_S, listed, changed)
-                )
+        await follow_each(kube, self._objects, namespace, SERVICE_LABEL, self._listed, self.put)

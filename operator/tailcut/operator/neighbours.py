@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import math
 
 from tailcut.core.errors import InputError
@@ -11,7 +10,7 @@ from tailcut.core.kube.client import Kube
 from tailcut.core.kube.resources import INFERENCE_ENDPOINTS, INFERENCE_SERVICES, Json, Resource
 from tailcut.core.scaling import budget
 from tailcut.core.spec.endpoint import EndpointSpec
-from tailcut.operator.cache import RESYNC_S
+from tailcut.operator.cache import follow_each
 
 Name = tuple[str, str]
 """A namespace and a name."""
@@ -54,10 +53,8 @@ class Neighbours:
             self.synced.set()
 
     async def follow(self, kube: Kube, namespace: str) -> None:
-        async with asyncio.TaskGroup() as group:
-            for resource in (INFERENCE_SERVICES, INFERENCE_ENDPOINTS):
-                listed, changed = (functools.partial(call, resource) for call in (self._listed, self.put))
-                group.create_task(kube.follow(resource.path(namespace), "", RESYNC_S, listed, changed))
+        kinds = INFERENCE_SERVICES, INFERENCE_ENDPOINTS
+        await follow_each(kube, kinds, namespace, "", self._listed, self.put)
 
     def members(self, namespace: str, endpoint: EndpointSpec) -> list[Json]:
         """Oldest first."""

@@ -15,6 +15,7 @@ from tailcut.cli.options import ApiKey, AsJson
 from tailcut.cli.output import progress
 from tailcut.core import lifetime
 from tailcut.core.errors import InputError
+from tailcut.core.files.report import printable
 from tailcut.core.ports import HTTP_PORT
 
 if TYPE_CHECKING:
@@ -25,17 +26,12 @@ app = Typer()
 _LOG_EVERY_S = 10
 
 
-def _printable(text: str) -> str:
-    """A row's or a server's words must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
 def _progress_line(tally: "Tally", kept: int, rows: int, elapsed_s: float) -> str:
     done = tally.answered + tally.failed
     line = f"{kept + done:,} of {rows:,} rows, {tally.failed:,} failed"
     if tally.answered:
         line += f", about {timedelta(seconds=round(elapsed_s * (rows - kept - done) / done))} left"
-    return line + (f"; held up by {_printable(tally.hold_up)}" if tally.hold_up else "")
+    return line + (f"; held up by {printable(tally.hold_up)}" if tally.hold_up else "")
 
 
 async def _show_progress(tally: "Tally", kept: int, rows: int) -> None:
@@ -48,7 +44,7 @@ async def _show_progress(tally: "Tally", kept: int, rows: int) -> None:
         while True:
             if bar.disable:
                 print(_progress_line(tally, kept, rows, time.monotonic() - started), file=sys.stderr)
-            state = escape(_printable(tally.hold_up[:60])) or f"{tally.failed:,} failed"
+            state = escape(printable(tally.hold_up[:60])) or f"{tally.failed:,} failed"
             bar.update(task, completed=kept + tally.answered + tally.failed, description=state)
             await asyncio.sleep(_LOG_EVERY_S if bar.disable else 0.25)
 
@@ -76,7 +72,7 @@ def batch(
     job = Job(origin)
 
     async def run() -> tuple[int, int]:
-        print(f"Reading {_printable(str(file))}", file=sys.stderr)
+        print(f"Reading {printable(str(file))}", file=sys.stderr)
         with contextlib.closing(Index(file)) as index, contextlib.closing(origin):
             await job.check_service()
             with results.opened(out, index.mark_done) as output:
@@ -88,7 +84,7 @@ def batch(
     tally = job.tally
     answered = kept + tally.answered
     for error in sorted(tally.first_errors, key=lambda error: error.line):
-        print(f"tailcut: {_printable(error.message)}", file=sys.stderr)
+        print(f"tailcut: {printable(error.message)}", file=sys.stderr)
     if as_json:
         print(json.dumps({"rows": rows, "answered": answered, "resumed": kept, "failed": tally.failed}))
     else:

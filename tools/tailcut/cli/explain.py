@@ -64,6 +64,9 @@ def explain(
     diagnosis, table = diagnose(
         [each for source in sources for each in usable(*read_timelines(source, service))]
     )
-    print(json.dumps(dataclasses.asdict(diagnosis))) if as_json else _show(diagnosis)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(diagnosis)))
+    else:
+        _show(diagnosis)
     if html:
         write_text(html, render("diagnosis.html", diagnosis, table, title="Where the tail comes from"))

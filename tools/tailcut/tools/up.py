@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
 from collections import Counter
@@ -17,7 +16,7 @@ from tailcut.core.lifetime import background
 from tailcut.core.scaling import budget
 from tailcut.core.scaling.autoscaler import Autoscaler, Count
 from tailcut.core.scaling.windows import Windows
-from tailcut.core.spec.lineup import Lineup, RevisionRoute, digest
+from tailcut.core.spec.lineup import Lineup, RevisionRoute
 from tailcut.core.spec.router import RouterPods
 from tailcut.core.spec.service import DEFAULT_POOLS, Spec
 from tailcut.router.fleet.workers import Address
@@ -152,9 +151,7 @@ async def _load(services: list[_Pools], gpu_budget: int | None, console: Console
 
 def _host(router: Router, name: str, spec: Spec, files: Files, *, is_alone: bool) -> Hosted:
     """A router's only service needs no label in its metrics, and no folder of its own."""
-    belongings = files.belongings
-    if files.state and not is_alone:
-        belongings = dataclasses.replace(belongings, state=files.state / digest(name))
+    belongings = files.belongings if is_alone else files.belongings.among_several(name)
     hosted = router.host(
         Lineup(service="" if is_alone else name, revisions=[RevisionRoute.of(spec)]), belongings
     )

@@ -8,7 +8,7 @@ import msgspec
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.server import EVENT_STREAM, JSON, Connection
-from tailcut.core.prompt import read_prompt
+from tailcut.core.prompt import led_by, read_prompt
 from tailcut.workers.answer import Progress, room_for_answer
 from tailcut.workers.engine import Engine, Job
 
@@ -92,16 +92,11 @@ class _NamedAnswer:
             self._client.send(200, JSON, msgspec.json.encode(self.reply()))
 
 
-def _led_by(system: Any, messages: Any) -> Any:
-    is_led = system and isinstance(messages, list)
-    return [{"role": "system", "content": system}, *messages] if is_led else messages
-
-
 class Message(_NamedAnswer):
     """Anthropic's shape."""
 
     def as_chat(self, request: Json) -> Json:
-        return {"messages": _led_by(request.get("system"), request.get("messages"))}
+        return {"messages": led_by(request.get("system"), request.get("messages"))}
 
     @property
     def _stop(self) -> Json:
@@ -133,7 +128,7 @@ class Response(_NamedAnswer):
     def as_chat(self, request: Json) -> Json:
         given = request.get("input")
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        led = _led_by(request.get("instructions"), messages)
+        led = led_by(request.get("instructions"), messages)
         return {"messages": led, "max_tokens": request.get("max_output_tokens")}
 
     def reply(self) -> Json:

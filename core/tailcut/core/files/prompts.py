@@ -9,7 +9,7 @@ import msgspec
 
 from tailcut.core.files.answers import estimate, unpacked
 from tailcut.core.files.columns import count, plain_name, role_of
-from tailcut.core.prompt import Prompt
+from tailcut.core.prompt import Prompt, led_by
 
 Json = dict[str, Any]
 _NOT_FOR_THE_ENGINE = (
@@ -103,7 +103,7 @@ def request_in(record: Mapping[str, Any], name: str, *, is_logged: bool) -> Json
     else:
         return request | {"prompt": text}
     system = plain.get("system") or plain.get("instructions")
-    return request | {"messages": [{"role": "system", "content": system}, *messages] if system else messages}
+    return request | {"messages": led_by(system, messages)}
 
 
 def exchanges(request: Json) -> Iterator[tuple[Json, int]]:

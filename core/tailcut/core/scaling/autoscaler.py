@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from tailcut.core.scaling import budget
 from tailcut.core.scaling.demand import History, Startup
 from tailcut.core.scaling.sizing import SHRINK_MARGIN, Sizing, spell_s
-from tailcut.core.scaling.spill import Claim, spill
+from tailcut.core.scaling.spill import PoolNeed, spill
 from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.section import seconds
 from tailcut.core.spec.service import Spec
@@ -201,8 +201,8 @@ class Autoscaler:
                 pool.headroom = need / demand - 1
 
     def _spill(self) -> None:
-        claims = {
-            name: Claim(
+        needs = {
+            name: PoolNeed(
                 pool.own_need,
                 self._specs[name].max_replicas,
                 pool.wanted,
@@ -211,16 +211,16 @@ class Autoscaler:
             )
             for name, pool in self._pools.items()
         }
-        spill(claims)
-        for name, claim in claims.items():
+        spill(needs)
+        for name, own in needs.items():
             pool = self._pools[name]
-            pool.need = claim.need
-            pool.takes_from = [other for other in claims if name in claims[other].taken_by]
-            pool.is_short_of_replicas = claim.unmet > 0
+            pool.need = own.need
+            pool.takes_from = [other for other in needs if name in needs[other].taken_by]
+            pool.is_short_of_replicas = own.unmet > 0
             pool.limited_by = None
-            if (claim.unmet or claim.taken_by) and (claim.stuck or pool.wanted >= claim.most):
-                limit = "a lack of GPUs" if claim.stuck else f"maxReplicas {claim.most}"
-                helpers = f", so its demand goes to {' and '.join(claim.taken_by)}" if claim.taken_by else ""
+            if (own.unmet or own.taken_by) and (own.stuck or pool.wanted >= own.most):
+                limit = "a lack of GPUs" if own.stuck else f"maxReplicas {own.most}"
+                helpers = f", so its demand goes to {' and '.join(own.taken_by)}" if own.taken_by else ""
                 pool.limited_by = limit + helpers
 
     def _gpus_over_budget(self, more: int = 0) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Claim:
+class PoolNeed:
     """One pool's need, in replicas, and how much it could have."""
 
     need: float
@@ -20,26 +20,26 @@ class Claim:
     unmet: float = 0.0
 
 
-def spill(claims: Mapping[str, Claim]) -> None:
+def spill(needs: Mapping[str, PoolNeed]) -> None:
     """Raises the need of those that take work, and holds every need to its `most`.
 
     A pool that lacks GPUs keeps asking for them, since nodes may be on their way. Others may lack the same
     GPUs, so they take its work a replica at a time, and stop at their own first pod that gets none.
     """
-    for claim in claims.values():
-        can_have = min(claim.most, claim.asked - claim.stuck) if claim.stuck else claim.most
-        claim.unmet = max(0.0, claim.need - can_have)
-    for name, claim in claims.items():
+    for pool in needs.values():
+        can_have = min(pool.most, pool.asked - pool.stuck) if pool.stuck else pool.most
+        pool.unmet = max(0.0, pool.need - can_have)
+    for name, giver in needs.items():
         moved = 0.0
-        for other, taker in reversed(list(claims.items())):
+        for other, taker in reversed(list(needs.items())):
             room = (
-                min(taker.most, taker.asked + (not taker.stuck)) if claim.stuck or taker.stuck else taker.most
+                min(taker.most, taker.asked + (not taker.stuck)) if giver.stuck or taker.stuck else taker.most
             )
-            taken = min(claim.unmet, room - taker.need, claim.need * claim.fitting.get(other, 0.0) - moved)
+            taken = min(giver.unmet, room - taker.need, giver.need * giver.fitting.get(other, 0.0) - moved)
             if other != name and not taker.unmet and taken > 0:
                 taker.need += taken
-                claim.unmet -= taken
+                giver.unmet -= taken
                 moved += taken
-                claim.taken_by.append(other)
-    for claim in claims.values():
-        claim.need = min(claim.need, claim.most)
+                giver.taken_by.append(other)
+    for pool in needs.values():
+        pool.need = min(pool.need, pool.most)

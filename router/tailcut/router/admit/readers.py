@@ -6,6 +6,7 @@ from typing import Any
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.parts import text_of
+from tailcut.core.prompt import led_by
 
 Json = dict[str, Any]
 Reader = Callable[[Json], tuple[Json, bool]]
@@ -19,12 +20,6 @@ _TEXTS = ("input", "inputs", "texts", "messages", "documents", "items", "text_2"
 def _listed(value: Any) -> list[Any]:
     is_several = isinstance(value, list) and not (value and type(value[0]) is int)
     return value if is_several else [value]
-
-
-def _led_by(system: Any, messages: Any) -> Any:
-    if system and isinstance(messages, list):
-        return [{"role": "system", "content": system}, *messages]
-    return messages
 
 
 def _as_message(item: Any) -> Any:
@@ -47,7 +42,7 @@ def completions(request: Json) -> tuple[Json, bool]:
 
 
 def messages(request: Json) -> tuple[Json, bool]:
-    led = _led_by(request.get("system"), request.get("messages"))
+    led = led_by(request.get("system"), request.get("messages"))
     return request | {
         "messages": led,
         "stop": request.get("stop_sequences"),
@@ -63,7 +58,7 @@ def responses(request: Json) -> tuple[Json, bool]:
         raise RequestError(Ending.INVALID, "input must be a string or a list")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else list(map(_as_message, given))
     caps = {"max_tokens": request.get("max_output_tokens"), "max_completion_tokens": None}
-    return request | caps | {"messages": _led_by(request.get("instructions"), items)}, True
+    return request | caps | {"messages": led_by(request.get("instructions"), items)}, True
 
 
 def chats(request: Json) -> tuple[Json, bool]:

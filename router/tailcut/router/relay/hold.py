@@ -6,8 +6,7 @@ where it stands, or, for an answer that never could be, until it is whole.
 
 from collections.abc import Callable
 
-from tailcut.core.endings import Ending, RequestError
-from tailcut.router.relay.reply import MAX_UNSTREAMED_BYTES
+from tailcut.router.relay.reply import check_size
 from tailcut.router.relay.transcript import Transcript
 
 
@@ -27,10 +26,7 @@ class Hold:
             self._write(events)
             return
         self._held += events
-        if len(self._held) > MAX_UNSTREAMED_BYTES:
-            raise RequestError(
-                Ending.TOO_LARGE, f"the answer is over the limit of {MAX_UNSTREAMED_BYTES} bytes"
-            )
+        check_size(self._held)
         if self._transcript and self._transcript.can_continue() and self._transcript.text:
             self.release()
 

@@ -23,6 +23,12 @@ MAX_UNSTREAMED_BYTES = 256 << 20
 _JSON = b"application/json"
 
 
+def check_size(answer: bytearray) -> None:
+    """For an answer that is kept until it is whole."""
+    if len(answer) > MAX_UNSTREAMED_BYTES:
+        raise RequestError(Ending.TOO_LARGE, f"the answer is over the limit of {MAX_UNSTREAMED_BYTES} bytes")
+
+
 class Relay:
     """One attempt at one worker. `opened` is called before the first `write`."""
 
@@ -87,10 +93,7 @@ class Relay:
 
     def _gather(self, data: bytes) -> None:
         self._unstreamed += data
-        if len(self._unstreamed) > MAX_UNSTREAMED_BYTES:
-            raise RequestError(
-                Ending.TOO_LARGE, f"the answer is over the limit of {MAX_UNSTREAMED_BYTES} bytes"
-            )
+        check_size(self._unstreamed)
 
     def _forward(self, data: bytes) -> None:
         chunks = self._direct

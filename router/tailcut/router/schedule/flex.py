@@ -9,8 +9,6 @@
 A replica that leaves the fleet has all its flex work recalled, so none of it delays a scale-down.
 """
 
-import heapq
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -23,13 +21,11 @@ from tailcut.router.schedule.costs import Costs
 from tailcut.router.schedule.lending import Lending
 from tailcut.router.schedule.pools import Pools
 from tailcut.router.schedule.queue import Queue
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replica import ASSUMED_KV_TOKENS, Replica
 from tailcut.router.schedule.shedding import Refusal, Shedding
 from tailcut.router.schedule.spare import Spare
 from tailcut.router.schedule.ticket import Ticket
-
-_USUAL_KV_TOKENS = 200_000
-"""For an engine that does not say."""
+from tailcut.router.schedule.unseen import UnseenPrefills
 
 
 class Flex:
@@ -55,8 +51,7 @@ class Flex:
         self._waiting: Counter[Target] = Counter()
         self._recalled: list[Ticket] = []
         self.recalls = 0
-        self._unseen_prefills: list[tuple[float, int, Ticket]] = []
-        self._order = itertools.count()
+        self._unseen_prefills = UnseenPrefills()
 
     def _lending_of(self, pool: str) -> Lending:
         return self._lendings[self._pools.routes[pool].target]
@@ -83,7 +78,7 @@ class Flex:
         self._make_way(self.spares[url], now, for_a_prompt=False)
 
     def standard_arrived(self, ticket: Ticket, now: float) -> None:
-        kv_tokens = self._pools.kv_tokens.get(ticket.home, _USUAL_KV_TOKENS)
+        kv_tokens = self._pools.kv_tokens.get(ticket.home, ASSUMED_KV_TOKENS)
         cache_share = (ticket.kv_tokens - ticket.cached_tokens) / kv_tokens
         self._lending_of(ticket.home).arrived(ticket.offered_s, cache_share, now)
         if self._pools.lent:
@@ -103,7 +98,7 @@ class Flex:
 
     def _cached_but_for_flex(self, ticket: Ticket) -> int:
         """Flex work that has flushed the caches must not make them look worthless."""
-        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(ticket.home, _USUAL_KV_TOKENS)
+        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(ticket.home, ASSUMED_KV_TOKENS)
         found = cache.find(ticket.prefix)
         cache.hold(ticket.prefix)
         cache.release(ticket.prefix)
@@ -174,8 +169,8 @@ class Flex:
 
     def dispatch(self, now: float) -> list[Ticket]:
         """Starts every ticket that there is spare time for, and returns them. Mind rule 1 before calling."""
-        while self._unseen_prefills and self._unseen_prefills[0][0] <= now:
-            self.prefilled(heapq.heappop(self._unseen_prefills)[2], now)
+        for ticket in self._unseen_prefills.take_ended(now):
+            self.prefilled(ticket, now)
         hosts = self._lend(now)
         opened = [spare for spare in hosts if spare.is_open(now)] if self.queue else []
         started: list[Ticket] = []
@@ -200,7 +195,7 @@ class Flex:
         spare.start(ticket, now)
         self.running[ticket] = spare
         if not ticket.streamed:
-            heapq.heappush(self._unseen_prefills, (spare.flex.meter.prefill_until, next(self._order), ticket))
+            self._unseen_prefills.expect(ticket, spare.flex.meter.prefill_until)
 
     def _lend(self, now: float) -> list[Spare]:
         """Lends replicas or takes them back, and returns those that flex work may start on."""

@@ -39,8 +39,6 @@ _ADAPTER_NOT_IN_USE = 0.3
 _ALL_SLOTS_TAKEN = 0.02
 """It settles ties where more answers do not slow an engine: the fewest in flight then wins."""
 
-_MOST_PREFILL_AHEAD_S = 0.15
-"""Enough to keep an engine busy until the router next looks. On a slow engine, two steps."""
 _MOST_STALL = 3.0
 """A prompt's prefill times the weights of the requests that it would stall."""
 _LOOK_AGAIN_S = 0.02
@@ -101,11 +99,8 @@ class Placement(Policy):
         replica.load *= replica.slowness
         if replica in self.pools.lent:
             replica.load += _LAST_ON_THE_SHORTLIST
-        opens_at = replica.meter.prefill_until - self._most_ahead_s(replica)
+        opens_at = replica.meter.prefill_until - timing.most_prefill_ahead_s
         self._shortlist.refresh(replica, None if self._takes_another_prompt(replica) else opens_at)
-
-    def _most_ahead_s(self, replica: Replica) -> float:
-        return max(_MOST_PREFILL_AHEAD_S, 2 * self._costs.timings[replica.pool].step)
 
     def _takes_another_prompt(self, replica: Replica) -> bool:
         return len(replica.meter.prefills) < self.pools.routes[replica.pool].prefills_at_once
@@ -127,7 +122,7 @@ class Placement(Policy):
         replica, prefill_s = self._cheapest(ticket, candidates, now, overdue=False)
         if replica is None or not replica.has_room_for(ticket):
             return None
-        is_behind = replica.meter.prefill_until - now > self._most_ahead_s(replica)
+        is_behind = replica.meter.prefill_until - now > self._costs.timings[replica.pool].most_prefill_ahead_s
         if is_behind and not self._takes_another_prompt(replica):
             return None
         stalls_many = prefill_s * replica.weight > _MOST_STALL

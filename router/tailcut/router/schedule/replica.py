@@ -19,7 +19,8 @@ from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.schedule.timing import Timing
 
 RAMP_S = 4.0
-_ASSUMED_KV_TOKENS = 400_000
+ASSUMED_KV_TOKENS = 400_000
+"""For an engine that does not say."""
 _MAX_UNUSED_BLOCKS = 4096
 _LEAST_BELIEVED_TOKENS = 256
 """A smaller hit says little about the cache: block sizes alone move it as much."""
@@ -107,7 +108,7 @@ class Replica:
         self.meter.sent(ticket, Prefill(tokens, pairs, work_s, work_s + steps_s, ticket.streamed), now)
         self.cache.hold(ticket.prefix)
         self._count(ticket, 1)
-        self.cache.evict_to((self.kv_tokens or _ASSUMED_KV_TOKENS) - self.unshared_kv, _MAX_UNUSED_BLOCKS)
+        self.cache.evict_to((self.kv_tokens or ASSUMED_KV_TOKENS) - self.unshared_kv, _MAX_UNUSED_BLOCKS)
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
         self.meter.prefilled(ticket, ticket.choices, ticket.context_tokens, now)

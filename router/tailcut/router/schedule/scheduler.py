@@ -7,8 +7,6 @@ After any call that could free or claim a slot, call `dispatch`. While requests 
 """
 
 import functools
-import heapq
-import itertools
 import math
 from collections.abc import Mapping
 
@@ -32,6 +30,7 @@ from tailcut.router.schedule.shedding import Refusal, Shedding
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.schedule.tiers import TierTime
 from tailcut.router.schedule.trust import Trust
+from tailcut.router.schedule.unseen import UnseenPrefills
 
 _DELAY_PER_DECODE_SECOND = 2.0
 
@@ -67,9 +66,7 @@ class Scheduler:
         self._shedding = Shedding(self.queue, self.costs, seconds(config.routing.queue_timeout))
         self._ramping: set[Replica] = set()
         self._last_served_at = -math.inf
-        self._unseen_prefills: list[tuple[float, int, Ticket]] = []
-        """A heap of when the prefills of unstreamed requests should end, since nothing will show it."""
-        self._order = itertools.count()
+        self._unseen_prefills = UnseenPrefills()
 
     def add_replica(self, replica: Replica, now: float) -> None:
         """A replica that comes back keeps the count of what still runs on it."""
@@ -198,7 +195,8 @@ class Scheduler:
         """Gives a replica to every waiting ticket that can have one now, and returns those tickets."""
         for replica in list(self._ramping):
             self._set_limit(replica, now)
-        self._end_unseen_prefills(now)
+        for ticket in self._unseen_prefills.take_ended(now):
+            self.prefilled(ticket, now)
         started: list[Ticket] = []
 
         def can_place_any() -> bool:
@@ -224,11 +222,7 @@ class Scheduler:
         self._policy.started(ticket)
         self._affinity.remember(replica, ticket.prefix)
         if not ticket.streamed:
-            heapq.heappush(self._unseen_prefills, (replica.meter.prefill_until, next(self._order), ticket))
-
-    def _end_unseen_prefills(self, now: float) -> None:
-        while self._unseen_prefills and self._unseen_prefills[0][0] <= now:
-            self.prefilled(heapq.heappop(self._unseen_prefills)[2], now)
+            self._unseen_prefills.expect(ticket, replica.meter.prefill_until)
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
         if (replica := ticket.replica) and ticket in replica.meter.prefills:

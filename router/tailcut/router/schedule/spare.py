@@ -21,7 +21,6 @@ from tailcut.router.schedule.timing import Timing
 
 _QUIET_AFTER_S = 1.0
 """Work that is started sooner would often be recalled before it had got anywhere."""
-_MOST_PREFILL_AHEAD_S = 0.15
 
 
 class Spare:
@@ -91,7 +90,7 @@ class Spare:
             return False
         if self.is_quiet(now):
             ahead_s = max(self.flex.meter.prefill_ahead_s(now), self._behind_until - now)
-            return ahead_s < max(_MOST_PREFILL_AHEAD_S, 2 * self._timing.step)
+            return ahead_s < self._timing.most_prefill_ahead_s
         return not (self.flex.meter.prefills or self.replica.meter.is_prefilling(now))
 
     def admits(self, ticket: Ticket, now: float) -> bool:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from tailcut.core.prompt import pairs_in
 
+_ENOUGH_PREFILL_AHEAD_S = 0.15
+
 
 class Timing(NamedTuple):
     """Seconds. An engine works in steps, and a step takes the sum of what is computed in it."""
@@ -23,6 +25,11 @@ class Timing(NamedTuple):
 
     def step_s(self, answers: float, context_tokens: float) -> float:
         return self.step + self.answer * answers + self.context * context_tokens
+
+    @property
+    def most_prefill_ahead_s(self) -> float:
+        """Enough to keep an engine busy until the router next looks. On a slow engine, two steps."""
+        return max(_ENOUGH_PREFILL_AHEAD_S, 2 * self.step)
 
     def prefill_s(self, new_tokens: float, cached_tokens: float = 0) -> float:
         """What a prompt adds to the steps, and so to every answer beside it."""

@@ -4,11 +4,10 @@ A worker that has not said what it serves is tried in the first service, and mov
 """
 
 import asyncio
-import dataclasses
 import functools
 import os
 
-from tailcut.core.spec.lineup import Lineup, RevisionRoute, digest
+from tailcut.core.spec.lineup import Lineup, RevisionRoute
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.fleet import events
 from tailcut.router.fleet.catalog import model_at
@@ -55,9 +54,7 @@ class ByModel:
 
     def _host(self, model: str, is_alone: bool) -> Hosted:
         """A router's only model needs no label in its metrics, and no folder of its own."""
-        belongings = self._belongings
-        if belongings.state and not is_alone:
-            belongings = dataclasses.replace(belongings, state=belongings.state / digest(model))
+        belongings = self._belongings if is_alone else self._belongings.among_several(model)
         route = RevisionRoute.unnamed(self._config)
         hosted = self._router.host(Lineup(service="" if is_alone else model, revisions=[route]), belongings)
         [parts] = hosted.parts.values()

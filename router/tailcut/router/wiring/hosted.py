@@ -8,7 +8,7 @@ probed, and those that they replace are closed once their requests have ended.
 import asyncio
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tailcut.core.spec.lineup import Lineup, RevisionRoute, digest
@@ -28,6 +28,10 @@ class Belongings:
     predictor: Path | None = None
     state: Path | None = None
     key_variable: str = WORKER_KEY
+
+    def among_several(self, service: str) -> "Belongings":
+        """Each service then keeps what it learns in a folder of its own."""
+        return replace(self, state=self.state and self.state / digest(service))
 
 
 def _identity(route: RevisionRoute) -> tuple[str, str]:
