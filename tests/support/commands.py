@@ -12,9 +12,9 @@ TAILCUT = [sys.executable, "-m", "tailcut.cli"]
 ANY_PORTS = ["--http-port", "0", "--grpc-port", "0"]
 
 
-def tailcut(*arguments, command=TAILCUT, **options):
+def tailcut(*arguments, command=TAILCUT, timeout=150, **options):
     return subprocess.run(
-        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=150, **options
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
     )
 
 
