@@ -63,6 +63,7 @@ async def _memory_mb(server: processes.Server, url: str, rows: list[Row]) -> flo
         ]
         async with asyncio.timeout(120):
             while min(len(answer.reads) for answer in answers) < 10:
+                assert not (failed := [answer for answer in answers if answer.error]), failed[0].message
                 await asyncio.sleep(0.5)
         memory = server.memory_mb()
         for call in calls:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from scripted import DONE, answers, event, hangs, streams
 from stack import SHORT, chat, chunks_of, config_of, text_of, until
 
 from tailcut.core.files.spec import parse_spec
+from tailcut.core.http import client as http
 from tailcut.tools.simulator import fleet
 from tailcut.tools.simulator.run import Simulation
 from tailcut.tools.simulator.workload import Request
@@ -167,3 +169,21 @@ async def test_with_fixed_workers_that_are_all_dead_health_says_so(stack):
     await until(lambda: not serves(router, worker))
     reply = await router.http.get("/health")
     assert (reply.status, json.loads(await reply.read())["error"]["message"]) == (503, "no worker is serving")
+
+
+async def test_a_stall_of_the_routers_own_is_blamed_on_no_worker(stack, monkeypatch):
+    monkeypatch.setattr(http, "CONNECT_TIMEOUT_S", 0.8)
+    origin = http.Origin((await stack.sim()).url)
+    asyncio.get_running_loop().call_soon(time.sleep, 1)  # as when thousands of requests come at once
+    assert (await origin.fetch(b"/health", timeout_s=0.8)).status == 200
+    origin.close()
+
+
+async def test_a_worker_that_never_replies_still_times_out():
+    accepted = []
+    async with await asyncio.start_server(lambda _, writer: accepted.append(writer), "127.0.0.1") as server:
+        origin = http.Origin(f"127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        with pytest.raises(http.TransportError, match=r"no reply within 0\.1 s"):
+            await origin.fetch(b"/health", timeout_s=0.1)
+        for writer in accepted:
+            writer.close()
