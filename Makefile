@@ -8,7 +8,7 @@ DOTS := while read -r line; do case $$line in Collecting*) printf .;; 'Installin
 ISOLATED := unshare --map-root-user --net --pid --fork --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' sh
 FETCH_MODEL := $(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --quiet --include '*.json' --include '*.safetensors' --include '*.txt'
 
-.PHONY: model dist lowest demo test lint bench bench-ray bench-vllm chaos e2e releases generate predictor install
+.PHONY: model dist lowest demo test test-slow lint bench bench-ray bench-vllm chaos e2e releases generate predictor install
 
 # Torch and the model download during the first part.
 demo: .venv/.plot
@@ -24,7 +24,10 @@ model: .venv/.torch
 	$(FETCH_MODEL)
 
 test: lint .venv/.torch
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -n 2 -m slow
 
 lint: .venv/.dev .venv/.torch
 	$(BIN)/ruff check .

@@ -206,6 +206,7 @@ def simulated(spec, replicas, rates, startup_s):
     return [sum(counts) for counts in simulation.fleet.history], run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(2, 4), (4, 8)])
 def test_with_a_five_minute_start_the_count_peaks_little_above_where_it_settles(before, after):
     totals, _ = simulated(spec_of(), [1, before], [before] * 15 + [after] * 45, 300)
@@ -213,6 +214,7 @@ def test_with_a_five_minute_start_the_count_peaks_little_above_where_it_settles(
     assert max(totals) <= max(settled + 1, 1.2 * settled)
 
 
+@pytest.mark.slow
 def test_it_learns_the_start_time_and_keeps_ahead_of_a_rising_trend():
     _, run = simulated(spec_of(), [1, 3], np.linspace(2, 10, 45), 240)
     assert np.mean(run.queue_wait[run.arrival > 1200] > 0.25) < 0.05

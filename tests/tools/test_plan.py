@@ -29,6 +29,7 @@ def simulated(traffic, spec):
     return said["method"], said["runs"]["tailcut"]["all"]
 
 
+@pytest.mark.slow
 def test_simulate_agrees_with_the_service_that_it_prints_also_on_other_traffic_of_the_kind(tmp_path):
     traffic, spec = trace(tmp_path / "t.csv", [5, 40, 400], 12, 500, prompt=3000), tmp_path / "s.yaml"
     flags = "--model", "org/Model-70B", "--gpu", "h200=3", "--gpu", "h100=99", "--objective", "chat"

@@ -23,6 +23,7 @@ def simulated(lengths, arrivals, slots=1, batching=None, prompt=10, sim=None, **
     return Simulation(spec, [0, 0, 1], batching).run(requests, np.array(arrivals, float))
 
 
+@pytest.mark.slow
 def test_one_slot_waits_as_long_as_queueing_theory_says():
     run = simulated([100] * 20_000, poisson(20_000, 0.7, 0, bursts=False))
     assert run.queue_wait.mean() == pytest.approx(0.7 / (2 * (1 - 0.7)), rel=0.08)
@@ -87,6 +88,7 @@ def test_a_trace_gets_modelled_predictions_and_says_so(tmp_path):
     assert np.mean(lengths <= [r.p90 for r in source.requests]) == pytest.approx(0.9, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_command_shows_short_requests_gaining_and_repeats_itself(tmp_path):
     flags = "simulate", "--requests", 2000, "--slots", 8, "--json"
     result = tailcut(*flags, "--plot", tmp_path / "p.png").stdout
@@ -137,6 +139,7 @@ def long_tailed(count):
     return workload.with_errors(requests, 0.4, 0)
 
 
+@pytest.mark.slow
 def test_on_engines_of_real_size_far_fewer_requests_are_late_than_under_any_rival():
     requests, late = long_tailed(1500), {}
     for policy in ("tailcut", *RIVALS):
