@@ -24,7 +24,7 @@ jobs:
           test "$(helm show chart charts/tailcut | grep -cxE "(version|appVersion): $version")" = 2
           test -n "$REGISTRY"
           echo "VERSION=$version" >>"$GITHUB_ENV"
-      - run: make test releases
+      - run: make test test-slow releases
       - name: Point the chart at the image, and build it and the wheel
         run: |
           sed -i "s|^  repository: tailcut$|  repository: $REGISTRY/tailcut|" charts/tailcut/values.yaml
