@@ -134,18 +134,18 @@ def test_pools_scale_drain_and_outlive_a_node_and_stopping_removes_only_our_appl
     second_node, tmp_path
 ):
     assert applications("start") == ["other"]
-    flags = ["up", "-f", service_file(tmp_path, {"type": "sim", "slots": 2}), "--ray", ADDRESS, *ANY_PORTS]
+    flags = ["up", "-f", service_file(tmp_path, {"type": "sim", "slots": 8}), "--ray", ADDRESS, *ANY_PORTS]
     with serving(*flags, "--admin-port", 0) as up:
         assert "already runs" in tailcut(*flags).stderr
-        with calling(up, 1) as steady:
-            with calling(up, 8) as burst:
+        with calling(up, 1) as steady:  # so light that one replica has room for it and its headroom
+            with calling(up, 32) as burst:
                 until(lambda: len(serving_workers(up)) == 3)
                 assert any(SECOND in url for url in serving_workers(up))
                 before = len(burst)
                 until(lambda: len(burst) > before + 8)
                 kill(second_node)
                 until(lambda: [HEAD in url for url in serving_workers(up)] == [True, True], 180)
-            until(lambda: len(serving_workers(up)) == 1, 400)
+            until(lambda: len(serving_workers(up)) == 1)
         assert [text for text, _ in steady + burst if not is_whole(text, 200)] == []
         up.send_signal(signal.SIGINT)
         assert up.wait(90) == 0
