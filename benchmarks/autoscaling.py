@@ -15,7 +15,8 @@ from benchmarks.baselines import EVERY_S, METRICS, Hpa, Rule
 from benchmarks.day import HOURS, STARTUP_S, TRAFFIC, Day, Result, spec_for
 from benchmarks.inputs import Inputs, print_table
 from benchmarks.traffics import source_of
-from tailcut.core.scaling.autoscaler import Autoscaler, Count, Decision
+from tailcut.core.scaling.autoscaler import Autoscaler, Decision
+from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window
 from tailcut.tools.simulator import sources
 from tailcut.tools.simulator.fleet import Scaling

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tailcut.core.scaling.autoscaler import Count, Decision
+from tailcut.core.scaling.autoscaler import Decision
+from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window
 
 EVERY_S = 4

@@ -14,7 +14,8 @@ from benchmarks.day import STARTUP_S, TRAFFIC, Day, Result, spec_for
 from benchmarks.inputs import Inputs, print_table
 from benchmarks.traffics import source_of
 from tailcut.core.scaling import budget
-from tailcut.core.scaling.autoscaler import Autoscaler, Count, Decision
+from tailcut.core.scaling.autoscaler import Autoscaler, Decision
+from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
@@ -42,10 +43,10 @@ def _shared(days: dict[str, Day], gpus: int) -> tuple[list[Result], int]:
     in_use: list[int] = []
 
     def share_out() -> None:
-        claims = {name: scalers[name].claim(run.fleet.gpus) for name, run in runs.items()}
+        claims = {name: scalers[name].counts.claim(run.fleet.gpus) for name, run in runs.items()}
         in_use.append(sum(claim.held for claim in claims.values()))
         for name, allowance in budget.shares(gpus, claims).items():
-            scalers[name].allowance = allowance
+            scalers[name].counts.allowance = allowance
 
     together = threading.Barrier(len(days), share_out)
 

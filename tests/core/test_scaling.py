@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tailcut.core.files.spec import parse_spec
-from tailcut.core.scaling.autoscaler import Autoscaler, Count, Decision
+from tailcut.core.scaling.autoscaler import Autoscaler, Decision
+from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.stats import PoolStats, RouterStats, merged, observe, quantile_s
 from tailcut.tools.simulator import workload

@@ -11,7 +11,8 @@ from tailcut.core.files.spec import parse_spec
 from tailcut.core.kube import resources
 from tailcut.core.kube.client import KubeError
 from tailcut.core.kube.resources import POOL_LABEL, annotation, label
-from tailcut.core.scaling.autoscaler import Autoscaler, Count
+from tailcut.core.scaling.autoscaler import Autoscaler
+from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
@@ -139,9 +140,9 @@ class Reconciler(Loop):
             )
             seen.gpu_time = self._gpu_time.shares()
         if seen.decisions:  # it has a claim only once it has decided
-            scaler.allowance = self._neighbours.allowance(self._name)[0]
+            scaler.counts.allowance = self._neighbours.allowance(self._name)[0]
         seen.decisions = scaler.decide(self._scaled_at, counts, windows)
-        self._neighbours.claims[self._name] = scaler.claim(self._held_gpus(revisions, scene))
+        self._neighbours.claims[self._name] = scaler.counts.claim(self._held_gpus(revisions, scene))
         for name, decision in seen.decisions.items():
             if decision.reason:
                 seen.reasons[name] = decision.reason

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tailcut.core.kube.resources import Json
-from tailcut.core.scaling.autoscaler import Count, Decision
+from tailcut.core.scaling.autoscaler import Decision
+from tailcut.core.scaling.pools import Count
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
 from tailcut.core.stats import in_words, quantile_s

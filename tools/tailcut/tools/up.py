@@ -14,7 +14,8 @@ from tailcut.core.errors import InputError
 from tailcut.core.files.spec import Manifest, load_manifest, with_changes
 from tailcut.core.lifetime import background
 from tailcut.core.scaling import budget
-from tailcut.core.scaling.autoscaler import Autoscaler, Count
+from tailcut.core.scaling.autoscaler import Autoscaler
+from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Windows
 from tailcut.core.spec.lineup import Lineup, RevisionRoute
 from tailcut.core.spec.router import RouterPods
@@ -94,7 +95,9 @@ class _Pools:
         return sum(r.serving and (r.pool in smaller or len(r.adapters) == adapters) for r in replicas)
 
     def claim(self) -> budget.Claim:
-        return self.scaler.claim(sum(self._counts[p.name] * self._spec.gpus_of(p) for p in self._spec.pools))
+        return self.scaler.counts.claim(
+            sum(self._counts[p.name] * self._spec.gpus_of(p) for p in self._spec.pools)
+        )
 
     async def step(self) -> Members:
         stats, acts = self._parts.overview.stats(), self._spec.scaling.mode == "auto"
@@ -124,7 +127,7 @@ async def _step(services: list[_Pools], gpu_budget: int | None) -> list[Members]
     if gpu_budget:
         granted = budget.shares(gpu_budget, {str(n): each.claim() for n, each in enumerate(services)})
         for each, gpus in zip(services, granted.values(), strict=True):
-            each.scaler.allowance = gpus
+            each.scaler.counts.allowance = gpus
     return [await each.step() for each in services]
 
 

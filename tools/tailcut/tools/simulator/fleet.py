@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tailcut.core.scaling.autoscaler import Count, Decision
+from tailcut.core.scaling.autoscaler import Decision
+from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.spec.service import Spec
 from tailcut.core.stats import ReplicaStats, RouterStats
