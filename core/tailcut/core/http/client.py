@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import httptools
 
 from tailcut.core.errors import InputError
-from tailcut.core.http.patience import patience
+from tailcut.core.http.timeouts import timeout_without_stalls
 
 CONNECT_TIMEOUT_S = 3.0
 _KEEP_IDLE_S = 3.0  # vLLM's server closes an idle connection after five
@@ -148,7 +148,7 @@ class Origin:
 
     async def _connect(self) -> _Connection:
         try:
-            async with patience(CONNECT_TIMEOUT_S):
+            async with timeout_without_stalls(CONNECT_TIMEOUT_S):
                 loop = asyncio.get_running_loop()
                 return (
                     await loop.create_connection(_Connection, self._host, self._port, ssl=self._tls or None)
@@ -209,7 +209,7 @@ class Origin:
     ) -> Fetched:
         reply = Fetched()
         try:
-            async with patience(timeout_s):
+            async with timeout_without_stalls(timeout_s):
                 await self.request(path, reply, body, headers)
         except TimeoutError:
             raise TransportError(f"no reply within {timeout_s:g} s") from None

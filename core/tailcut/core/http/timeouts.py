@@ -13,7 +13,7 @@ _SLICES = 12
 
 
 @contextlib.asynccontextmanager
-async def patience(seconds: float) -> AsyncIterator[None]:
+async def timeout_without_stalls(seconds: float) -> AsyncIterator[None]:
     """Raises TimeoutError, as `asyncio.timeout` does."""
     loop = asyncio.get_running_loop()
     timer: asyncio.TimerHandle
