@@ -23,6 +23,7 @@ NAMES = [
     "sharing",
     "learning",
     "overload",
+    "misled",
 ]
 
 
