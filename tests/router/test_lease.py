@@ -7,7 +7,7 @@ from tailcut.router.schedule.lease import Lease, State
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 
 
 class OneSlot:
@@ -31,7 +31,7 @@ def test_ending_a_lease_in_any_state_gives_back_all_that_it_held():
     assert [lease.state for lease in leases] == [State.PREFILLING, State.WAITING, State.REFUSED]
     fleet.now = 2
     running.prefilled()
-    running.complete(5, first_token_at=1)
+    running.complete(Answer(5), first_token_at=1)
     assert (waiting.state, waiting.url, waiting.pool) == (State.PREFILLING, "a", "long")
     fleet.now = 3
     for lease in leases:

@@ -3,10 +3,11 @@ import asyncio
 from stack import SHORT, chat, config_of, until
 
 from tailcut.core.target import Target
+from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.shedding import Refusal
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 
 TARGET = Target("m")
 
@@ -20,7 +21,7 @@ def busy_scheduler(**routing):
         scheduler.dispatch(second)
         scheduler.prefilled(ticket, second)
         if second:
-            scheduler.finish(ticket, second + 1, 100)
+            scheduler.finish(ticket, second + 1, Answer(100))
     return scheduler
 
 
@@ -63,7 +64,30 @@ def test_what_is_behind_more_prefill_than_its_deadline_allows_is_refused_though_
     scheduler.add_replica(Replica("a", "short", 1000, frozenset([TARGET])), 0)
     for _ in range(10):
         scheduler.submit(Ticket(0, TARGET, "short", 1, 1, 100_000, priority=-1), 0)
-    assert arrive(scheduler, deadline_s=5)[1][1] == Refusal.LATE
+    assert arrive(scheduler, deadline_s=5)[1] is None  # nothing but an estimate says so yet
+    scheduler.report("a", Report(waiting=1), 0.5)
+    assert arrive(scheduler, 0.5, deadline_s=5)[1][1] == Refusal.LATE
+
+
+def test_a_request_that_seems_late_waits_on_while_a_replica_may_be_underused():
+    scheduler = busy_scheduler()
+    scheduler.add_replica(Replica("a", "short", 2, frozenset([TARGET])), 0)
+    ticket, _ = arrive(scheduler, deadline_s=3)
+    assert scheduler.expired(2.1) == []
+    scheduler.report("a", Report(waiting=1), 2.2)
+    assert scheduler.expired(2.4) == [(ticket, Refusal.LATE)]
+
+
+def test_a_pause_is_forgotten_with_the_first_answer_at_the_usual_pace():
+    scheduler = busy_scheduler()
+    [running] = scheduler.running
+    for ended_at in (200, 201):
+        scheduler.finish(running, ended_at, Answer(100))
+        running, _ = arrive(scheduler, ended_at)
+        scheduler.dispatch(ended_at)
+    for _ in range(10):
+        arrive(scheduler, 201)
+    assert arrive(scheduler, 201.1, deadline_s=15)[1] is None
 
 
 async def test_a_tenants_request_passes_anothers_flood(stack):

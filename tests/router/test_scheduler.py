@@ -10,10 +10,11 @@ from stack import chat, config_of
 
 from tailcut.core.prompt import read_prompt
 from tailcut.core.target import Target
+from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.rebalance import Rebalancer
 from tailcut.router.schedule.replica import RAMP_S, Replica
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.router.schedule.timing import Timing
 
 SHORT, MEDIUM, LONG = "short", "medium", "long"
@@ -44,7 +45,7 @@ class Fleet:
         return ticket
 
     def end(self, ticket, tokens=0, cached_share=None):
-        self.scheduler.finish(ticket, self.now, tokens, cached_share)
+        self.scheduler.finish(ticket, self.now, Answer(tokens, cached_share) if tokens else None)
         return self.wait(0)
 
     def wait(self, seconds):
@@ -129,13 +130,13 @@ def test_an_engine_with_a_queue_of_its_own_gets_no_more_until_it_clears():
     fleet = Fleet(MEDIUM, slots=8)
     for _ in range(4):
         fleet.ask(100)
-    fleet.scheduler.report("0", 2, None, 0)
+    fleet.scheduler.report("0", Report(2), 0)
     assert not waits(fleet.ask(100))  # one report may be a passing prefill
-    fleet.scheduler.report("0", 3, None, 1)
+    fleet.scheduler.report("0", Report(3), 1)
     held = fleet.ask(100)
     assert waits(held)
     for second in (2, 3):
-        fleet.scheduler.report("0", 0, None, second)
+        fleet.scheduler.report("0", Report(0), second)
     assert fleet.wait(3) == [held]
 
 
@@ -144,7 +145,7 @@ def test_a_queue_in_an_engine_that_is_prefilling_lowers_no_limit():
     fleet.prefills_last = True
     fleet.ask(100, 100_000)
     for second in range(3):
-        fleet.scheduler.report("0", 1, None, second)
+        fleet.scheduler.report("0", Report(1), second)
     assert fleet.replicas[0].limit == 8
 
 

@@ -9,7 +9,7 @@ from tailcut.router.peers.link import BEAT_S, Link
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
 from tailcut.router.schedule.shedding import Refusal
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 
 SETTLE_S = 2 * BEAT_S
 """How long a new leader waits to be told what runs, before it gives out slots."""
@@ -42,13 +42,13 @@ class Follower:
         else:
             self._local.prefilled(lease)
 
-    def finish(self, lease: Lease, tokens: int, cached_share: float | None) -> None:
+    def finish(self, lease: Lease, answer: Answer | None) -> None:
         number = self._numbers.pop(lease)
         del self._leases[number]
         if self.leader:
-            self.leader.send(messages.Finish(number, tokens, cached_share))
+            self.leader.send(messages.Finish(number, *(answer or ())))
         else:
-            self._local.finish(lease, tokens, cached_share)
+            self._local.finish(lease, answer)
 
     def refuse_waiting(self, refusal_of: Callable[[Ticket], Refusal | None]) -> None:
         """Ends the wait of each of this router's own requests for which there is a refusal."""

@@ -7,7 +7,7 @@ from tailcut.router.peers import messages
 from tailcut.router.peers.link import Link
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.shedding import Refusal
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 
 
 @dataclass(slots=True)
@@ -47,8 +47,9 @@ class Leader:
                     self._dispatcher.submit(lease)
             case messages.Prefilled(number) if number in leases:
                 self._dispatcher.prefilled(leases[number])
-            case messages.Finish(number, tokens, cached_share) if number in leases:
-                self._dispatcher.finish(leases.pop(number), tokens, cached_share)
+            case messages.Finish(number, tokens, cached_share, reads) if number in leases:
+                answer = Answer(tokens, cached_share, reads) if tokens else None
+                self._dispatcher.finish(leases.pop(number), answer)
 
     def lost(self, link: Link) -> None:
         """Its connections to workers have gone with it."""

@@ -86,11 +86,12 @@ class Prefilled(_Message, tag="prefilled"):
 
 
 class Finish(_Message, tag="finish"):
-    """A lease has ended."""
+    """A lease has ended. The other fields are an `Answer`'s, and with no tokens there was none."""
 
     number: int
     tokens: int = 0
     cached_share: float | None = None
+    reads: int = 0
 
 
 class Granted(_Message, tag="granted"):

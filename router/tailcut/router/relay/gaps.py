@@ -18,6 +18,11 @@ class Gaps:
     def last_read_at(self) -> float | None:
         return self._reads[-1] if self._reads else None
 
+    @property
+    def reads(self) -> int:
+        """It is 0 once the client has held the answer up, since tokens then pile up between reads."""
+        return 0 if self._before_last_pause else len(self._reads)
+
     def _since_last_pause(self) -> list[float]:
         return list(map(operator.sub, self._reads[1:], self._reads))
 

@@ -28,7 +28,7 @@ from tailcut.router.request.ending import error_for
 from tailcut.router.request.phrasing import Phrasing
 from tailcut.router.schedule.lease import Lease, Lessor, State
 from tailcut.router.schedule.ledger import Ledger
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.router.telemetry.record import Record
 
 
@@ -112,8 +112,8 @@ class Attempt:
         finally:
             if record.is_whole and record.route.generates:
                 summary = record.summary
-                tokens = summary.output_tokens or 0
-                lease.complete(tokens, record.first_token_at, summary.cached_share, summary.engine_wait_s)
+                learned = Answer(summary.output_tokens or 0, summary.cached_share, record.reads)
+                lease.complete(learned, record.first_token_at, summary.engine_wait_s)
             lease.end()
 
     def finish_at_cap(self, transcript: Transcript) -> None:

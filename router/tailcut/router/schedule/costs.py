@@ -7,6 +7,7 @@ since chance differences between like pools would tilt placement towards one of 
 
 import math
 import operator
+from collections import deque
 from collections.abc import Mapping
 
 from tailcut.core.fit import Fit
@@ -21,6 +22,8 @@ GRACE_S = 0.5
 _LEAD_MEMORY = 100
 _CLEARLY_BETTER = 0.03
 _ANSWERS_TO_REFUSE_BY = 20
+_LATEST_ANSWERS = 16
+"""How many answers show the present pace. They must be few, so that a pause is soon forgotten."""
 
 
 def _plausible(ticket: Ticket, tokens: int) -> int:
@@ -59,6 +62,8 @@ class Costs:
         self._length = Ratio(1.0, 300)
         self._slot_s = {pool: Ratio(0.02, 500) for pool in self.timings}
         self._answers = 0
+        self._latest_token_s: deque[float] = deque(maxlen=_LATEST_ANSWERS)
+        self._latest_length = Ratio(1.0, _LATEST_ANSWERS // 4)
 
     def observe(self, pool: str, terms: Timing, seconds: float) -> None:
         """`terms` holds how many there were of each thing that a `Timing` prices."""
@@ -121,6 +126,8 @@ class Costs:
         self._answers += 1
         self._token_s.observe(seconds, tokens / ticket.choices)
         self._length.observe(tokens / ticket.choices, _plausible(ticket, tokens))
+        self._latest_token_s.append(seconds * ticket.choices / tokens)
+        self._latest_length.observe(tokens / ticket.choices, _plausible(ticket, tokens))
 
     def relayed(self, ticket: Ticket, seconds: float, tokens: int) -> None:
         """Learns from a whole answer that went through this router."""
@@ -135,6 +142,17 @@ class Costs:
     def is_sure(self) -> bool:
         """Whether enough is known to refuse a request by."""
         return self._answers >= _ANSWERS_TO_REFUSE_BY
+
+    @property
+    def confirmed_share(self) -> float:
+        """How much of a learned duration the latest answers bear out, from 0 to 1. Refusals go by no more.
+
+        The long means are right on average, but one pause inflates them for a hundred answers.
+        """
+        if not self.is_sure:
+            return 0.0
+        pace = min(1.0, min(self._latest_token_s) / max(1e-9, self._token_s.value))
+        return pace * min(1.0, self._latest_length.value / self._length.value)
 
     def expected_tokens(self, predicted: float) -> float:
         """A prediction is a median, and work follows the mean."""

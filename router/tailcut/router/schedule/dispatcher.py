@@ -8,7 +8,7 @@ from tailcut.router.schedule.flex import Flex
 from tailcut.router.schedule.rebalance import Rebalancer
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.shedding import Refusal
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 
 TICK_S = 0.05
 """While requests wait, the scheduler also runs this often: time alone can change its decisions."""
@@ -68,9 +68,9 @@ class Dispatcher:
         self._tier_of(holder.ticket).prefilled(holder.ticket, self._now())
         self.dispatch(flex_too=holder.ticket.flex)
 
-    def finish(self, holder: Holder, tokens: int, cached_share: float | None) -> None:
+    def finish(self, holder: Holder, answer: Answer | None) -> None:
         if self._holders.pop(holder.ticket, None):
-            self._tier_of(holder.ticket).finish(holder.ticket, self._now(), tokens, cached_share)
+            self._tier_of(holder.ticket).finish(holder.ticket, self._now(), answer)
             self.dispatch(flex_too=holder.ticket.flex)
 
     def withdraw(self, holders: Iterable[Holder]) -> None:

@@ -17,6 +17,7 @@ from tailcut.core.kvcache import KvCache
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.target import Target
+from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.costs import Costs
 from tailcut.router.schedule.lending import Lending
 from tailcut.router.schedule.pools import Pools
@@ -24,7 +25,7 @@ from tailcut.router.schedule.queue import Queue
 from tailcut.router.schedule.replica import ASSUMED_KV_TOKENS, Replica
 from tailcut.router.schedule.shedding import Refusal, Shedding
 from tailcut.router.schedule.spare import Spare
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.router.schedule.unseen import UnseenPrefills
 
 
@@ -42,7 +43,7 @@ class Flex:
         self._costs = costs
         self._refresh = refresh
         self.queue = Queue()
-        self._shedding = Shedding(self.queue, costs, seconds(settings.queue_timeout))
+        self._shedding = Shedding(self.queue, pools, costs, seconds(settings.queue_timeout))
         self.running: dict[Ticket, Spare] = {}
         self.spares: dict[str, Spare] = {}
         """By URL."""
@@ -73,8 +74,8 @@ class Flex:
             self.queue.remove(ticket)
             self._enqueue(ticket)
 
-    def take_report(self, url: str, waiting: int, kv_used: float | None, now: float) -> None:
-        self.spares[url].take_report(waiting, kv_used, now)
+    def take_report(self, url: str, report: Report, now: float) -> None:
+        self.spares[url].take_report(report, now)
         self._make_way(self.spares[url], now, for_a_prompt=False)
 
     def standard_arrived(self, ticket: Ticket, now: float) -> None:
@@ -152,19 +153,19 @@ class Flex:
         return self.queue.least_deserving() or ticket, Refusal.FULL
 
     def expired(self, now: float) -> list[tuple[Ticket, Refusal]]:
-        return list(self._shedding.expired(now))
+        return list(self._shedding.expired(now).items())
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
         if spare := self.running.get(ticket):
             spare.prefilled(ticket, now)
 
-    def finish(self, ticket: Ticket, now: float, tokens: int = 0, cached_share: float | None = None) -> None:
+    def finish(self, ticket: Ticket, now: float, answer: Answer | None = None) -> None:
         if ticket in self.queue:
             self.queue.remove(ticket)
             self._waiting[ticket.target.base] -= 1
         elif spare := self.running.pop(ticket, None):
-            if tokens and ticket.seen_from_start:
-                spare.answered(ticket, tokens, cached_share, now)
+            if answer and ticket.seen_from_start:
+                spare.answered(ticket, answer, now)
             spare.stop(ticket, now)
 
     def dispatch(self, now: float) -> list[Ticket]:
@@ -194,7 +195,7 @@ class Flex:
         ticket.started = now
         spare.start(ticket, now)
         self.running[ticket] = spare
-        if not ticket.streamed:
+        if not ticket.shows_first_token:
             self._unseen_prefills.expect(ticket, spare.flex.meter.prefill_until)
 
     def _lend(self, now: float) -> list[Spare]:

@@ -1,8 +1,9 @@
 """Finds a replica that is far slower than the others of its pool, as with a throttled or shared GPU.
 
 It is judged by the rows that `Costs` learns from, so a replica that is slow because it is busy is no laggard.
-A laggard gets one request at a time, is chosen as if all its work took that much longer, and teaches `Costs`
-nothing. One row at the usual pace clears it, and now and then it is given a request that could show one.
+A laggard is chosen as if all its work took that much longer, and teaches `Costs` nothing. It gets one request
+at a time, unless many are waiting. One row at the usual pace clears it, so one that has given no row for a
+while is put on trial: it is given one more request, as if it were well.
 """
 
 import operator
@@ -18,7 +19,7 @@ from tailcut.router.schedule.timing import Timing
 _TIMES_SLOWER = 5.0
 _SECONDS_OF_EVIDENCE = 3
 """A row from each of so many different seconds, so that one pause is not enough."""
-_TRY_AGAIN_AFTER_S = 30.0
+_TRY_AGAIN_AFTER_S = 8.0
 
 _Row = tuple[Timing, float]
 
@@ -27,7 +28,8 @@ _Row = tuple[Timing, float]
 class _Seen:
     latest: _Row | None = None
     rows: deque[_Row] = field(default_factory=lambda: deque(maxlen=_SECONDS_OF_EVIDENCE))
-    row_at: float = 0.0
+    tried_at: float = 0.0
+    """When it last gave a row, or was given a request on trial."""
 
 
 class Laggards:
@@ -49,7 +51,7 @@ class Laggards:
         rows = self._seen[replica.url].rows
         return [seconds / max(1e-6, sum(map(operator.mul, terms, timing))) for terms, seconds in rows]
 
-    def review(self, replicas: Iterable[Replica], now: float) -> Iterator[Replica]:
+    def review(self, replicas: Iterable[Replica], now: float, *, many_wait: bool) -> Iterator[Replica]:
         """Call it once a second. Yields those that it has changed."""
         by_pool: dict[str, dict[Replica, list[float]]] = {}
         before, self._seen = self._seen, {}
@@ -57,7 +59,7 @@ class Laggards:
             seen = self._seen[replica.url] = before.get(replica.url) or _Seen()
             if seen.latest:
                 seen.rows.append(seen.latest)
-                seen.latest, seen.row_at = None, now
+                seen.latest, seen.tried_at = None, now
             if paces := self._paces(replica):
                 by_pool.setdefault(replica.pool, {})[replica] = paces
         for pool in by_pool.values():
@@ -65,7 +67,15 @@ class Laggards:
             for replica, paces in pool.items():
                 slowness = min(paces) / usual if len(paces) == _SECONDS_OF_EVIDENCE else 1.0
                 if slowness > _TIMES_SLOWER or replica.is_laggard:
-                    replica.is_laggard = slowness > _TIMES_SLOWER
-                    is_on_trial = now - self._seen[replica.url].row_at > _TRY_AGAIN_AFTER_S
-                    replica.slowness = slowness if replica.is_laggard and not is_on_trial else 1.0
+                    self._treat(replica, slowness, now, many_wait=many_wait)
                     yield replica
+
+    def _treat(self, replica: Replica, slowness: float, now: float, *, many_wait: bool) -> None:
+        seen = self._seen[replica.url]
+        replica.is_laggard = slowness > _TIMES_SLOWER
+        replica.slowness = slowness if replica.is_laggard else 1.0
+        replica.laggards_limit = 1 if replica.is_laggard and not many_wait else None
+        if replica.laggards_limit and now - seen.tried_at > _TRY_AGAIN_AFTER_S:
+            seen.tried_at = now
+            replica.slowness = 1.0
+            replica.laggards_limit = replica.in_flight + 1

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.shedding import Refusal
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 
 
 class State(Enum):
@@ -34,7 +34,7 @@ class Lessor(Protocol):
 
     def submit(self, lease: "Lease", /) -> None: ...
     def prefilled(self, lease: "Lease", /) -> None: ...
-    def finish(self, lease: "Lease", tokens: int, cached_share: float | None, /) -> None: ...
+    def finish(self, lease: "Lease", answer: Answer | None, /) -> None: ...
 
 
 class Lease:
@@ -91,23 +91,19 @@ class Lease:
             self._lessor.prefilled(self)
 
     def complete(
-        self,
-        tokens: int,
-        first_token_at: float | None,
-        cached_share: float | None = None,
-        engine_wait_s: float | None = None,
+        self, answer: Answer, first_token_at: float | None, engine_wait_s: float | None = None
     ) -> None:
-        """Ends with a whole answer. After a retry, `tokens` and `first_token_at` cover earlier leases too."""
-        self._ledger.completed(self.ticket, self._now(), first_token_at, tokens, engine_wait_s)
-        self._close(0 if self.ticket.requeued else tokens, cached_share)
+        """Ends with a whole answer. After a retry, its tokens and first token cover earlier leases too."""
+        self._ledger.completed(self.ticket, self._now(), first_token_at, answer.tokens, engine_wait_s)
+        self._close(answer if answer.tokens and not self.ticket.requeued else None)
 
     def end(self) -> None:
         """Ends in any other way. It does nothing to a lease that has ended."""
         if self.state is not State.ENDED:
-            self._close(0, None)
+            self._close(None)
 
-    def _close(self, tokens: int, cached_share: float | None) -> None:
+    def _close(self, answer: Answer | None) -> None:
         self.state = State.ENDED
         self._changed = None  # it refers back to this object
         self._ledger.stopped(self.ticket, self._now())
-        self._lessor.finish(self, tokens, cached_share)
+        self._lessor.finish(self, answer)

@@ -125,17 +125,27 @@ class Placement(Policy):
         is_behind = replica.meter.prefill_until - now > self._costs.timings[replica.pool].most_prefill_ahead_s
         if is_behind and not self._takes_another_prompt(replica):
             return None
+        prefill_s *= replica.checks.prefill_belief
         stalls_many = prefill_s * replica.weight > _MOST_STALL
         outranks_some = ticket.priority < max(self._priorities) if stalls_many else False
-        if stalls_many and not outranks_some and now - ticket.arrival < self._longest_hold_s(prefill_s):
+        if (
+            stalls_many
+            and not outranks_some
+            and now - ticket.arrival < self._longest_hold_s(ticket, prefill_s)
+        ):
             ticket.held_until = now + _LOOK_AGAIN_S
+            replica.held_a_prompt = True
             return None
         return replica
 
-    def _longest_hold_s(self, prefill_s: float) -> float:
-        """A prompt that could meet an objective for first tokens keeps half of its slack for the engine."""
+    def _longest_hold_s(self, ticket: Ticket, prefill_s: float) -> float:
+        """A prompt that could meet an objective for first tokens keeps half of its slack for the engine.
+
+        One with a deadline keeps three quarters of that, which is the most that shedding asks of it.
+        """
         slack_s = self._first_token_within_s - prefill_s
-        return min(DELAY_PER_PREFILL_SECOND * prefill_s, slack_s / 2 if slack_s > 0 else math.inf)
+        limits_s = slack_s / 2 if slack_s > 0 else math.inf, ticket.deadline_s / 4 or math.inf
+        return min(DELAY_PER_PREFILL_SECOND * prefill_s, *limits_s)
 
     def _without_reserve(self, ticket: Ticket, now: float) -> tuple[str, ...]:
         pools, shortest = ticket.pools, self.pools.shortest

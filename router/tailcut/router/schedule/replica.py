@@ -14,18 +14,27 @@ from tailcut.core.kvcache import KvCache
 from tailcut.core.prompt import Prefix
 from tailcut.core.spec.service import ADAPTERS_AT_ONCE
 from tailcut.core.target import Target
+from tailcut.router.schedule.checks import Checks, Report
+from tailcut.router.schedule.costs import Ratio
 from tailcut.router.schedule.meter import Meter, Prefill
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.schedule.timing import Timing
 
 RAMP_S = 4.0
+MANY_WAITING = 0.04
+"""A share of all requests. Holding fewer back cannot cost much more than this share of the answers."""
 ASSUMED_KV_TOKENS = 400_000
 """For an engine that does not say."""
+_ONE_STEP_S = 0.03
+"""About the longest that a step takes when it computes no prompt."""
 _MAX_UNUSED_BLOCKS = 4096
 _LEAST_BELIEVED_TOKENS = 256
 """A smaller hit says little about the cache: block sizes alone move it as much."""
 _BELIEF_MEMORY = 10
 """Answers."""
+_MOST_TOKENS_AT_ONCE = 8
+"""Speculative decoding gives up to about this many in a step. More means that something gathers them, so
+the first read of a stream comes long after its prefill has ended."""
 
 
 class ExactView(Protocol):
@@ -56,12 +65,16 @@ class Replica:
     serving: bool = False
     limit: int = 0
     """Slots that may be used now."""
-    engine_limit: int | None = None
-    """What the engine has been seen to run, while it has a queue of its own."""
-    queued_reports: int = 0
+    checks: Checks = field(default_factory=Checks)
+    held_a_prompt: bool = False
+    """Whether, since the last report, a prompt was held back so that it would not stall the answers here."""
     is_laggard: bool = False
     slowness: float = 1.0
-    """Both as `laggards.py` sets them."""
+    """How many times longer than its pool's costs say its work is taken to last."""
+    laggards_limit: int | None = None
+    """The slots that it may use as a laggard. `laggards.py` sets these three."""
+    tokens_at_once: Ratio = field(default_factory=lambda: Ratio(1.0, _BELIEF_MEMORY))
+    """The tokens that its streams have lately delivered in one read."""
     in_flight: int = 0
     running_context: float = 0.0
     """The tokens that its requests read in a step."""
@@ -75,16 +88,20 @@ class Replica:
     cache_belief: float = 1.0
     """What the engine has reported as cached, over what `cache` said."""
     unshared_kv: int = 0
-    kv_scale: float = 1.0
-    """The engine's own KV use over `kv_charged`. It corrects for wrong estimates."""
     room: float = 0.0
     """KV tokens that one more request may take."""
     load: float = 0.0
     """How busy it was when its counts last changed."""
+    _latest_starts: deque[float] = field(default_factory=lambda: deque(maxlen=16))
 
     @property
     def kv_charged(self) -> int:
         return self.cache.held_tokens + self.unshared_kv
+
+    @property
+    def may_be_underused(self) -> bool:
+        """Whether nothing but estimates says that it could not start another request."""
+        return self.in_flight < self.slots and not self.checks.is_confirmed_busy
 
     def cached_tokens(self, ticket: Ticket) -> float:
         return self.cache.find(ticket.prefix) * self.cache_belief
@@ -95,6 +112,7 @@ class Replica:
 
     def start(self, ticket: Ticket, timing: Timing, now: float) -> None:
         ticket.replica = self
+        self._latest_starts.append(now)
         if adapter := ticket.target.adapter:
             if adapter in self.adapters_in_use:
                 self.adapters_in_use.remove(adapter)
@@ -104,26 +122,37 @@ class Replica:
         tokens, pairs = max(1.0, ticket.prompt_tokens - cached), ticket.pairs(cached)
         steps_s = tokens / self.meter.step_tokens * timing.step_s(self.in_flight, self.running_context)
         work_s = timing.prompt * tokens + timing.pair * pairs
-        ticket.reading = None if ticket.streamed else self.meter.read(now, with_unfinished=True)
-        self.meter.sent(ticket, Prefill(tokens, pairs, work_s, work_s + steps_s, ticket.streamed), now)
+        is_seen = ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
+        ticket.shows_first_token = is_seen
+        ticket.reading = None if is_seen else self.meter.read(now, with_unfinished=True)
+        believed_s = (work_s + steps_s) * self.checks.prefill_belief
+        self.meter.sent(ticket, Prefill(tokens, pairs, work_s, believed_s, is_seen), now)
         self.cache.hold(ticket.prefix)
         self._count(ticket, 1)
         self.cache.evict_to((self.kv_tokens or ASSUMED_KV_TOKENS) - self.unshared_kv, _MAX_UNUSED_BLOCKS)
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
-        self.meter.prefilled(ticket, ticket.choices, ticket.context_tokens, now)
+        self.meter.prefilled(ticket, ticket.open_choices, ticket.context_tokens, now)
         ticket.reading = ticket.reading or self.meter.read(now)
 
     def stop(self, ticket: Ticket, now: float) -> None:
         if ticket in self.meter.prefills:
             self.meter.dropped(ticket, now)
         else:
-            self.meter.add_answers(-ticket.choices, -ticket.context_tokens, now)
+            self.meter.add_answers(-ticket.open_choices, -ticket.context_tokens, now)
         self.cache.release(ticket.prefix)
         self._count(ticket, -1)
 
+    def set_ended_choices(self, ticket: Ticket, ended: int, now: float) -> None:
+        context_before, more_ended = ticket.context_tokens, ended - ticket.ended_choices
+        self._count(ticket, -1)
+        ticket.ended_choices = ended
+        self._count(ticket, 1)
+        if ticket not in self.meter.prefills:
+            self.meter.add_answers(-more_ended, ticket.context_tokens - context_before, now)
+
     def _count(self, ticket: Ticket, sign: int) -> None:
-        self.in_flight += sign * ticket.choices
+        self.in_flight += sign * ticket.open_choices
         self.running_context += sign * ticket.context_tokens
         self.weight += sign * ticket.weight
         self.weighted_tokens += sign * ticket.weight * ticket.expected
@@ -140,7 +169,7 @@ class Replica:
     def update_room(self) -> None:
         """An idle replica takes any request: the engine has the last word on what fits."""
         if self.kv_tokens and self.in_flight:
-            self.room = self.kv_tokens / self.kv_scale - self.kv_charged
+            self.room = self.kv_tokens / self.checks.kv_scale - self.kv_charged
         else:
             self.room = math.inf
 
@@ -149,17 +178,23 @@ class Replica:
         if share == 1:
             self.ramp_from = None
         ramped = max(1, math.ceil(self.slots * share))
-        self.limit = 1 if self.is_laggard else min(ramped, self.engine_limit or ramped)
+        self.limit = min(ramped, self.checks.engine_limit or ramped, self.laggards_limit or ramped)
 
-    def take_report(self, waiting: int, kv_used: float | None, now: float) -> None:
-        """Takes its engine's own figures. One report of a queue may be a passing prefill; two are not."""
-        # A queue for prefill or KV needs no lower limit: placement sees those causes, and sees them end.
-        unexplained = waiting and self.room > 0 and not self.meter.is_prefilling(now)
-        self.queued_reports = self.queued_reports + 1 if unexplained else 0
-        if self.queued_reports > 1:
-            self.engine_limit = max(1, self.in_flight - waiting)
-        elif self.engine_limit and not waiting:
-            self.engine_limit = 2 * self.engine_limit if 2 * self.engine_limit < self.slots else None
-        if kv_used and self.kv_tokens and not waiting and self.kv_charged > self.kv_tokens / 4:
-            seen = min(4.0, max(0.05, kv_used * self.kv_tokens / self.kv_charged))
-            self.kv_scale += (seen - self.kv_scale) / 2
+    def take_report(self, report: Report, flex: "Replica", waiting_share: float, now: float) -> None:
+        """`flex` is the flex work that runs here, and `waiting_share` the share of requests that wait."""
+        checks, meter = self.checks, self.meter
+        is_behind = meter.prefill_until > now or self.held_a_prompt
+        self.held_a_prompt = False
+        belief_before = checks.prefill_belief
+        # A request waits for the step in progress even on an engine that has room, which is no queue.
+        has_queue = report.waiting > sum(now - at < _ONE_STEP_S for at in self._latest_starts)
+        held_share = waiting_share if is_behind and self.in_flight < self.limit else 0.0
+        checks.check_prefill(held_share, has_queue=has_queue)
+        meter.stretch_prefills(checks.prefill_belief / belief_before, now)
+        if self.kv_tokens:
+            charged_share = (self.kv_charged + flex.kv_charged) / self.kv_tokens
+            in_flight = self.in_flight + flex.in_flight
+            checks.check_kv(report, charged_share, in_flight, is_holding=waiting_share > MANY_WAITING)
+        # Placement sees a queue for prefill or for KV, and sees it end. Flex work gives way by itself.
+        is_explained = not has_queue or bool(flex.in_flight) or self.room <= 0 or meter.is_prefilling(now)
+        checks.check_limit(report, self.in_flight, self.slots, is_explained=is_explained)

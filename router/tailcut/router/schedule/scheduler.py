@@ -14,7 +14,9 @@ from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.stats import PoolStats
 from tailcut.core.target import Target
+from tailcut.router.schedule import choices
 from tailcut.router.schedule.affinity import Affinity
+from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
 from tailcut.router.schedule.demand import Demand
 from tailcut.router.schedule.flex import Flex
@@ -24,10 +26,10 @@ from tailcut.router.schedule.placement import Placement
 from tailcut.router.schedule.policy import Policy
 from tailcut.router.schedule.pools import Pools
 from tailcut.router.schedule.queue import Queue
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replica import MANY_WAITING, Replica
 from tailcut.router.schedule.rivals import RIVALS
 from tailcut.router.schedule.shedding import Refusal, Shedding
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.router.schedule.tiers import TierTime
 from tailcut.router.schedule.trust import Trust
 from tailcut.router.schedule.unseen import UnseenPrefills
@@ -57,13 +59,15 @@ class Scheduler:
         self.trust = Trust()
         self.queue = Queue()
         self.running: dict[Ticket, None] = {}
+        self._with_several_choices: dict[Ticket, None] = {}
+        """Those of the running requests that have more than one choice."""
         self._affinity = Affinity()
         self._policy: Policy
         if rival := RIVALS.get(config.routing.policy):
             self._policy = rival(self.pools)
         else:
             self._policy = Placement(self.pools, self.costs, self.trust, self._affinity, config)
-        self._shedding = Shedding(self.queue, self.costs, seconds(config.routing.queue_timeout))
+        self._shedding = Shedding(self.queue, self.pools, self.costs, seconds(config.routing.queue_timeout))
         self._ramping: set[Replica] = set()
         self._last_served_at = -math.inf
         self._unseen_prefills = UnseenPrefills()
@@ -108,17 +112,27 @@ class Scheduler:
             replica.serves = serves
             self._fleet_changed()
 
-    def report(
-        self, url: str, waiting: int, kv_used: float | None, now: float, kv_tokens: int | None = None
-    ) -> None:
+    def report(self, url: str, report: Report, now: float) -> None:
         """Takes an engine's own figures."""
-        if replica := self.replicas.get(url):
-            replica.kv_tokens = kv_tokens or replica.kv_tokens
-            self._note_kv(replica)
-            if not self.flex.spares[url].running:  # or the figures would be of flex work too
-                replica.take_report(waiting, kv_used, now)
-            self.flex.take_report(url, waiting, kv_used, now)
-            self._set_limit(replica, now)
+        if (replica := self.replicas.get(url)) is None:
+            return
+        replica.kv_tokens = report.kv_tokens or replica.kv_tokens
+        self._note_kv(replica)
+        flex = self.flex.spares[url].flex
+        if several := [ticket for ticket in self._with_several_choices if ticket.replica is replica]:
+            sequences = None if report.sequences is None else report.sequences - flex.in_flight
+            choices.recount(replica, several, sequences, now)
+        replica.take_report(report, flex, self._waiting_share, now)
+        if replica.checks.prefill_belief < 1:
+            for key, prefill in replica.meter.prefills.items():
+                if isinstance(key, Ticket) and not prefill.is_seen:
+                    self._unseen_prefills.expect(key, replica.meter.prefill_until)
+        self.flex.take_report(url, report, now)
+        self._set_limit(replica, now)
+
+    @property
+    def _waiting_share(self) -> float:
+        return len(self.queue) / max(1, len(self.queue) + len(self.running))
 
     def _note_kv(self, replica: Replica) -> None:
         if replica.kv_tokens:
@@ -127,7 +141,9 @@ class Scheduler:
     def each_second(self, span_s: float, now: float) -> None:
         """Call it about once a second, while this scheduler leads."""
         self._tier_time.sample(self.flex.spares.values(), span_s, now)
-        for replica in self._laggards.review(self.replicas.values(), now):
+        for replica in self._laggards.review(
+            self.replicas.values(), now, many_wait=self._waiting_share > MANY_WAITING
+        ):
             self._set_limit(replica, now)
 
     def add_figures(self, pools: Mapping[str, PoolStats]) -> None:
@@ -169,7 +185,7 @@ class Scheduler:
         """For a ticket that `dispatch` has left waiting: whom to refuse, if anyone, and why."""
         if ticket.requeued:
             return None
-        if self._shedding.is_hopeless(ticket, now, sum(self.pools.slots.values()), len(self.replicas)):
+        if self._shedding.is_hopeless(ticket, now):
             return ticket, Refusal.LATE
         excess = len(self.queue) + self._queued_in_engines() - self._max_queue
         if excess > 0 and excess > self._slots_behind_prefills():
@@ -184,7 +200,7 @@ class Scheduler:
 
     def expired(self, now: float) -> list[tuple[Ticket, Refusal]]:
         """Waiting tickets that should now be refused, and why."""
-        late = dict(self._shedding.expired(now))
+        late = self._shedding.expired(now)
         if self.replicas or self._outage_s is None:
             self._last_served_at = now
         elif now - self._last_served_at > self._outage_s:
@@ -218,10 +234,12 @@ class Scheduler:
         replica.start(ticket, self.costs.timings[replica.pool], now)
         self._refresh(replica)
         self.running[ticket] = None
+        if ticket.choices > 1:
+            self._with_several_choices[ticket] = None
         self.flex.standard_started(replica, now)
         self._policy.started(ticket)
         self._affinity.remember(replica, ticket.prefix)
-        if not ticket.streamed:
+        if not ticket.shows_first_token:
             self._unseen_prefills.expect(ticket, replica.meter.prefill_until)
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
@@ -229,8 +247,8 @@ class Scheduler:
             replica.prefilled(ticket, now)
             self._refresh(replica)
 
-    def finish(self, ticket: Ticket, now: float, tokens: int = 0, cached_share: float | None = None) -> None:
-        """Ends a ticket, waiting or running. The other two are known only of a whole answer."""
+    def finish(self, ticket: Ticket, now: float, answer: Answer | None = None) -> None:
+        """Ends a ticket, waiting or running. Only a whole answer has an `answer` to learn from."""
         if ticket in self.queue:
             self.queue.remove(ticket)
             self._policy.ended(ticket)
@@ -238,25 +256,28 @@ class Scheduler:
             replica = ticket.replica
             assert replica is not None
             if ticket.seen_from_start:
-                more_tokens = tokens / ticket.choices - ticket.expected if tokens else 0
+                more_tokens = answer.tokens / ticket.choices - ticket.expected if answer else 0
                 used_s = ticket.work_s + more_tokens * ticket.token_work_s
-                self.queue.settle(ticket, used_s if tokens else min(used_s, now - ticket.started))
-            if tokens and ticket.seen_from_start:
+                self.queue.settle(ticket, used_s if answer else min(used_s, now - ticket.started))
+            if answer and ticket.seen_from_start:
                 self.prefilled(ticket, now)
-                self._learn(ticket, replica, now, tokens, cached_share)
+                self._learn(ticket, replica, now, answer)
             del self.running[ticket]
+            self._with_several_choices.pop(ticket, None)
             self._policy.ended(ticket)
             replica.stop(ticket, now)
             self.flex.standard_ended(replica, now)
             self._refresh(replica)
 
-    def _learn(
-        self, ticket: Ticket, replica: Replica, now: float, tokens: int, cached_share: float | None
-    ) -> None:
+    def _learn(self, ticket: Ticket, replica: Replica, now: float, answer: Answer) -> None:
         assert ticket.reading is not None
+        tokens, cached_share = answer.tokens, answer.cached_share
         length = max(1, tokens // ticket.choices)
-        replica.meter.answered(ticket.reading, length, now, streamed=ticket.streamed)
-        self.costs.answered(ticket, now - ticket.started, tokens)
+        if answer.reads and ticket.choices == 1:
+            replica.tokens_at_once.observe(tokens, answer.reads)
+        if not ticket.ended_choices:  # otherwise it lasted as long as its longest choice, which is unknown
+            replica.meter.answered(ticket.reading, length, now, streamed=ticket.shows_first_token)
+            self.costs.answered(ticket, now - ticket.started, tokens)
         self.trust.observe(ticket.predicted, length)
         cached_tokens = ticket.cached_tokens * replica.cache_belief
         if cached_share is not None:

@@ -13,10 +13,11 @@ import itertools
 import math
 
 from tailcut.core.kvcache import USABLE_KV
+from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.costs import Costs
 from tailcut.router.schedule.meter import Meter
 from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.router.schedule.timing import Timing
 
 _QUIET_AFTER_S = 1.0
@@ -61,8 +62,9 @@ class Spare:
     def is_quiet(self, now: float) -> bool:
         return not self.replica.in_flight and now - self._standard_at >= _QUIET_AFTER_S
 
-    def take_report(self, waiting: int, kv_used: float | None, now: float) -> None:
+    def take_report(self, report: Report, now: float) -> None:
         """An engine that is short of room knows better than any estimate."""
+        waiting, kv_used = report.waiting, report.kv_used
         is_prefilling = self.flex.meter.is_prefilling(now) or self.replica.meter.is_prefilling(now)
         self._is_crowded = (kv_used or 0) > (1 + USABLE_KV) / 2 or (waiting > 0 and not is_prefilling)
         # No first token shows when an unstreamed prompt is done, so errors in its price would add up.
@@ -82,7 +84,7 @@ class Spare:
 
     def _free_kv(self) -> float:
         capacity = USABLE_KV * (self.replica.kv_tokens or math.inf)
-        return capacity - self.replica.kv_charged * self.replica.kv_scale - self.flex.kv_charged
+        return capacity - self.replica.kv_charged * self.replica.checks.kv_scale - self.flex.kv_charged
 
     def is_open(self, now: float) -> bool:
         """Whether some flex request might start."""
@@ -128,15 +130,15 @@ class Spare:
             self.replica.meter.add_prompt(prefill)
             self.replica.meter.add_answers(ticket.choices, ticket.context_tokens, now)
 
-    def answered(self, ticket: Ticket, tokens: int, cached_share: float | None, now: float) -> None:
+    def answered(self, ticket: Ticket, answer: Answer, now: float) -> None:
         self.prefilled(ticket, now)
         assert ticket.reading is not None
         self._now = now
         self.flex.meter.answered(
-            ticket.reading, max(1, tokens // ticket.choices), now, streamed=ticket.streamed
+            ticket.reading, max(1, answer.tokens // ticket.choices), now, streamed=ticket.shows_first_token
         )
-        if cached_share is not None:
-            self.flex.take_cache_report(ticket, cached_share)
+        if answer.cached_share is not None:
+            self.flex.take_cache_report(ticket, answer.cached_share)
 
     def stop(self, ticket: Ticket, now: float) -> None:
         del self.running[ticket]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tailcut.core.prompt import Prefix, pairs_in
 from tailcut.core.target import Target
@@ -14,6 +14,17 @@ if TYPE_CHECKING:
 
 MOST_EXPECTED_TOKENS = 32_768
 """A client may hint at any length. None is planned for beyond this."""
+
+
+class Answer(NamedTuple):
+    """What the scheduler learns from a whole answer."""
+
+    tokens: int
+    """Over all its choices."""
+    cached_share: float | None = None
+    """The share of its prompt that the engine had cached, where the engine says."""
+    reads: int = 0
+    """The number of pieces in which its stream reached the router. It is 0 where that is not known."""
 
 
 @dataclass(slots=True, eq=False)
@@ -58,7 +69,7 @@ class Ticket:
 
     # The scheduler's own. A copy of a ticket starts without them.
     due: float = field(default=0.0, init=False)
-    start_by: float = field(default=0.0, init=False)
+    times_out_at: float = field(default=0.0, init=False)
     expected: float = field(default=0.0, init=False)
     """Output tokens of one choice, on average."""
     weight: float = field(default=0.0, init=False)
@@ -82,14 +93,22 @@ class Ticket:
     started: float = field(default=0.0, init=False)
     cached_tokens: float = field(default=0.0, init=False)
     """In the router's picture of the caches: on the best replica while it waits, and then on its own."""
+    ended_choices: int = field(default=0, init=False)
+    """Those of its choices that the engine no longer counts. They hold no slot and no KV."""
+    shows_first_token: bool = field(default=True, init=False)
+    """Whether its first token will reach the router when its prefill ends."""
     reading: Reading | None = field(default=None, init=False)
     seen_from_start: bool = field(default=True, init=False)
     """False once it has changed leader, or its replica has come back: its times then teach nothing."""
 
     @property
+    def open_choices(self) -> int:
+        return self.choices - self.ended_choices
+
+    @property
     def context_tokens(self) -> float:
         """What its choices read in a step, halfway through."""
-        return ((self.longest_tokens or self.prompt_tokens) + self.expected / 2) * self.choices
+        return ((self.longest_tokens or self.prompt_tokens) + self.expected / 2) * self.open_choices
 
     def context_after(self, tokens: float) -> float:
         return ((self.longest_tokens or self.prompt_tokens) + tokens) * self.choices
@@ -104,7 +123,10 @@ class Ticket:
         """Several prompts that generate nothing, as for embeddings, hold KV one after another."""
         if self.longest_tokens and self.max_tokens == 1:
             return self.longest_tokens
-        return self.prompt_tokens + min(self.predicted, MOST_EXPECTED_TOKENS) * self.choices
+        prompt_tokens = self.prompt_tokens
+        if self.longest_tokens and self.ended_choices:
+            prompt_tokens = min(prompt_tokens, self.longest_tokens * self.open_choices)
+        return prompt_tokens + min(self.predicted, MOST_EXPECTED_TOKENS) * self.open_choices
 
     def may_run_on(self, replica: "Replica") -> bool:
         return replica.pool in self.pools and self.target in replica.serves and replica.url not in self.avoid

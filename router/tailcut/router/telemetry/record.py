@@ -59,6 +59,8 @@ class Record:
     send_s: float = 0.0
     """Time in which the client was not reading."""
     stalls_s: float | None = None
+    reads: int = 0
+    """The number of pieces in which the latest worker's stream came."""
     sent_at: float | None = None
     """To the worker that gave the first token."""
     first_token_at: float | None = None
@@ -89,6 +91,7 @@ class Record:
         if (summary := relay.summary()).output_tokens is not None or relay.done:
             self.summary = summary
         if relay.is_flowing:
+            self.reads = relay.gaps.reads
             self.stalls_s = (self.stalls_s or 0) + relay.gaps.stalls_s()
 
     def _worker_stages(self, ended_at: float) -> dict[str, float | None]:

@@ -20,6 +20,7 @@ from tailcut.router.request.cpuwork import CpuWork
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.service import Revision, Service
 from tailcut.router.request.tickets import Tickets
+from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.replica import Replica
@@ -87,7 +88,8 @@ class Parts:
             case events.Offers(url, serves):
                 scheduler.set_targets(url, serves)
             case events.Measured(url, metrics):
-                scheduler.report(url, metrics.waiting, metrics.kv_used, now, metrics.kv_tokens)
+                report = Report(metrics.waiting, metrics.kv_used, metrics.kv_tokens, metrics.holds)
+                scheduler.report(url, report, now)
                 self._dispatcher.dispatch()
             case events.Left(url):
                 scheduler.remove_replica(url)

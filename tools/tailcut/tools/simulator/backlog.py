@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.schedule.flex import Flex
 from tailcut.router.schedule.lease import Lease, State
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.tools.simulator.fleet import Fleet
 from tailcut.tools.simulator.workload import Request, ticket_for
 from tailcut.workers.sim import steps
@@ -73,7 +73,7 @@ class Backlog:
         job: Job = sequence.owner
         if sequence.generated >= sequence.output_tokens:
             self.done.append(job.request)
-            job.lease.complete(sequence.generated, None)
+            job.lease.complete(Answer(sequence.generated), None)
         else:
             job.lease.end()
             self._open(job, replace(job.lease.ticket, requeued=True))

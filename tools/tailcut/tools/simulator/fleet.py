@@ -11,6 +11,7 @@ from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.spec.service import Spec
 from tailcut.core.stats import ReplicaStats, RouterStats
 from tailcut.core.target import Target
+from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
@@ -99,7 +100,7 @@ class Fleet:
                 pod.engine.consider(0)
             if replica.serving:
                 waiting, kv_tokens = pod.engine.load()
-                self._scheduler.report(url, waiting, kv_tokens / (replica.kv_tokens or 1), now)
+                self._scheduler.report(url, Report(waiting, kv_tokens / (replica.kv_tokens or 1)), now)
             elif pod.leaving and not replica.in_flight:
                 del self._pods[url]
             elif not pod.leaving and now >= pod.ready_at:

@@ -17,7 +17,7 @@ from tailcut.router.schedule.lease import Lease, State
 from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.rebalance import rest_of
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.tools.simulator.backlog import Backlog, Job
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.fleet import Fleet, Scaling
@@ -212,12 +212,8 @@ class Simulation:
         if sequence.generated >= sequence.output_tokens:
             self._ended_at[flight.index] = self.now
             self._ended(flight)
-            flight.lease.complete(
-                flight.generated,
-                self._first_at[flight.index],
-                sequence.cached_tokens / sequence.prompt_tokens,
-                flight.engine_wait_s,
-            )
+            answer = Answer(flight.generated, sequence.cached_tokens / sequence.prompt_tokens)
+            flight.lease.complete(answer, self._first_at[flight.index], flight.engine_wait_s)
         elif flight.abandoned:
             self._ended(flight)
             flight.lease.end()
