@@ -5,9 +5,16 @@ import json
 
 import grpc
 import pytest
-from stack import CHAT, ENDLESS, SHORT, chat, chunks_of, is_whole, message, text_of, until
+from stack import CHAT, ENDLESS, SHORT, chat, chunks_of, config_of, is_whole, message, text_of, until
+from virtualtime import in_virtual_time
 
 from tailcut.router.fleet.workers import Address
+from tailcut.router.schedule.dispatcher import Dispatcher
+from tailcut.router.schedule.lease import Lease
+from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.ticket import Ticket
 
 TOKENS = 300
 
@@ -130,3 +137,64 @@ async def test_a_router_that_is_leaving_finishes_a_paused_stream_and_turns_away_
     assert (await unbegun)[0].status == 503
     held.close()
     assert is_whole(text_of(chunks_of((await paused)[1])), TOKENS)
+
+
+async def beside_questions(router, body):
+    """Sends `body` while a question comes every 5 s. Returns its status, and how long each question took."""
+    offline, took_s = asyncio.create_task(router.post(body)), []
+    clock = asyncio.get_running_loop().time
+    while not offline.done() and len(took_s) < 14:
+        await asyncio.sleep(5)
+        asked_at = clock()
+        await router.post(chat(SHORT))
+        took_s.append(clock() - asked_at)
+    return offline.done() and offline.result()[0].status, took_s
+
+
+def test_a_request_that_outlasts_every_gap_in_standard_work_still_ends():
+    async def scenario(stack):
+        router = await stack.router({"short": await stack.sim(256, speed=10)}, slots=256)
+        status, took_s = await beside_questions(router, flex(n=100) | {"max_tokens": 100})
+        assert (status, flex_of(router).recalls, max(took_s) < 1) == (200, 2, True)
+
+    in_virtual_time(scenario, None)
+
+
+def test_one_whose_slot_is_always_needed_is_seldom_started_and_times_out():
+    async def scenario(stack):
+        settings = {"flex": {"queueTimeout": "50s"}}
+        router = await stack.router({"short": await stack.sim(1, speed=30)}, slots=1, router=settings)
+        status, took_s = await beside_questions(router, flex())
+        assert (status, flex_of(router).recalls <= 5, max(took_s) < 1) == (503, True, True)
+
+    in_virtual_time(scenario, None)
+
+
+async def test_its_bodies_leave_room_for_standard_requests(stack, monkeypatch):
+    monkeypatch.setattr("tailcut.router.admit.bodies.MAX_BYTES", 1_000_000)
+    router = await stack.router({"short": await stack.sim(1, speed=50)}, slots=1)
+    held, padding, offline = await router.hold(), {"user": "x" * 100_000}, []
+    for count in range(1, 10):
+        offline.append(asyncio.create_task(router.post(flex() | padding)))
+        await until(lambda n=count: len(flex_of(router).queue) + sum(each.done() for each in offline) == n)
+    standard = asyncio.create_task(router.post(chat(SHORT) | {"user": "x" * 200_000}))
+    await until(lambda: router.waiting or standard.done())
+    held.close()
+    assert (await standard)[0].status == 200
+    assert [each.result()[0].status for each in offline[2:]] == [429] * 7
+    for each in offline:
+        each.cancel()
+
+
+def test_one_that_was_queued_twice_as_after_a_change_of_leader_times_out_once():
+    config, now, timers = config_of(router={"flex": {"queueTimeout": "1s"}}), 0, []
+    scheduler = Scheduler(config)
+    dispatcher = Dispatcher(config, scheduler, lambda: now, lambda _, action: timers.append(action))
+    ticket = Ticket(0, config.target, "short", 5, 5, 5, flex=True)
+    lease = Lease(ticket, dispatcher, Ledger(config, scheduler.costs), lambda: now, lambda _: None)
+    lease.open()
+    dispatcher.withdraw([lease])
+    dispatcher.submit(lease)
+    now = 2
+    timers.pop()()
+    assert lease.refusal is Refusal.TIMED_OUT

@@ -8,7 +8,12 @@ import pytest
 from aiohttp import web
 from commands import TAILCUT
 from openai.types.chat import ChatCompletion
+from scripted import answers
 from stack import CHAT, SHORT, chat, until
+
+from tailcut.core.http.client import Origin
+from tailcut.tools.batch import job, results
+from tailcut.tools.batch.rows import read_rows
 
 
 def row(number, text=SHORT, **changes):
@@ -56,7 +61,7 @@ async def test_rows_run_as_flex_work_and_a_bad_one_fails_alone_with_its_line_and
         row(8, custom_id=None),
         row(9, url="/v1/completions", body={"prompt": "Hi", "max_tokens": 3}),
     )
-    assert await batch.run(router) == 0
+    assert await batch.run(router) == 1
     answers = {each["custom_id"]: each["response"] for each in batch.results if each["error"] is None}
     errors = {each["error"]["line"]: each["error"]["message"] for each in batch.results if each["error"]}
     assert (set(answers), len({each["id"] for each in batch.results})) == ({"row-1", "row-9"}, 8)
@@ -106,6 +111,35 @@ async def test_a_mended_row_replaces_its_failure_and_a_file_saved_another_way_is
         ("row-2", None),
     ]
     assert len(server.bodies) == 2
+
+
+async def test_resuming_erases_failures_in_place_even_after_a_kill_halfway_through_that(stack, batch):
+    server = await stack.scripted(answers({"choices": []}))
+    batch.write(row(1, url="/wrong"), row(2), row(3, url="/wrong"), row(4))
+    assert await batch.run(server, "--concurrency", 1) == 1
+    before, inode = batch.out.read_bytes(), batch.out.stat().st_ino
+    batch.out.write_bytes(b" " * 40 + before[40:].rstrip())
+    batch.write(*map(row, range(1, 5)))
+    assert await batch.run(server, "--concurrency", 1) == 0
+    assert [each["custom_id"] for each in batch.results] == ["row-2", "row-4", "row-1", "row-3"]
+    answer = before.splitlines()[3]
+    assert (batch.out.stat().st_ino, batch.out.read_bytes().index(answer)) == (inode, before.index(answer))
+
+
+async def test_large_rows_are_sent_only_as_many_at_once_as_a_router_has_room_for(stack, batch, monkeypatch):
+    monkeypatch.setattr(job, "_MOST_BYTES_IN_FLIGHT", 250_000)
+    at_once = []
+
+    async def script(request):
+        await asyncio.sleep(0.02)
+        at_once.append(server.open)
+        return web.json_response({"choices": []})
+
+    server = await stack.scripted(script)
+    batch.write(*(row(n, "x" * 100_000) for n in range(12)))
+    with results.opened(batch.out, None) as output:
+        await job.Job(Origin(server.url)).run(read_rows(batch.file), output, 512)
+    assert (max(at_once) <= 3, len(batch.results)) == (True, 12)
 
 
 async def test_no_room_is_waited_out_and_a_row_that_breaks_the_server_is_given_up(stack, batch):

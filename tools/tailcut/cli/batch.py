@@ -60,7 +60,7 @@ def batch(
     api_key: ApiKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a batch file as flex work, on spare GPU time. It exits with 1 if no row was answered."""
+    """Run a batch file as flex work, on spare GPU time. It exits with 1 if any row failed."""
     from tailcut.core.http.client import Origin
     from tailcut.tools.batch import results
     from tailcut.tools.batch.index import Index
@@ -91,5 +91,5 @@ def batch(
         earlier = f" ({kept:,} by an earlier run)" if kept else ""
         again = " Running this again retries those." if tally.failed else ""
         print(f"{answered:,} of {rows:,} rows answered{earlier}, {tally.failed:,} failed.{again}")
-    if not answered:
+    if tally.failed:
         raise Exit(1)

@@ -15,6 +15,8 @@ _MOST_SHARE = 0.75
 """For one tenant, and for all keys below the highest priority together."""
 _MOST_FOR_ONE_OF_SEVERAL = 0.5
 """For one service, so that its queue leaves room for the others'."""
+_MOST_FOR_FLEX = 0.25
+"""Flex requests may wait for an hour, so they must leave room for standard ones under every other limit."""
 
 
 class Bodies:
@@ -23,7 +25,7 @@ class Bodies:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._by_tenant: Counter[str] = Counter()
-        self._by_service: Counter[str] = Counter()
+        self._read: Counter[tuple[str, str]] = Counter()
         self.total = 0
 
     def charge(self, key: Key | None, size: int) -> None:
@@ -46,14 +48,21 @@ class Bodies:
         raise RequestError(Ending.QUEUE_FULL, message, retry_after_s=1)
 
     @contextlib.contextmanager
-    def held_for(self, service: str, size: int) -> Iterator[None]:
-        """For a router of several services. A body's service is known only once the body has been read."""
-        size, most = size * (size > COUNTED_FROM_BYTES), int(_MOST_FOR_ONE_OF_SEVERAL * MAX_BYTES)
-        if self._by_service[service] + size > most:
-            message = f"this model's bodies in progress are over the limit of {most} bytes"
-            raise RequestError(Ending.QUEUE_FULL, message, retry_after_s=1)
-        self._by_service[service] += size
+    def held_for(self, size: int, *, service: str | None, is_flex: bool) -> Iterator[None]:
+        """Counts a body against the limits that are known only once it has been read.
+
+        `service` is None where the router has only one.
+        """
+        shares = {("flex work's", ""): _MOST_FOR_FLEX} if is_flex else {}
+        if service is not None:
+            shares["this model's", service] = _MOST_FOR_ONE_OF_SEVERAL
+        size = size if size > COUNTED_FROM_BYTES else 0
+        for (whose, name), share in shares.items():
+            if size and self._read[whose, name] + size > (most := int(share * MAX_BYTES)):
+                message = f"{whose} bodies in progress are over the limit of {most} bytes"
+                raise RequestError(Ending.QUEUE_FULL, message, retry_after_s=1)
+        self._read.update(dict.fromkeys(shares, size))
         try:
             yield
         finally:
-            self._by_service[service] -= size
+            self._read.subtract(dict.fromkeys(shares, size))

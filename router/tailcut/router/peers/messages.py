@@ -56,6 +56,7 @@ class Submit(_Message, tag="submit"):
     requeued: bool = False
     avoid: tuple[str, ...] = ()
     flex: bool = False
+    lost_s: float = 0.0
     adapter: str = ""
     running_on: str = ""
     """The replica that an earlier leader granted."""

@@ -64,7 +64,9 @@ class Answering:
             if attempt.stop is Stop.MISPLACED:
                 ticket = await self._elsewhere(ticket, attempt.lease.url)
             elif attempt.stop is Stop.RECALLED and ticket.flex and (so_far or not has_begun):
-                ticket.prompt_tokens = prompt_tokens + (so_far.tokens if so_far else 0)
+                with_answer = prompt_tokens + (so_far.tokens if so_far else 0)
+                ticket.lost_s = 0 if with_answer > ticket.prompt_tokens else ticket.lost_s + attempt.ran_s
+                ticket.prompt_tokens = with_answer
             elif attempt.stop is Stop.RECALLED and so_far:
                 ticket = rest_of(ticket, so_far.tokens or 1, self.config)
             else:

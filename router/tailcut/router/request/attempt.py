@@ -89,6 +89,8 @@ class Attempt:
         self._patience: asyncio.Timeout | None = None
         """Set while a call runs."""
         self.stop: Stop | None = None
+        self.ran_s = 0.0
+        """How long its call to a worker took."""
         self.lease = Lease(ticket, backend.lessor, backend.ledger, time.monotonic, self._lease_changed)
         self._hold = None
         if ticket.flex and not self._continued:
@@ -196,6 +198,7 @@ class Attempt:
             return b""
         finally:
             self._patience = None
+            self.ran_s = time.monotonic() - watch.sent_at
             watchdog.forget(url, watch)
             relay.transport = None  # it may be another request's by now
             self._record.take_reply(relay)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tailcut.core.files.keys import Key
 from tailcut.core.spec.router import Routing
+from tailcut.core.tiers import FLEX
 from tailcut.router.admit.access import Access
 from tailcut.router.admit.bodies import Bodies
 from tailcut.router.admit.body import Asked, with_field
@@ -48,7 +49,8 @@ class RequestPath:
                 priority = self.access.priority(key, asked, record.headers)
                 record.tier = self.access.tier(key, asked)
                 record.receive_s = time.monotonic() - record.received_at
-                with self.access.within_limits(key, asked, time.monotonic()), self._room(service, body):
+                limits = self.access.within_limits(key, asked, time.monotonic())
+                with self._room(service, record, body), limits:
                     if priority and asked.priority is None and record.route.read and record.route.needs_gpu:
                         body[:] = with_field(body, "priority", priority)
                     # Choose a revision, predict, lease a replica and relay, as often as it takes.
@@ -78,7 +80,8 @@ class RequestPath:
         record.model = name if service.lists(name) else ""
         return service, asked
 
-    def _room(self, service: Service, body: list[bytes]) -> contextlib.AbstractContextManager[None]:
-        if len(self.directory.services) == 1:
-            return contextlib.nullcontext()
-        return self.bodies.held_for(service.name, sum(map(len, body)))
+    def _room(
+        self, service: Service, record: Record, body: list[bytes]
+    ) -> contextlib.AbstractContextManager[None]:
+        name = service.name if len(self.directory.services) > 1 else None
+        return self.bodies.held_for(sum(map(len, body)), service=name, is_flex=record.tier == FLEX)

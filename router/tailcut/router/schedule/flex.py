@@ -24,7 +24,7 @@ from tailcut.router.schedule.pools import Pools
 from tailcut.router.schedule.queue import Queue
 from tailcut.router.schedule.replica import ASSUMED_KV_TOKENS, Replica
 from tailcut.router.schedule.shedding import Refusal, Shedding
-from tailcut.router.schedule.spare import Spare
+from tailcut.router.schedule.spare import Spare, is_starved
 from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.router.schedule.unseen import UnseenPrefills
 
@@ -129,6 +129,8 @@ class Flex:
     def submit(self, ticket: Ticket, now: float) -> None:
         self._costs.price(ticket, 0)
         ticket.due = ticket.arrival
+        if is_starved(ticket):
+            ticket.held_until = now + 2 * ticket.lost_s
         self._enqueue(ticket)
         self._waiting[ticket.target.base] += 1
         self._shedding.watch(ticket, now)
@@ -136,7 +138,7 @@ class Flex:
     def _enqueue(self, ticket: Ticket) -> None:
         self._pools.allow(ticket)
         size = int(math.log2(max(256, ticket.kv_tokens)))
-        self.queue.push(ticket, (size, ticket.pools, ticket.avoid, ticket.target.adapter))
+        self.queue.push(ticket, (size, ticket.pools, ticket.avoid, ticket.target.adapter, is_starved(ticket)))
 
     def resume(self, ticket: Ticket, url: str, now: float) -> None:
         """Counts a ticket that an earlier leader started."""

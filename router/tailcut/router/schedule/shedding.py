@@ -55,7 +55,9 @@ class Shedding:
         return min(ticket.times_out_at, ticket.arrival + ticket.deadline_s - needed_s)
 
     def watch(self, ticket: Ticket, now: float) -> None:
-        ticket.times_out_at = (now if ticket.requeued else ticket.arrival) + self._timeout_s
+        """A retry may wait as long again. Flex work that keeps losing its progress may not."""
+        starts_afresh = ticket.requeued and not ticket.lost_s
+        ticket.times_out_at = (now if starts_afresh else ticket.arrival) + self._timeout_s
         if len(self._limits) > 64 + 2 * len(self._queue):
             self._limits = sorted(entry for entry in self._limits if entry[2] in self._queue)
         heapq.heappush(self._limits, (self._start_by(ticket), next(self._order), ticket))

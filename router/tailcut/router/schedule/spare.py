@@ -7,6 +7,11 @@ allowed slowdown, which pays for two things:
 - **Fuller steps.** Its answers may add that share of an empty step.
 - **Prompts.** What is left of the share builds up as credit, from the latest start of a standard request.
   A flex prompt may begin when the credit covers it, so no standard answer loses more than its share.
+
+A request that needs longer than the gaps in standard work would be recalled for ever. So one that has lost
+much time is *favoured*: it leaves only if its slot or its KV is needed. A replica favours one at a time, and
+then none for long enough that the slowdown holds on average. Meanwhile the others that have lost much
+rest for twice as long as they have lost, so that they waste less and less.
 """
 
 import itertools
@@ -22,6 +27,12 @@ from tailcut.router.schedule.timing import Timing
 
 _QUIET_AFTER_S = 1.0
 """Work that is started sooner would often be recalled before it had got anywhere."""
+_STARVED_AFTER_S = 6.0
+"""The time that a request may lose to recalls before it is favoured. Less may be plain bad luck."""
+
+
+def is_starved(ticket: Ticket) -> bool:
+    return ticket.lost_s >= _STARVED_AFTER_S
 
 
 class Spare:
@@ -43,6 +54,8 @@ class Spare:
         self._unbegun: set[Ticket] = set()
         """Prompts that should be done by now, and that the engine's queue shows it has not begun."""
         self._behind_until = 0.0
+        self._favoured: Ticket | None = None
+        self._favours_from = -math.inf if slowdown else math.inf
 
     @property
     def _timing(self) -> Timing:
@@ -95,8 +108,13 @@ class Spare:
             return ahead_s < self._timing.most_prefill_ahead_s
         return not (self.flex.meter.prefills or self.replica.meter.is_prefilling(now))
 
+    def _may_favour(self, now: float) -> bool:
+        return self._favoured is None and now >= self._favours_from
+
     def admits(self, ticket: Ticket, now: float) -> bool:
         """For an open replica. A quiet one takes any size, or small requests would starve a large one."""
+        if now < ticket.held_until and not self._may_favour(now):
+            return False
         if self.is_quiet(now):
             return True
         if ticket.choices > self._free_slots() or ticket.kv_tokens > self._free_kv():
@@ -109,15 +127,19 @@ class Spare:
         """The flex request that is most in the way of standard work. The newest has least to lose."""
         if not (self.running and self.replica.in_flight):
             return None
-        newest = next(reversed(self.running))
+        lacks_room = self._free_slots() < 0 or self._free_kv() < 0
+        newest = next((ticket for ticket in reversed(self.running) if ticket is not self._favoured), None)
+        if newest is None:
+            return self._favoured if lacks_room else None
         if for_a_prompt and (self.flex.meter.prefills or self._unbegun):
             return newest
-        is_over = self._free_slots() < 0 or self._free_kv() < 0 or self._share_of_step() > self._slowdown
-        return newest if is_over or self._is_crowded else None
+        return newest if lacks_room or self._is_crowded or self._share_of_step() > self._slowdown else None
 
     def start(self, ticket: Ticket, now: float) -> None:
         self._credit_since = now
         self.running[ticket] = None
+        if is_starved(ticket) and self._may_favour(now):
+            self._favoured = ticket
         self.flex.kv_tokens = self.replica.kv_tokens
         self.flex.start(ticket, self._timing, now)
         # An engine's cache is nearly always full, so this takes the place of something there.
@@ -142,6 +164,9 @@ class Spare:
 
     def stop(self, ticket: Ticket, now: float) -> None:
         del self.running[ticket]
+        if ticket is self._favoured:
+            self._favoured = None
+            self._favours_from = now + (now - ticket.started) / self._slowdown
         self._unbegun.discard(ticket)
         if ticket not in self.flex.meter.prefills:
             self.replica.meter.add_answers(-ticket.choices, -ticket.context_tokens, now)

@@ -66,6 +66,8 @@ class Ticket:
     """Its client chose the revision."""
     flex: bool = False
     """It runs only on spare time."""
+    lost_s: float = 0.0
+    """For how long it has run in vain, since it was recalled with nothing to go on from."""
 
     # The scheduler's own. A copy of a ticket starts without them.
     due: float = field(default=0.0, init=False)

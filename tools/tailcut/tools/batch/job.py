@@ -22,6 +22,8 @@ _TRIES = 3
 _UNREACHABLE_FOR_S = 300.0
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 15.0
+_MOST_BYTES_IN_FLIGHT = 192 << 20
+"""With one more row, that is still within what a router keeps for flex work."""
 _ERRORS_SHOWN = 5
 _STILL_AFTER_S = 30.0
 
@@ -78,6 +80,7 @@ class Job:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
         self._unreachable_since: float | None = None
+        self._bytes_in_flight = 0
         self.tally = Tally()
 
     async def check_service(self) -> None:
@@ -90,24 +93,36 @@ class Job:
             raise InputError(f"{self._origin.url}/v1/models answers {_complaint(reply)!r}")
 
     async def run(self, rows: Iterator[Row | BadRow], results: Results, concurrency: int) -> None:
-        async def work() -> None:
-            for row in rows:
-                if isinstance(row, BadRow):
-                    result = _failure(row, row.code, row.problem)
-                    await asyncio.sleep(0)  # a long run of them must not starve the other rows
-                else:
-                    result = await self._send(row)
-                results.add(result)
-                self._count(result)
+        """A row is read only when there is room for it, so large rows fill neither memory nor the router."""
+        in_flight: dict[asyncio.Task[None], int] = {}
+        one_ended = asyncio.Event()
+
+        async def send(row: Row) -> None:
+            self._count(await self._send(row), results)
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._bytes_in_flight -= in_flight.pop(task)
+            one_ended.set()
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(concurrency):
-                    group.create_task(work())
+                for row in rows:
+                    if isinstance(row, BadRow):
+                        self._count(_failure(row, row.code, row.problem), results)
+                    else:
+                        task = group.create_task(send(row))
+                        in_flight[task] = len(row.flex_body)
+                        self._bytes_in_flight += len(row.flex_body)
+                        task.add_done_callback(ended)
+                    await asyncio.sleep(0)  # or reading would starve the rows in flight
+                    while len(in_flight) >= concurrency or self._bytes_in_flight > _MOST_BYTES_IN_FLIGHT:
+                        one_ended.clear()
+                        await one_ended.wait()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    def _count(self, result: Result) -> None:
+    def _count(self, result: Result, results: Results) -> None:
+        results.add(result)
         tally = self.tally
         if result.error is None:
             tally.answered += 1
@@ -119,7 +134,7 @@ class Job:
             tally.first_errors.append(result.error)
 
     async def _send(self, row: Row) -> Result:
-        request_id, body = row.id, row.as_flex()
+        request_id, body = row.id, row.flex_body
         headers = f"x-request-id: {request_id}\r\n".encode()
         tries, pause_s = 0, _FIRST_PAUSE_S
         while True:

@@ -1,25 +1,28 @@
 """The output file, in OpenAI's batch format. Each result is appended as one line, as soon as it is known.
 
-To resume, the answers of an earlier run are copied to a new file, which then takes its place. That leaves out
-a last line that was cut short, and the rows that failed, so those are sent again.
+A run that resumes must drop the rows that failed, and a last line that was cut short, so that those are sent
+again. It overwrites them with spaces, which JSON ignores before the next result. So no answer is ever moved,
+and no room is needed for a copy.
 """
 
+import codecs
 import contextlib
 import fcntl
+import itertools
 import os
-import shutil
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.text import read_lines
 from tailcut.tools.batch.rows import ID_PREFIX, CustomId
 
-_MAX_LINE_CHARACTERS = 256 << 20
-_LINE_START = f'{{"id":"{ID_PREFIX}'
+_MAX_LINE_BYTES = 1 << 30
+_LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
+_ends_as_a_failure = re.compile(rb'"line":\d+\}\}$').search
 
 
 class Response(msgspec.Struct):
@@ -47,25 +50,65 @@ class Result(msgspec.Struct):
     error: Error | None
 
 
-def _earlier_answers(path: Path, claim: Callable[[object, str], bool]) -> Iterator[str]:
-    cut_line = None
-    for number, line in read_lines(path, _MAX_LINE_CHARACTERS):
-        if cut_line or line is None:
-            raise InputError(f"line {cut_line or number} of {path} is damaged: remove that line")
-        try:
-            result = msgspec.json.decode(line, type=Result)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            if not _LINE_START.startswith(line.rstrip("\0")[: len(_LINE_START)]):
-                raise InputError(f"line {number} of {path} is no batch output: give another --out") from None
-            cut_line = number
+class _Line(NamedTuple):
+    number: int
+    start: int
+    end: int
+    """Both are offsets in the file."""
+    result: Result | None
+    """None for a line that a killed run had only half written, or half erased."""
+
+
+def _lines(file: BinaryIO, path: Path) -> Iterator[_Line]:
+    """Raises at a line that no run can have written."""
+    end = 0
+    for number in itertools.count(1):
+        start = file.seek(end)
+        if not (line := file.readline(_MAX_LINE_BYTES)):
+            return
+        end += len(line)
+        if not (text := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\0")):
             continue
-        if result.error is None:
+        try:
+            result = msgspec.json.decode(text, type=Result)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            result = None
+            is_half_erased = line.startswith(b" ") and _ends_as_a_failure(text)
+            if not (is_half_erased or _LINE_START.startswith(text[: len(_LINE_START)])):
+                problem = "is no batch output in plain UTF-8: give another --out"
+                raise InputError(f"line {number} of {path} {problem}") from None
+            if not is_half_erased and file.read(4096).strip(b" \t\r\n\0"):
+                raise InputError(f"line {number} of {path} is damaged: remove that line") from None
+        yield _Line(number, start, end, result)
+
+
+def _claim_answers(file: BinaryIO, path: Path, claim: Callable[[object, str], bool]) -> int:
+    """Returns how many there are."""
+    count = 0
+    for number, _, _, result in _lines(file, path):
+        if result and result.error is None:
             if not claim(result.custom_id, result.id):
                 raise InputError(
                     f"line {number} of {path} answers custom_id {str(result.custom_id)[:80]!r}, which the "
                     "input lacks or has changed, or which is answered twice: remove it, or give another --out"
                 )
-            yield line
+            count += 1
+    return count
+
+
+def _erase_all_but_answers(file: BinaryIO, path: Path) -> None:
+    """Leaves the file ready for the next line."""
+    answers_end = 0
+    for _, start, end, result in _lines(file, path):
+        if result and result.error is None:
+            answers_end = end
+        else:
+            file.seek(start)
+            file.write(b" " * (end - start))
+    file.truncate(answers_end)
+    file.seek(max(0, answers_end - 1))
+    if file.read(1) not in (b"", b"\n"):
+        file.write(b"\n")
 
 
 class Results:
@@ -95,25 +138,13 @@ def opened(path: Path, claim: Callable[[object, str], bool]) -> Iterator[Results
         raise InputError(f"{path} is read to resume, so it must be a plain file")
     if path.suffix == ".gz":
         raise InputError(f"{path} would be written as plain text: give a name without .gz")
-    real = path.resolve()
-    copy = real.with_name(f".{real.name}.resuming")
     try:
-        with real.open("ab") as old:
-            _lock(old, path)
-            with copy.open("wb") as new:
-                _lock(new, path)
-                kept = 0
-                try:
-                    shutil.copymode(real, copy)
-                    for line in _earlier_answers(path, claim):
-                        new.write(line.encode() + b"\n")
-                        kept += 1
-                    new.flush()
-                    os.fsync(new.fileno())
-                    copy.replace(real)
-                finally:
-                    copy.unlink(missing_ok=True)
-                yield Results(new, kept)
-                os.fsync(new.fileno())
+        path.touch()
+        with path.open("r+b") as file:
+            _lock(file, path)
+            kept = _claim_answers(file, path, claim)
+            _erase_all_but_answers(file, path)
+            yield Results(file, kept)
+            os.fsync(file.fileno())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """The rows of a batch input file: a JSON object on each line, with custom_id, method, url and body."""
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,7 +36,8 @@ class Row:
         content = msgspec.json.encode([self.custom_id, self.url, self.body], order="sorted")
         return ID_PREFIX + hashlib.sha256(content).hexdigest()[:32]
 
-    def as_flex(self) -> bytes:
+    @functools.cached_property
+    def flex_body(self) -> bytes:
         whole = {name: value for name, value in self.body.items() if name not in ("stream", "stream_options")}
         return msgspec.json.encode(whole | {"service_tier": FLEX})
 

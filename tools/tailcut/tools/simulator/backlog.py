@@ -76,7 +76,8 @@ class Backlog:
             job.lease.complete(Answer(sequence.generated), None)
         else:
             job.lease.end()
-            self._open(job, replace(job.lease.ticket, requeued=True))
+            ticket = job.lease.ticket
+            self._open(job, replace(ticket, requeued=True, lost_s=ticket.lost_s + now - ticket.started))
 
     def totals(self) -> dict[str, float]:
         if self._is_empty:
