@@ -36,7 +36,7 @@ class Watch:
     relay: Relay
     ticket: Ticket
     give_up: Callable[[], None]
-    sent_at: float = field(default_factory=time.monotonic)
+    sent_at: float
 
     def silent_s(self, now: float) -> float:
         return now - (self.relay.gaps.last_read_at or self.sent_at)

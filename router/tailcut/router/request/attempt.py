@@ -181,7 +181,7 @@ class Attempt:
         url, watchdog = self.lease.url, self._backend.watchdog
         relay = self._relay(Seam(self._continued) if self._continued else None)
         self._client.backpressure.follow(relay)
-        watch = Watch(relay, self.lease.ticket, self._give_up)
+        watch = Watch(relay, self.lease.ticket, self._give_up, time.monotonic())
         watchdog.watch(url, watch)
         try:
             try:
