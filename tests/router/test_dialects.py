@@ -45,10 +45,12 @@ async def test_tensorrt_llm_is_not_asked_to_continue_a_chat(stack):
     assert sum(len(worker.bodies) for worker in workers) == 1
 
 
-@pytest.mark.parametrize(("owner", "sent"), [("sglang", 2), ("vllm", -2)])
-async def test_sglangs_priorities_run_the_other_way(stack, owner, sent):
+@pytest.mark.parametrize(
+    ("owner", "given", "sent"), [("sglang", -2, 2), ("sglang", None, 0), ("vllm", -2, -2)]
+)
+async def test_sglangs_priorities_run_the_other_way_and_are_never_left_out(stack, owner, given, sent):
     worker = await engine(stack, owner, answers(REPLY))
-    await ask(await stack.router({"short": worker}), priority=-2)
+    await ask(await stack.router({"short": worker}), priority=given)
     assert worker.bodies[0]["priority"] == sent
 
 

@@ -22,6 +22,7 @@ def relayed(pieces, wants_usage=False):
     feed = relay.begin(200, {}, None)
     for piece in filter(None, pieces):
         feed(piece)
+    relay.check_end()
     relay.result()
     return b"".join(sent), relay.summary().output_tokens
 

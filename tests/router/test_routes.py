@@ -137,11 +137,25 @@ async def test_a_200_that_holds_no_whole_answer_is_a_failure(stack, path, body):
     assert (await router.post(ASKED, path))[0].status == 502
 
 
-@pytest.mark.parametrize(("second", "is_whole"), [([event("b", choice={"index": 1})], False), ([], True)])
+@pytest.mark.parametrize(
+    ("second", "is_whole"),
+    [
+        ([], False),
+        ([event("b", choice={"index": 1})], False),
+        ([event("b", "stop", choice={"index": 1})], True),
+    ],
+)
 @pytest.mark.parametrize("path", [CHAT, "/invocations"])
-async def test_an_engine_may_give_fewer_choices_but_none_by_half(stack, second, is_whole, path):
+async def test_a_stream_is_whole_only_with_every_choice_that_was_asked_for(stack, second, is_whole, path):
     router = await stack.router({"short": await stack.scripted(streams(*second, event("a", "stop"), DONE))})
     assert (DONE in (await router.post(chat(SHORT, n=2, stream=True), path))[1]) == is_whole
+
+
+@pytest.mark.parametrize(("given", "asked"), [(1, 3), (0, 1)])
+async def test_and_so_is_an_unstreamed_answer(stack, given, asked):
+    worker = await stack.scripted(answers({"choices": [{"finish_reason": "stop"}] * given}))
+    reply, body = await (await stack.router({"short": worker})).post(chat(SHORT, n=asked))
+    assert (reply.status, b"%d of the %d choices" % (given, asked) in body) == (502, True)
 
 
 async def test_response_created_is_no_first_token_so_another_worker_can_still_answer(stack):

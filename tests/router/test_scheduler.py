@@ -130,7 +130,7 @@ def test_an_engine_with_a_queue_of_its_own_gets_no_more_until_it_clears():
     fleet = Fleet(MEDIUM, slots=8)
     for _ in range(4):
         fleet.ask(100)
-    fleet.scheduler.report("0", Report(2), 0)
+    fleet.scheduler.report("0", Report(2), 0.5)
     assert not waits(fleet.ask(100))  # one report may be a passing prefill
     fleet.scheduler.report("0", Report(3), 1)
     held = fleet.ask(100)

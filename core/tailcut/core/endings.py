@@ -1,6 +1,7 @@
 """The ways a request can end. An ending gives the metric label, the HTTP status and the gRPC code."""
 
 from enum import Enum
+from typing import Any
 
 import msgspec
 
@@ -47,11 +48,23 @@ class RequestError(Exception):
 
     @property
     def body(self) -> bytes:
-        return self._body or self.own_body
+        return self._body or msgspec.json.encode({"error": self.own_fields})
 
     @property
-    def own_body(self) -> bytes:
-        """In OpenAI's shape and on one line, which a worker's may not be."""
+    def own_fields(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 429 else "server_error"
-        error = {"message": str(self), "type": kind, "param": None, "code": self.ending.label}
-        return msgspec.json.encode({"error": error})
+        return {"message": str(self), "type": kind, "param": None, "code": self.ending.label}
+
+    @property
+    def workers_fields(self) -> dict[str, Any]:
+        """Of a worker's refusal of the request itself. Clients act on its type and its words."""
+        if not self._body or self.status >= 429:
+            return {}
+        reply = msgspec.json.decode(self._body)
+        error = reply.get("error") or reply
+        return error if isinstance(error, dict) else {}
+
+    @property
+    def event(self) -> bytes:
+        """As the last event of a stream, in OpenAI's shape."""
+        return b"data: %b\n\n" % msgspec.json.encode({"error": self.own_fields | self.workers_fields})

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -26,8 +27,15 @@ EVENT_STREAM = (
     b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
 )
 TEXT = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
+_scheme_and_host = re.compile(rb"^https?://[^/?]*/?", re.IGNORECASE).sub
+"""A client that takes the server for a proxy sends a whole URL."""
 
 log = logging.getLogger(__name__)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RequestError(Ending.TOO_LARGE, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
 
 
 @dataclass(slots=True)
@@ -48,6 +56,23 @@ class Request:
     """For whatever reply it gets. The server's `vet` may set this and `charge`."""
     charge: Callable[[int], None] | None = None
     """Takes the size of each piece of the body, and may raise. In the end it takes their sum, negated."""
+    refusal: RequestError | None = None
+    """Set where it could not be read. Its turn still comes, since replies go in order."""
+
+    def add_to_body(self, piece: bytes) -> None:
+        _check_size(self.size + len(piece))
+        if self.charge:
+            self.charge(len(piece))
+        self.body.append(piece)
+        self.size += len(piece)
+
+    def take_body(self) -> bytes:
+        """Leaves the request with none."""
+        body, self.body = b"".join(self.body), []
+        if self.charge:
+            self.charge(-self.size)
+        self.size = 0
+        return body
 
     def release(self) -> None:
         if self.charge:
@@ -131,9 +156,12 @@ class Connection(asyncio.Protocol):
         if not self._in_head:  # a head that trickles in does not keep a connection open
             self.active_at = time.monotonic()
         try:
+            incoming = self._incoming
             self._parser.feed_data(data)
-            # The parser gathers an unfinished header silently, so count what it has been given.
-            self._head_bytes = self._head_bytes + len(data) if self._in_head and self._incoming.url else 0
+            # The parser gathers an unfinished header silently, so count what it has been given. Data that
+            # ended an earlier request is left out, since most of it may have been that one's body.
+            is_all_head = self._in_head and self._incoming is incoming
+            self._head_bytes = self._head_bytes + len(data) if is_all_head else 0
             if self._head_bytes > MAX_HEAD_BYTES:
                 raise self._head_too_large()
         except httptools.HttpParserUpgrade as upgrade:
@@ -161,11 +189,16 @@ class Connection(asyncio.Protocol):
         self._refused = True
         refused, self._incoming = self._incoming, Request()
         refused.release()
+        request = Request(keep_alive=False, reply_headers=refused.reply_headers, refusal=error)
         if self.task:
-            (self._pending[-1] if self._pending else self._current).keep_alive = False
-            return
-        self._current = Request(keep_alive=False, reply_headers=refused.reply_headers)
+            self._pending.append(request)
+        else:
+            self._send_refusal(request, error)
+
+    def _send_refusal(self, request: Request, error: RequestError) -> None:
+        self._current, self.is_streaming = request, False
         self.fail(error)
+        self.transport.resume_reading()
         if self.transport.can_write_eof():
             self.transport.write_eof()
         asyncio.get_running_loop().call_later(5, self.transport.close)
@@ -175,10 +208,6 @@ class Connection(asyncio.Protocol):
         return RequestError(
             Ending.TOO_LARGE, f"headers are over the limit of {MAX_HEAD_BYTES} bytes", status=431
         )
-
-    def _check_size(self, size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise RequestError(Ending.TOO_LARGE, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
 
     def on_url(self, url: bytes) -> None:
         self._incoming.url += url
@@ -197,19 +226,15 @@ class Connection(asyncio.Protocol):
         request.method = self._parser.get_method()
         request.chunked_reply = self._parser.get_http_version() == "1.1"
         request.keep_alive = request.chunked_reply and self._parser.should_keep_alive()
-        self._check_size(int(request.headers.get(b"content-length", 0)))
+        request.url = _scheme_and_host(b"/", request.url)
+        _check_size(int(request.headers.get(b"content-length", 0)))
         self.active_at = request.started_at
         self._server.vet(request)
         if request.headers.get(b"expect", b"").lower() == b"100-continue" and not self.task:
             self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, body: bytes) -> None:
-        request = self._incoming
-        self._check_size(request.size + len(body))
-        if request.charge:
-            request.charge(len(body))
-        request.body.append(body)
-        request.size += len(body)
+        self._incoming.add_to_body(body)
 
     def on_message_complete(self) -> None:
         self._in_head = True
@@ -229,6 +254,9 @@ class Connection(asyncio.Protocol):
                     async with asyncio.timeout(_UNREAD_FOR_S):
                         await self._drained.wait()
                 self._current = self._pending.popleft()
+                if self._current.refusal:
+                    self._send_refusal(self._current, self._current.refusal)
+                    return
                 self.is_streaming = False
                 try:
                     await self._server.handler(self._current, self)
@@ -285,7 +313,7 @@ class Connection(asyncio.Protocol):
     def fail(self, error: RequestError, headers: bytes = b"", event: bytes = b"") -> None:
         """Ends the reply with `error`: as the status if none has been sent, otherwise as a last event."""
         if self.is_streaming:
-            self.write(event or b"data: %b\n\n" % error.own_body)
+            self.write(event or error.event)
             self.end()
             return
         if error.retry_after_s:

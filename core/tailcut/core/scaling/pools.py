@@ -70,7 +70,10 @@ class Pools:
         self.models = {
             pool.name: "" if spec.model_of(pool) == spec.model else pool.model or "" for pool in spec.pools
         }
-        kinds = {pool.name: (spec.model_of(pool), spec.engine_of(pool).context_length) for pool in spec.pools}
+        kinds = {
+            pool.name: (spec.model_of(pool), spec.context_of(pool), spec.speculates(pool))
+            for pool in spec.pools
+        }
         self.alike = {name: [other for other in kinds if kinds[other] == kinds[name]] for name in kinds}
         """The pools that can serve all of a pool's requests, itself among them."""
         self.states = {name: pool for name, pool in self.states.items() if name in self.specs}

@@ -1,5 +1,6 @@
 """The flags that a user has given an engine, which win over Tailcut's and must be understood."""
 
+import re
 from collections.abc import Iterable
 
 _LONG_NAMES = {
@@ -9,6 +10,8 @@ _LONG_NAMES = {
     "-q": "--quantization",
     "-sc": "--speculative-config",
 }
+_MULTIPLES = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+_number = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)([kKmM]?)").fullmatch
 
 
 class Flags:
@@ -37,6 +40,7 @@ class Flags:
         return self._values.get(flag, [])
 
     def number(self, flag: str) -> int | None:
-        """None unless it is a plain number above zero."""
-        given = "".join(self.values(flag))
-        return int(given) or None if given.isascii() and given.isdecimal() else None
+        """None unless it is a number above zero. As in vLLM, 32k is 32,000 and 32K is 32,768."""
+        if (given := _number("".join(self.values(flag)).strip())) is None:
+            return None
+        return int(float(given[1]) * _MULTIPLES[given[2]]) or None

@@ -1,7 +1,7 @@
 """The part of a spec that a router needs. A change to any other field leaves routers running."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Self
 
 from pydantic import BaseModel
@@ -21,6 +21,8 @@ class PoolRoute(BaseModel):
     auto: bool = False
     """The router moves `up_to_tokens` as it sees the traffic."""
     context_tokens: int | None = None
+    speculates: bool = False
+    """Its engines decode speculatively, so they refuse some sampling settings."""
     step_tokens: int = BATCH_TOKENS
     """The most of one prompt that a step computes."""
     prefills_at_once: int = 1
@@ -72,20 +74,26 @@ class RouterConfig(BaseModel):
 
     def home(self, tokens: int) -> PoolRoute:
         """The pool whose range holds an answer of this length."""
-        for pool in self.pools:
-            if pool.up_to_tokens and tokens <= pool.up_to_tokens:
-                return pool
-        return self.longest
+        return home_among(self.pools, tokens)
 
-    def home_for(self, tokens: int, context_tokens: int, targets: Collection[Target]) -> PoolRoute:
-        """The first pool from `home` on that runs one of `targets` and has room for the request."""
-        allowed = [pool for pool in self.pools if any(pool.target == each.base for each in targets)]
-        for pool in allowed:
-            if tokens <= (pool.up_to_tokens or tokens) and context_tokens <= (
-                pool.context_tokens or context_tokens
-            ):
-                return pool
-        return allowed[-1]
+    def pools_for(
+        self, context_tokens: float, targets: Collection[Target], *, needs_plain_decoding: bool = False
+    ) -> list[PoolRoute]:
+        """The pools that run one of `targets` and would take the request, as they are planned.
+
+        If none would, those that come nearest are given: an engine has the last word.
+        """
+        bases = {target.base for target in targets}
+        pools = [pool for pool in self.pools if pool.target in bases]
+        if needs_plain_decoding:
+            pools = [pool for pool in pools if not pool.speculates] or pools
+        needed = min(context_tokens, max((pool.context_tokens or math.inf for pool in pools), default=0))
+        return [pool for pool in pools if (pool.context_tokens or math.inf) >= needed]
+
+
+def home_among(pools: Sequence[PoolRoute], tokens: int) -> PoolRoute:
+    """The first whose range reaches an answer of this length, or else the last."""
+    return next((pool for pool in pools if tokens <= (pool.up_to_tokens or tokens)), pools[-1])
 
 
 def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
@@ -99,7 +107,8 @@ def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
         slots=spec.slots_of(pool),
         target=Target(spec.name_in(pool)),
         auto=pool.up_to_tokens == "auto",
-        context_tokens=flags.number("--max-model-len") or engine.context_length,
+        context_tokens=spec.context_of(pool),
+        speculates=spec.speculates(pool),
         step_tokens=step_tokens,
         prefills_at_once=math.ceil(batch_tokens / step_tokens),
     )

@@ -132,6 +132,8 @@ def _ascending(pools: list[Pool]) -> bool:
 SLOTS = 256
 BATCH_TOKENS = 2048
 ADAPTERS_AT_ONCE = 4
+_CONTEXT_FLAGS = ("--max-model-len", "--context-length", "--max-seq-len")
+"""As vLLM, SGLang and TensorRT-LLM spell it."""
 
 DEFAULT_POOLS = [
     Pool.model_validate(pool)
@@ -304,6 +306,21 @@ class Spec(Section):
         split = self.flags_of(pool).number("--tensor-parallel-size") or engine.tensor_parallel or 1
         needed = split * self.stages_of(pool) * self.ranks_of(pool)
         return needed * (engine.type in ("vllm", "custom")) if engine.gpus is None else engine.gpus
+
+    def _all_flags_of(self, pool: Pool) -> Flags:
+        """With those in a custom engine's command."""
+        engine = self.engine_of(pool)
+        return Flags([*(engine.command or ()), *(engine.args or ())])
+
+    def context_of(self, pool: Pool) -> int | None:
+        """The longest prompt plus answer that its engines take. None where that is left to the model."""
+        flags = self._all_flags_of(pool)
+        flag = next((flag for flag in _CONTEXT_FLAGS if flag in flags), None)
+        return flags.number(flag) if flag else self.engine_of(pool).context_length
+
+    def speculates(self, pool: Pool) -> bool:
+        draft = self.engine_of(pool).speculative
+        return "--speculative-config" in self._all_flags_of(pool) or bool(draft and draft.tokens)
 
     def model_of(self, pool: Pool) -> str:
         return pool.model or self.model

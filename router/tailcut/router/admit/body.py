@@ -21,6 +21,8 @@ _SOUND_BYTES_A_TOKEN = 640
 """Speech at 16 kHz is 32,000 bytes a second, of which Whisper makes 50 tokens."""
 _MOST_SOUND_TOKENS = 3000
 """An engine works through a long sound a piece at a time."""
+_TRUNCATING = ("truncate_prompt_tokens", "truncation", "truncate")
+_NO_TRUNCATION = (None, "disabled", "NONE")
 _LAST_USAGE = {"include_usage": True}
 _RUNNING_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -37,6 +39,10 @@ class Asked(msgspec.Struct):
     continuable: bool = False
     """Whether another worker could go on from a part of the answer."""
     has_stops: bool = False
+    may_be_truncated: bool = False
+    """It lets the engine shorten its prompt to fit."""
+    needs_plain_decoding: bool = False
+    """It has sampling settings that vLLM refuses with speculative decoding."""
     wants_usage: bool = False
     hides_usage: bool = False
     """Whether chunks of text may have usage that only the router asked for."""
@@ -51,6 +57,11 @@ def _typed(request: dict[str, Any], name: str, kind: type, in_words: str) -> Any
 
 def _tier(request: dict[str, Any]) -> str:
     return str(_typed(request, "service_tier", str, "a string") or "auto").strip().lower()
+
+
+def _needs_plain_decoding(request: dict[str, Any]) -> bool:
+    sampling = given if isinstance(given := request.get("sampling_params"), dict) else request
+    return bool(sampling.get("min_p") or sampling.get("logit_bias"))
 
 
 def _check_nesting(request: dict[str, Any]) -> None:
@@ -139,6 +150,8 @@ def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
         priority=whole_number(request, "priority", *PRIORITIES),
         continuable=stream and route.has_choices and is_continuable(request, prompt),
         has_stops=bool(request.get("stop")),
+        may_be_truncated=any(request.get(name) not in _NO_TRUNCATION for name in _TRUNCATING),
+        needs_plain_decoding=_needs_plain_decoding(request),
     )
     if asked.tier == FLEX:
         body = msgspec.json.encode({k: v for k, v in _fields.decode(body).items() if k != "service_tier"})

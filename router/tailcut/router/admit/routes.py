@@ -3,7 +3,7 @@
 A new route is a `Route` in `ROUTES`, with a reader from `readers.py` that says where its prompt is.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tailcut.router.admit import readers
@@ -24,6 +24,8 @@ class Route:
     """Its answer has a length to predict."""
     is_read_exactly: bool = False
     """Its reader finds just what the model reads. Otherwise that is a rough size."""
+    may_hide_an_abort: bool = False
+    """Its reply has no way to say that the engine gave the answer up."""
 
     @property
     def has_choices(self) -> bool:
@@ -47,14 +49,15 @@ def _all(operation: str, read: readers.Reader, paths: bytes) -> list[Route]:
 CHAT = _generating(b"/v1/chat/completions", "chat", readers.chat, "chunks")
 COMPLETIONS = _generating(b"/v1/completions", "text_completion", readers.completions, "chunks")
 MESSAGES = _generating(b"/v1/messages", "chat", readers.messages, "named")
+RESPONSES = replace(_generating(b"/v1/responses", "chat", readers.responses, "named"), may_hide_an_abort=True)
 _OTHERS = (
-    _generating(b"/v1/responses", "chat", readers.responses, "named"),
+    RESPONSES,
     Route(b"/v1/chat/completions/batch", "chat", readers.chats, generates=True),
-    Route(b"/cohere/v2/chat", "chat", readers.chat, "plain", generates=True),
+    Route(b"/cohere/v2/chat", "chat", readers.chat, "plain", generates=True, may_hide_an_abort=True),
     Route(b"/inference/v1/generate", "text_completion", readers.token_ids, "plain", generates=True),
     Route(b"/invocations", "invoke", readers.by_shape, "plain"),
-    Route(b"/v1/audio/transcriptions", "transcription", None, "plain"),
-    Route(b"/v1/audio/translations", "translation", None, "plain"),
+    Route(b"/v1/audio/transcriptions", "transcription", None, "plain", may_hide_an_abort=True),
+    Route(b"/v1/audio/translations", "translation", None, "plain", may_hide_an_abort=True),
     Route(b"/v1/embeddings", "embeddings", readers.embeddings, is_read_exactly=True),
     *_all("embeddings", readers.texts, b"/v2/embed /pooling"),
     *_all("classify", readers.texts, b"/classify /v1/systemone"),

@@ -9,12 +9,14 @@ import msgspec
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
+from tailcut.core.http.compression import decompress
 from tailcut.core.http.server import EVENT_STREAM, JSON, Connection, Request
 from tailcut.core.spec.section import seconds
 from tailcut.router.admit.bodies import COUNTED_FROM_BYTES
-from tailcut.router.admit.routes import DESCRIBING, ROUTES, Route
+from tailcut.router.admit.routes import DESCRIBING, RESPONSES, ROUTES, Route
 from tailcut.router.api.cors import Cors
 from tailcut.router.api.keepalive import KeepAlive
+from tailcut.router.api.ownevents import own_events_for
 from tailcut.router.api.pacing import PacedStream, Pacer
 from tailcut.router.api.readiness import Readiness
 from tailcut.router.relay.backpressure import Backpressure
@@ -54,12 +56,6 @@ def _headers(record: Record) -> bytes:
     return lines.encode()
 
 
-def _named_error_event(error: RequestError) -> bytes:
-    """In a shape that the clients of /v1/responses and of /v1/messages both raise on."""
-    details = {"type": "api_error", "code": error.ending.label, "message": str(error)}
-    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(details | {"type": "error", "error": details})
-
-
 class HttpApi:
     """Answers the router's own routes, and sends those in `ROUTES` down the request path."""
 
@@ -75,7 +71,7 @@ class HttpApi:
         """A stranger's large body is refused unread."""
         request.reply_headers = self._cors.headers(request)
         large = int(request.headers.get(b"content-length", 0)) > COUNTED_FROM_BYTES
-        if large or b"transfer-encoding" in request.headers:
+        if large or request.headers.keys() & {b"transfer-encoding", b"content-encoding"}:
             key = self._path.access.authenticate(_text(request))
             request.charge = functools.partial(self._path.bodies.charge, key)
 
@@ -88,6 +84,7 @@ class HttpApi:
                 raise RequestError(Ending.INVALID, f"{path.decode()} takes POST", status=405)
             if client.opened_at > self._readiness.closed_at:
                 raise RequestError(Ending.UNAVAILABLE, "this router is shutting down", retry_after_s=1)
+            await decompress(request)
             await self._relay(request, client, route)
         elif path == b"/v1/models":
             cards = [*self._path.directory.cards(self._path.access.authenticate(_text(request))).values()]
@@ -119,21 +116,28 @@ class HttpApi:
         backpressure = Backpressure(self._client_timeout_s)
         connection.on_backpressure = backpressure.set_paused
 
+        own = own_events_for(record)
+
         def opened() -> None:
             if not connection.is_streaming:
                 connection.start(EVENT_STREAM + _headers(record), with_first_write=True)
 
         def nudge() -> None:
             opened()
-            connection.write(b": keep-alive\n\n")
+            paced.flush()
+            connection.write(own.keep_alive())
+
+        def write(events: bytes) -> None:
+            paced.write(own.passing(events))
 
         streams = functools.partial(self._keep_alive.watch, connection, nudge)
         try:
             with contextlib.closing(PacedStream(self._pacer, connection.write)) as paced:
-                client = Client(backpressure, _timeout_s(record.headers), paced.write, opened, streams)
+                writer = write if route is RESPONSES else paced.write  # a call less for each chunk
+                client = Client(backpressure, _timeout_s(record.headers), writer, opened, streams)
                 unstreamed = await self._path.serve(record, request.body, route.path.decode(), client)
         except RequestError as error:
-            connection.fail(error, _headers(record), _named_error_event(error) * (route.events == "named"))
+            connection.fail(error, _headers(record), own.failure(error))
             return
         finally:
             self._keep_alive.forget(connection)

@@ -1,6 +1,7 @@
 """What each worker of one revision serves, and what the router therefore lists at /v1/models."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -108,7 +109,8 @@ class Catalog:
             name = PurePosixPath(name).name
         if name not in cards:
             raise OtherModelError(first.id, name)
-        return Offer(target, name, first.max_model_len, cards, dialect)
+        context_tokens = cards[name].get("max_model_len") or first.max_model_len
+        return Offer(target, name, context_tokens, cards, dialect)
 
     def note(self, offers: Mapping[str, Offer]) -> None:
         """Takes the last offer of each worker that is still known, by URL."""
@@ -126,10 +128,15 @@ class Catalog:
         for name in wanted or ():
             targets.setdefault(name, Target(own.weights, name))
         given: dict[Target, Card] = {}
-        for offer in self._offers.values():
+        # The largest context window comes last, and is the one listed: what needs it is sent there.
+        for offer in sorted(self._offers.values(), key=lambda offer: offer.context_tokens or 0):
             for target in sorted(offer.serves):
                 given[target] = offer.cards[target.adapter or offer.name]
                 if target.adapter and (wanted is None or offer.target != own):
                     targets.setdefault(target.adapter, target)
         self.targets = targets
+        for pool in self.route.config.pools:  # one with a larger window may have no worker yet
+            card = given.get(pool.target, {})
+            if (pool.context_tokens or 0) > (card.get("max_model_len") or math.inf):
+                given[pool.target] = card | {"max_model_len": pool.context_tokens}
         self.cards = {name: _renamed(given.get(target, {}), name) for name, target in targets.items()}

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from tailcut.core.dialects import LIVE_COUNTERS
 
 _KV_SIZE = re.compile(rb'\nvllm:cache_config_info\{[^\n]*?kv_cache_size_tokens="(\d+)"')
-_WAITING = re.compile(rb"\nvllm:num_requests_waiting(?:\{[^\n]*\})? (\d[\d.e+-]*)")
+_WAITING = re.compile(rb"\n(?:vllm:num_requests_waiting|sglang:num_queue_reqs)(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _RUNNING = re.compile(rb"\nvllm:num_requests_running(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _KV_USED = re.compile(rb"\nvllm:kv_cache_usage_perc(?:\{[^\n]*\})? (\d[\d.e+-]*)")
 _WAITING_FOR_ROOM = re.compile(
     rb'\nvllm:num_requests_waiting_by_reason\{[^\n]*reason="capacity"[^\n]*\} (\d[\d.e+-]*)'
 )
+_AWAKE = re.compile(rb'\nvllm:engine_sleep_state\{[^\n]*sleep_state="awake"[^\n]*\} (\d[\d.e+-]*)')
+_ABORTS = re.compile(rb'\nvllm:request_success_total\{[^\n]*finished_reason="abort"[^\n]*\} (\d[\d.e+-]*)')
 _COUNTERS = re.compile(rb"\n(?:%b)(?:\{[^\n]*\})? (\S+)" % "|".join(LIVE_COUNTERS).encode())
 
 
@@ -28,13 +30,17 @@ class EngineMetrics:
     """As a share of `kv_tokens`."""
     progress: tuple[bytes, ...]
     """Changes whenever the engine works. Empty for one that has no token counters."""
+    is_asleep: bool
+    """It takes requests, and answers none until it is woken."""
+    aborts: float | None
+    """How many answers the engine has aborted. Those whose callers left are not counted."""
 
 
 def parse_metrics(body: bytes) -> EngineMetrics:
     text = b"\n" + body
     used, counters = _KV_USED.findall(text), _COUNTERS.findall(text)
     running, waiting = _RUNNING.findall(text), round(sum(map(float, _WAITING.findall(text))))
-    for_room = _WAITING_FOR_ROOM.findall(text)
+    for_room, aborts = _WAITING_FOR_ROOM.findall(text), _ABORTS.findall(text)
     return EngineMetrics(
         waiting=round(sum(map(float, for_room))) if for_room else waiting,
         holds=round(sum(map(float, running))) + waiting if running else None,
@@ -42,4 +48,9 @@ def parse_metrics(body: bytes) -> EngineMetrics:
         kv_used=sum(map(float, used)) / len(used) if used else None,
         # KV use moves during a long prefill, before any counter does.
         progress=(*counters, *used) if counters else (),
+        is_asleep=not all(map(float, _AWAKE.findall(text))),
+        aborts=sum(map(float, aborts)) if aborts else None,
     )
+
+
+NO_METRICS = parse_metrics(b"")

@@ -71,10 +71,11 @@ class Watchdog:
         self._watched[url].calls.add(call)
 
     def forget(self, url: str, call: Watch) -> None:
-        watched = self._watched[url]
-        watched.calls.remove(call)
-        if call.relay.done:
-            watched.progress_at = time.monotonic()
+        self._watched[url].calls.remove(call)
+
+    def answered(self, url: str) -> None:
+        """Call it before `forget`."""
+        self._watched[url].progress_at = time.monotonic()
 
     def is_working(self, url: str) -> bool:
         """Whether it has just moved its counters or a stream, or has had a request for a while."""
@@ -110,7 +111,8 @@ class Watchdog:
             heard = (call.relay.gaps.last_read_at or 0 for call in calls)
             watched.progress_at = max(watched.progress_at, counted_at or 0, *heard)
             silent_s = now - watched.progress_at
-            if silent_s > self._patience_s(calls, counted_at is not None):
+            is_asleep = worker and worker.metrics.is_asleep
+            if is_asleep or silent_s > self._patience_s(calls, counted_at is not None):
                 self._workers.eject(url, f"it has made no progress for {silent_s:.0f} s")
                 watched.progress_at = now
                 for call in calls:
@@ -132,10 +134,11 @@ class Watchdog:
         # The router's own probes move the counters too.
         moves = bool(worker and now - (worker.progress_at or 0) < self._stall_s + _LATELY_S)
         moves = moves and now - watched.probed_at > usual_s / 2
-        is_counted = bool(worker and worker.holds is not None)
+        holds = worker.metrics.holds if worker else None
+        is_counted = holds is not None
         # Any other may not have reached the engine yet, as while its image is fetched.
         surely_there = {*silent, *(call for call in calls if call.relay.is_flowing)}
-        is_short = bool(worker and worker.holds is not None and worker.holds < len(surely_there))
+        is_short = holds is not None and holds < len(surely_there)
         watched.short_since = (watched.short_since or now) if is_short else None
         if worker and watched.short_since and worker.measured_at > watched.short_since + _ON_ITS_WAY_S:
             watched.short_since = None

@@ -7,6 +7,7 @@ and, if it is cold, answers warm-up requests. It leaves when two probes in a row
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -16,11 +17,11 @@ import msgspec
 
 from tailcut.core.dialects import VLLM, Dialect
 from tailcut.core.endings import RequestError
-from tailcut.core.http.client import NoDescriptorError, Origin, TransportError
+from tailcut.core.http.client import ConnectError, NoDescriptorError, Origin, TransportError
 from tailcut.core.target import Target
 from tailcut.router.fleet.adapters import Adapters
 from tailcut.router.fleet.catalog import Catalog, Offer, OtherModelError
-from tailcut.router.fleet.engine_metrics import parse_metrics
+from tailcut.router.fleet.engine_metrics import NO_METRICS, EngineMetrics, parse_metrics
 from tailcut.router.fleet.events import Ejected, Event, Joined, Left, Measured, Offers, Stranger
 from tailcut.router.relay.errors import check_whole
 
@@ -73,12 +74,29 @@ class Worker:
     rest_s: float = 0.0
     rests_until: float = 0.0
     """One that passes a warm-up and still fails requests stays out for longer each time."""
-    holds: int | None = None
-    """The requests that it says it has, running or waiting."""
+    speculates: bool = False
+    """It has refused a request because it decodes speculatively."""
+    said_leaving_at: float = -math.inf
+    """When it last turned a request away because it was shutting down."""
+    metrics: EngineMetrics = NO_METRICS
     measured_at: float = 0.0
-    progress: tuple[bytes, ...] = ()
+    measuring: asyncio.Lock = field(default_factory=asyncio.Lock)
     progress_at: float | None = None
     """When its token counters last moved. None if it has none."""
+
+    async def measure(self) -> None:
+        """Reads its metrics. It raises only if the worker cannot be reached at all."""
+        asked_at, before = time.monotonic(), self.metrics.progress
+        try:
+            self.metrics = parse_metrics(bytes((await self.origin.fetch(b"/metrics")).body))
+        except ConnectError:
+            raise
+        except TransportError:
+            self.metrics = NO_METRICS
+        self.measured_at = asked_at
+        if self.metrics.progress != before:
+            # The first reading is no movement.
+            self.progress_at = (time.monotonic() if before else 0.0) if self.metrics.progress else None
 
 
 class Trouble(NamedTuple):
@@ -90,8 +108,10 @@ class Trouble(NamedTuple):
     """A 4xx. A model with no chat template gives one, and may serve other routes."""
 
 
-async def _generate(worker: Worker, model: str, words: int, tokens: int, timeout_s: float) -> Trouble | None:
-    body = {"model": model, "messages": [{"role": "user", "content": "hi " * words}], "max_tokens": tokens}
+async def generate(worker: Worker, offer: Offer, words: int, tokens: int, timeout_s: float) -> Trouble | None:
+    """Sends a request of the router's own."""
+    messages = [{"role": "user", "content": "hi " * words}]
+    body = {"model": offer.name, "messages": messages, "max_tokens": tokens} | offer.dialect.own_fields
     try:
         reply = await worker.origin.fetch(b"/v1/chat/completions", [msgspec.json.encode(body)], timeout_s)
         if 400 <= reply.status < 429:
@@ -158,6 +178,15 @@ class Workers:
     def serving(self, target: Target) -> list[Worker]:
         return [worker for worker in self.known.values() if worker.offer and worker.offer.has(target)]
 
+    def largest_context(self, target: Target) -> int:
+        """Among a model's known workers, whether or not they serve just now. It is 0 if none has said."""
+        offers = (worker.last_offer for worker in self.known.values() if worker.last_offer)
+        return max((offer.context_tokens or 0 for offer in offers if offer.target == target.base), default=0)
+
+    @property
+    def speculating(self) -> list[str]:
+        return [url for url, worker in self.known.items() if worker.speculates]
+
     def one_serving(self, target: Target) -> str | None:
         return next((url for url, w in self.known.items() if w.offer and w.offer.has(target)), None)
 
@@ -183,9 +212,9 @@ class Workers:
 
     async def trouble_at(self, url: str, timeout_s: float) -> Trouble | None:
         """Asks it for one token."""
-        if (name := self.name_at(url)) is None:
+        if not (worker := self.known.get(url)) or worker.offer is None:
             return Trouble("it does not serve", may_be_full=False)
-        return await _generate(self.known[url], name, 1, 1, timeout_s)
+        return await generate(worker, worker.offer, 1, 1, timeout_s)
 
     def close(self) -> None:
         self.update([])
@@ -215,12 +244,15 @@ class Workers:
                 if (status := (await worker.origin.fetch(b"/health")).status) != 200:
                     raise TransportError(f"/health answered {status}")
                 is_up = True
+                await worker.measure()
+                if worker.metrics.is_asleep:
+                    raise TransportError("it is asleep")
                 if worker.offer:
                     await self._reread_offer(worker)
                 elif time.monotonic() >= worker.rests_until:
                     await self._join(worker, cold)
-                await self._measure(worker)
-                failures = 0
+                self._emit(Measured(worker.address.url, worker.metrics))
+                failures, logged = 0, ""
             except NoDescriptorError:
                 pass  # the router's own trouble
             except (TransportError, ValueError) as error:
@@ -243,7 +275,7 @@ class Workers:
         address = worker.address
         offer = await self._catalog.offer_of(worker.origin, address.pool)
         for words in _WARM_UP_WORDS if cold else ():
-            trouble = await _generate(worker, offer.name, words, 4, _WARM_UP_TIMEOUT_S)
+            trouble = await generate(worker, offer, words, 4, _WARM_UP_TIMEOUT_S)
             if trouble and (worker.must_chat or not trouble.is_refusal):
                 raise TransportError(f"a warm-up request failed: {trouble.cause}")
         self._take_offer(worker, offer)
@@ -273,16 +305,3 @@ class Workers:
             self._note_offers()
         if self._catalog.adapters is not None and offer.target == self._catalog.route.config.target:
             worker.adapters.review(offer, self._catalog.adapters)
-
-    async def _measure(self, worker: Worker) -> None:
-        asked_at = time.monotonic()
-        try:
-            metrics = parse_metrics(bytes((await worker.origin.fetch(b"/metrics")).body))
-        except TransportError:
-            metrics = parse_metrics(b"")
-        worker.holds, worker.measured_at = metrics.holds, asked_at
-        if metrics.progress != worker.progress:
-            # The first reading is no movement.
-            worker.progress_at = (time.monotonic() if worker.progress else 0.0) if metrics.progress else None
-            worker.progress = metrics.progress
-        self._emit(Measured(worker.address.url, metrics))

@@ -8,7 +8,7 @@ import msgspec
 
 from tailcut.core.http.client import TransportError
 from tailcut.core.http.events import DONE, payloads
-from tailcut.router.relay.errors import checked
+from tailcut.router.relay.errors import check_choices, checked
 from tailcut.router.relay.events import Passed
 from tailcut.router.relay.seam import Seam
 
@@ -75,9 +75,9 @@ class Chunks:
 
     def vet(self, event: bytes, data: bytes) -> Iterator[Passed]:
         if data == DONE:
-            # Some engines give fewer choices than were asked for, but none may stop halfway.
             if not self._finished or self._begun - self._finished:
                 raise TransportError("the stream ended before the answer did")
+            check_choices(len(self._finished), self._choices)
             yield from self.ending()
         elif self._seam:
             checked(data)

@@ -13,7 +13,13 @@ _DRAINING = "cannot schedule new futures after shutdown"
 """What vLLM answers, with 500, once it has had SIGTERM. Its /health still says 200."""
 _FULL = "try again later or on a different instance"
 """In what vLLM answers, with 503, when its queue is full."""
+SHUTTING_DOWN = "the worker is shutting down"
 _GIVEN_UP = ("abort", "error", "cancelled", "failed")
+says_too_long = re.compile(
+    r"context (length|window|size)|max_model_len|model length|too long|longer than|max_seq_len|max_input_len",
+    re.IGNORECASE,
+).search
+"""Whether an engine's refusal is about the size of the prompt and its answer."""
 _is_page = re.compile(rb"\s*<(!doctype html|html|head|body)\b", re.IGNORECASE).match
 _is_object = re.compile(rb'\s*\{\s*"').match
 
@@ -24,12 +30,12 @@ def worker_error(status: int, body: bytes) -> RequestError:
         return RequestError(Ending.WORKER_FAILED, "the worker does not accept the router's key")
     try:
         reply = msgspec.json.decode(body)
-        error = reply.get("error") or reply
+        error = reply.get("error") or reply.get("response", {}).get("error") or reply
         message = str(error["message"] if isinstance(error, dict) else error)
     except (ValueError, AttributeError, KeyError, RecursionError):
         message, body = f"the worker answered {status}: {body[:200].decode(errors='replace')}", b""
     if status == 500 and message == _DRAINING:
-        return RequestError(Ending.UNAVAILABLE, "the worker is shutting down", retry_after_s=1)
+        return RequestError(Ending.UNAVAILABLE, SHUTTING_DOWN, retry_after_s=1)
     ending = _BY_STATUS.get(status, Ending.INVALID if 400 <= status < 500 else Ending.WORKER_FAILED)
     if status == 503 and _FULL in message:
         ending = Ending.QUEUE_FULL
@@ -95,13 +101,19 @@ def checked(data: bytes, *, is_event: bool = True) -> Head:
     return head
 
 
-def check_whole(status: int, body: bytes, *, is_generated: bool = True) -> None:
+def check_choices(finished: int, asked: int) -> None:
+    if finished < asked:
+        raise TransportError(f"it finished {finished} of the {asked} choices that were asked for")
+
+
+def check_whole(status: int, body: bytes, asked_choices: int = 1, *, is_generated: bool = True) -> None:
     """Raises unless an unstreamed reply is whole. Other routes may also answer with a list, text or bytes."""
     if status != 200:
         raise worker_error(status, body)
     if _is_page(body):
         raise TransportError("the reply is a web page")
     if is_generated or _is_object(body):
-        choices = checked(body, is_event=False).choices or ()
-        if is_generated and any(choice.finish_reason is None for choice in choices):
-            raise TransportError("the reply has a choice that was not finished")
+        choices = checked(body, is_event=False).choices
+        if choices is not None and (choices or is_generated):
+            is_finished = [choice.finish_reason is not None or not is_generated for choice in choices]
+            check_choices(sum(is_finished), max(asked_choices, len(choices)))

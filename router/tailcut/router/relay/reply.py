@@ -39,6 +39,7 @@ class Relay:
         write: Callable[[bytes], None],
         transcript: Transcript | None = None,
         *,
+        choices: int = 1,
         is_generated: bool = True,
     ) -> None:
         """`stream` is None for an unstreamed answer."""
@@ -46,6 +47,7 @@ class Relay:
         self._opened: Callable[[], None] | None = opened
         self._write = write
         self._transcript = transcript
+        self._choices = choices
         self._is_generated = is_generated
         self._framer = Framer()
         self._direct: Chunks | None = None
@@ -145,19 +147,21 @@ class Relay:
                     opened()
                 self._write(b"".join(shown))
 
-    def result(self) -> bytes:
-        """Call when the reply has ended: raises unless it was a whole answer. Returns an unstreamed one."""
+    def check_end(self) -> None:
+        """Call it when the reply has ended. It raises unless that looks like a whole answer."""
         if self._status != 200 or not self.stream:
-            body = bytes(self._unstreamed)
-            check_whole(self._status, body, is_generated=self._is_generated)
-            self._is_whole = True
-            return body
+            check_whole(self._status, bytes(self._unstreamed), self._choices, is_generated=self._is_generated)
+            return
         if self._framer.partial.rstrip().endswith((b"}", DONE)):
             self._sift(b"\n\n")
         if not self.has_every_finish:
             raise TransportError("the stream ended before the answer did")
+
+    def result(self) -> bytes:
+        """Takes the answer for whole. It ends a stream, or returns an unstreamed answer."""
+        self._is_whole = True
         self.write_ending()
-        return b""
+        return bytes(self._unstreamed)
 
     @property
     def header_lines(self) -> bytes:

@@ -9,8 +9,9 @@ from tailcut.core.http.client import NoDescriptorError, TransportError
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.router.admit.body import Asked
+from tailcut.router.relay.errors import SHUTTING_DOWN
 from tailcut.router.relay.transcript import Transcript
-from tailcut.router.request import retry
+from tailcut.router.request import retry, unlike
 from tailcut.router.request.attempt import Attempt, Backend, Stop
 from tailcut.router.request.client import Client
 from tailcut.router.request.ending import TurnedBackError, error_for
@@ -51,6 +52,9 @@ class Answering:
                     raise
                 failed = error
             else:
+                if again := self._if_cut(ticket, attempt.lease.url):
+                    ticket, self.record.is_whole = again, False
+                    continue
                 self._judge_workers(attempt.lease.url)
                 return answer
 
@@ -69,6 +73,8 @@ class Answering:
                 ticket.prompt_tokens = with_answer
             elif attempt.stop is Stop.RECALLED and so_far:
                 ticket = rest_of(ticket, so_far.tokens or 1, self.config)
+            elif again := self._if_refused(ticket, attempt.lease.url, failed):
+                ticket = again
             else:
                 await self._back_off_or_raise(
                     failed, attempt.lease, can_restart=bool(so_far) or not has_begun
@@ -76,6 +82,16 @@ class Answering:
                 ticket.avoid = (*ticket.avoid, attempt.lease.url)
             if ticket.may_go_back and not self.backend.workers.one_serving(ticket.target):
                 raise TurnedBackError
+
+    def _if_cut(self, ticket: Ticket, url: str) -> Ticket | None:
+        if self.asked.stream:
+            return None
+        return unlike.after_answer(ticket, url, self.record.summary, self.config, self.backend.workers)
+
+    def _if_refused(self, ticket: Ticket, url: str, error: TransportError | RequestError) -> Ticket | None:
+        if isinstance(error, TransportError) or ticket.has_begun:
+            return None
+        return unlike.after_refusal(ticket, url, error, self.config, self.backend.workers)
 
     def _new_transcript(self) -> Transcript | None:
         if not self.asked.continuable:
@@ -106,6 +122,8 @@ class Answering:
         """Notes the failure, and acts on what `retry.decide` says."""
         failure, workers = Failure.of(error), self.backend.workers
         self.failures.append((lease.url, failure))
+        if str(error) == SHUTTING_DOWN and lease.url in workers.known:
+            workers.known[lease.url].said_leaving_at = time.monotonic()
         if failure is Failure.UNREACHABLE:
             workers.eject(lease.url, str(error))
         elif not isinstance(error, NoDescriptorError):  # a 404 for every request is no bad request

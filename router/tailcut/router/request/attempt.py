@@ -13,6 +13,7 @@ from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
 from tailcut.core.spec.router import Routing
 from tailcut.router.admit.body import Asked
+from tailcut.router.fleet.aborts import AbortCheck
 from tailcut.router.fleet.failures import Failures
 from tailcut.router.fleet.watchdog import Watch, Watchdog
 from tailcut.router.fleet.workers import Workers
@@ -171,10 +172,17 @@ class Attempt:
             choices = asked.prompt.choices
             stream = Chunks(choices, wants_usage=asked.wants_usage, hides_usage=asked.hides_usage, seam=seam)
         elif asked.stream:
-            stream = Events(are_named=record.route.events == "named")
+            stream = Events(asked.prompt.choices, are_named=record.route.events == "named")
         opened = functools.partial(_first_token, self.lease, record, client, bool(self._hold))
         write = self._phrasing.streamed(self._hold.write if self._hold else client.write)
-        return Relay(stream, opened, write, self._transcript, is_generated=record.route.generates)
+        return Relay(
+            stream,
+            opened,
+            write,
+            self._transcript,
+            choices=asked.prompt.choices,
+            is_generated=record.route.generates,
+        )
 
     async def _call(self, body: list[bytes], headers: bytes) -> bytes:
         """Whatever happens, the record gets what is known of the reply."""
@@ -183,25 +191,40 @@ class Attempt:
         self._client.backpressure.follow(relay)
         watch = Watch(relay, self.lease.ticket, self._give_up, time.monotonic())
         watchdog.watch(url, watch)
+        abort_check = self._abort_check()
+        try:
+            try:
+                await self._read_reply(relay, body, headers)
+            finally:
+                self._patience = None
+                self.ran_s = time.monotonic() - watch.sent_at
+                watchdog.forget(url, watch)
+                relay.transport = None  # it may be another request's by now
+            if abort_check and await abort_check.was_aborted():
+                raise TransportError("the engine gave the answer up as it went away")
+            return relay.result()
+        finally:
+            self._record.take_reply(relay)
+
+    async def _read_reply(self, relay: Relay, body: list[bytes], headers: bytes) -> None:
+        """Raises unless the reply looks like a whole answer. Only its closing events may be missing."""
         try:
             try:
                 async with asyncio.timeout(None) as self._patience:
-                    origin = self._backend.workers.origin(url)
+                    origin = self._backend.workers.origin(self.lease.url)
                     await origin.request(self._record.route.path, relay, body, headers)
             except TimeoutError:
                 raise TransportError("it has hung") from None
-            return relay.result()
+            relay.check_end()
         except (TransportError, RequestError):
             if not relay.has_every_finish:
                 raise
-            relay.write_ending()
-            return b""
-        finally:
-            self._patience = None
-            self.ran_s = time.monotonic() - watch.sent_at
-            watchdog.forget(url, watch)
-            relay.transport = None  # it may be another request's by now
-            self._record.take_reply(relay)
+        self._backend.watchdog.answered(self.lease.url)
+
+    def _abort_check(self) -> AbortCheck | None:
+        workers, url = self._backend.workers, self.lease.url
+        is_needed = self._record.route.may_hide_an_abort and workers.dialect_at(url).hides_aborts
+        return AbortCheck(workers.known[url]) if is_needed and url in workers.known else None
 
     def _give_up(self) -> None:
         if self._patience and not self._patience.expired():

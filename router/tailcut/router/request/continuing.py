@@ -26,7 +26,8 @@ class Continuing:
 
     async def _prompt_tokens(self, url: str, path: bytes, request: dict[str, Any]) -> int | None:
         """0 where the worker answers without saying, and None where it does not answer."""
-        asked = {"model": self._workers.name_at(url)} | request | {"max_tokens": 1}
+        own = self._workers.dialect_at(url).own_fields | {"model": self._workers.name_at(url)}
+        asked = own | request | {"max_tokens": 1}
         try:
             reply = await self._workers.origin(url).fetch(path, [msgspec.json.encode(asked)], _TIMEOUT_S)
         except TransportError:

@@ -32,7 +32,11 @@ class CpuWork:
         serving = self._workers.serving(ticket.target)
         if not serving or self._running >= _MOST_AT_ONCE:
             return None
-        worker, relay = random.choice(serving), Relay(None, lambda: None, lambda _: None, is_generated=False)
+        # A token count comes with the worker's context window, which must be the one that the router lists.
+        largest = self._workers.largest_context(ticket.target)
+        fitting = [each for each in serving if each.offer and each.offer.context_tokens == largest]
+        worker = random.choice(fitting or serving)
+        relay = Relay(None, lambda: None, lambda _: None, is_generated=False)
         url, now = worker.address.url, time.monotonic()
         record.sent(url, worker.address.pool, self._workers.age_s(url, now), now)
         phrasing = Phrasing(self._workers, url, ticket, asked, record)
@@ -40,6 +44,7 @@ class CpuWork:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 await worker.origin.request(record.route.path, relay, phrasing.request(body), headers)
+            relay.check_end()
             answer = relay.result()
         except (TransportError, TimeoutError):
             return None

@@ -24,8 +24,11 @@ class Phrasing:
         must_be_named = record.model if asked.model else target.adapter or dialect.needs_model
         if name and must_be_named and asked.model != name:
             self._changes["model"] = name
-        if dialect.priority_sign != 1 and (ticket.priority or asked.priority is not None):
-            self._changes["priority"] = dialect.priority_sign * ticket.priority or None
+        has_priority = ticket.priority or asked.priority is not None
+        if dialect.priority_sign != 1 and (
+            has_priority or (dialect.needs_priority and record.route.needs_gpu)
+        ):
+            self._changes["priority"] = dialect.priority_for(ticket.priority)
         theirs = workers.name_at(url) or ""
         is_smaller = target.base != record.named.base
         shown = target.weights if is_smaller else record.model or name or theirs

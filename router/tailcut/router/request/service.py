@@ -129,7 +129,8 @@ class Service:
         workers, target = revision.backend.workers, ticket.target
         if revision not in self.revisions:
             return None if ticket.has_begun and revision.can_run(ticket) else Refusal.TURNED_BACK
-        if not (len(self.revisions) > 1 or target.adapter or ticket.may_go_back) or revision.can_run(ticket):
+        may_lack_a_worker = target.adapter or ticket.may_go_back or ticket.too_small_context
+        if not (len(self.revisions) > 1 or may_lack_a_worker) or revision.can_run(ticket):
             return None
         is_lost = ticket.may_go_back and not workers.one_serving(target)
         if target.adapter:

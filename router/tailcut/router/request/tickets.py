@@ -1,16 +1,18 @@
 """Predicts an answer's length, writes the request's ticket from that, and learns from what came."""
 
+import math
 import time
 import zlib
 from dataclasses import dataclass
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.prompt import MAX_OUTPUT_TOKENS, Prefix
-from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.routing import RouterConfig, home_among
 from tailcut.core.target import Target
 from tailcut.core.tiers import FLEX
 from tailcut.router.admit.access import caller_of
 from tailcut.router.admit.body import Asked
+from tailcut.router.admit.routes import Route
 from tailcut.router.admit.targets import targets_for
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.predict.live import LivePredictor
@@ -30,6 +32,15 @@ def _hint(record: Record) -> int | None:
     return int(given)
 
 
+def _needs_largest_context(asked: Asked, route: Route) -> bool:
+    """With no max_tokens, an engine stops where its context ends, and a prediction must not decide that.
+
+    An unstreamed answer that shows such a cut is asked for again (`unlike.py`). Any other cannot risk one.
+    """
+    can_ask_again = route.is_read_exactly and not asked.stream and asked.prompt.choices == 1
+    return asked.may_be_truncated or bool(route.read and not asked.prompt.max_tokens and not can_ask_again)
+
+
 @dataclass
 class Tickets:
     """Stands between a request and the predictor."""
@@ -41,7 +52,15 @@ class Tickets:
     zone: str = ""
     """This router's."""
 
-    def write(self, record: Record, asked: Asked, priority: int = 0, deadline_s: float = 0) -> Ticket:
+    def write(
+        self,
+        record: Record,
+        asked: Asked,
+        priority: int = 0,
+        deadline_s: float = 0,
+        prefix: Prefix | None = None,
+    ) -> Ticket:
+        """A request's first ticket takes the prefix out of its prompt, so a later one must be given it."""
         config, prompt = self.config, asked.prompt
         before = time.monotonic()
         caller = caller_of(record.headers, record.tenant) or record.client
@@ -53,8 +72,11 @@ class Tickets:
         longest = max(1, round(tokens * prompt.longest_share))
         record.choices = prompt.choices
 
-        targets = targets_for(config, record.named, record.route, record.headers)
-        home = config.home_for(prediction.tokens, longest + (prompt.max_tokens or prediction.p90), targets)
+        needs_largest = _needs_largest_context(asked, record.route)
+        window = math.inf if needs_largest else longest + (prompt.max_tokens or prediction.p90)
+        targets = self._with_room(targets_for(config, record.named, record.route, record.headers), window)
+        pools = config.pools_for(window, targets, needs_plain_decoding=asked.needs_plain_decoding)
+        home = home_among(pools, prediction.tokens)
         record.home = home.name
         target = record.named if len(targets) == 1 else home.target
         may_go_back = target != config.target and config.target in targets
@@ -73,15 +95,25 @@ class Tickets:
             priority=priority,
             choices=prompt.choices,
             max_tokens=prompt.max_tokens or 0,
-            prefix=self._prefix(asked, target, tokens),
+            prefix=prefix or self._prefix(asked, target, tokens),
             zone=self.zone,
             tenant=record.tenant,
             deadline_s=deadline_s,
             continuable=asked.continuable,
+            needs_largest_context=needs_largest,
+            needs_plain_decoding=asked.needs_plain_decoding,
+            avoid=tuple(self.workers.speculating) if asked.needs_plain_decoding else (),
             may_go_back=may_go_back,
             is_pinned=REVISION_HEADER in record.headers,
             flex=record.tier == FLEX,
         )
+
+    def _with_room(self, targets: set[Target], window: float) -> set[Target]:
+        """Leaves out a smaller model whose context is too short, where the service's own is longer."""
+        if len(targets) == 1:
+            return targets
+        needed = min(window, self.workers.largest_context(self.config.target))
+        return {each for each in targets if (self.workers.largest_context(each) or needed) >= needed}
 
     def _prefix(self, asked: Asked, target: Target, tokens: int) -> Prefix:
         """In the model's own tokens. An engine caches a prompt apart for each adapter, hence the name."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tailcut.core.endings import Ending, RequestError
+from tailcut.core.prompt import Prefix
 from tailcut.core.timeline import Timeline
 from tailcut.router.admit.body import Asked
 from tailcut.router.request.answering import Answering
@@ -36,7 +37,7 @@ class Visits:
         ticket = self._ticket(revision)
         if len(service.revisions) > 1 and not revision.can_run(ticket):
             revision = service.other_for(revision, ticket) or revision
-            ticket = ticket if revision is self._latest else self._ticket(revision)
+            ticket = ticket if revision is self._latest else self._ticket(revision, ticket.prefix)
         while True:
             try:
                 return await self._answer(revision, ticket, body, headers)
@@ -44,7 +45,7 @@ class Visits:
                 if self.record.first_token_at is not None:
                     raise
                 revision = self._next(revision, ticket, error)
-                ticket = self._ticket(revision)
+                ticket = self._ticket(revision, ticket.prefix)
 
     def _chosen(self) -> Revision:
         return self.service.choose(self.record.model, self.record.headers, self.asked.prompt.opening)
@@ -63,12 +64,12 @@ class Visits:
             self._failed.append(revision)
         return stable
 
-    def _ticket(self, revision: Revision) -> Ticket:
+    def _ticket(self, revision: Revision, prefix: Prefix | None = None) -> Ticket:
         record = self.record
         self._latest, record.revision = revision, revision.name
         record.named = self.service.target_in(revision, record.model) or revision.config.target
         self.asked.continuable &= revision.config.routing.continue_answers
-        ticket = revision.tickets.write(record, self.asked, self.priority, self.client.timeout_s or 0)
+        ticket = revision.tickets.write(record, self.asked, self.priority, self.client.timeout_s or 0, prefix)
         record.repeated_share = revision.repeats.note(ticket.prefix) / ticket.prompt_tokens
         return ticket
 

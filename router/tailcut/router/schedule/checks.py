@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _LEAST_PREFILL_BELIEF = 1 / 1024
-_PATIENCE = 0.5
+_PATIENCE = 0.7
 """Each report that does not confirm a hold adds the share of requests that are held, and at this sum the
-belief begins to fade. That takes two reports if half are held, and five if a tenth are."""
-_MOST_FROM_ONE_REPORT = 0.25
+belief begins to fade. That takes two reports if half are held, and seven if a tenth are."""
+_MOST_FROM_ONE_REPORT = 0.35
 """One report is never enough, since it may fall in a burst."""
+_UNCONFIRMED_KEPT = 0.9
+"""The share of that sum which outlasts a report with nothing held, so that separate bursts do not add up."""
 _LATELY_REPORTS = 2
 """For this many reports, a queue in an engine still shows that it is busy."""
 _CONFIRMED_GROWTH = 1.5
@@ -71,6 +73,7 @@ class Checks:
             if self._unconfirmed >= _PATIENCE or self.prefill_belief < 1:
                 self.prefill_belief = max(_LEAST_PREFILL_BELIEF, self.prefill_belief / 2)
         else:
+            self._unconfirmed *= _UNCONFIRMED_KEPT
             self.prefill_belief = min(1.0, self.prefill_belief * _UNTESTED_GROWTH)
 
     def check_kv(self, report: Report, charged_share: float, in_flight: int, *, is_holding: bool) -> None:

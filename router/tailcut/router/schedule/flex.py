@@ -70,7 +70,7 @@ class Flex:
             self._recalled.append(ticket)
 
     def fleet_changed(self) -> None:
-        for ticket in [t for t in self.queue if t.avoid or t.pools != self._pools.allowed(t)]:
+        for ticket in list(filter(self._pools.is_outdated, self.queue)):
             self.queue.remove(ticket)
             self._enqueue(ticket)
 
@@ -138,7 +138,7 @@ class Flex:
     def _enqueue(self, ticket: Ticket) -> None:
         self._pools.allow(ticket)
         size = int(math.log2(max(256, ticket.kv_tokens)))
-        self.queue.push(ticket, (size, ticket.pools, ticket.avoid, ticket.target.adapter, is_starved(ticket)))
+        self.queue.push(ticket, (size, ticket.places, is_starved(ticket)))
 
     def resume(self, ticket: Ticket, url: str, now: float) -> None:
         """Counts a ticket that an earlier leader started."""

@@ -147,13 +147,6 @@ class Meter:
         self._prefill_since = now
         self.prefill_until = now + sum([prefill.seconds for prefill in self.prefills.values()])
 
-    def stretch_prefills(self, factor: float, now: float) -> None:
-        """Multiplies the time that the prompts ahead are expected to need."""
-        if factor != 1:
-            self.prefill_until = min(self.prefill_until, now) + max(0.0, self.prefill_until - now) * factor
-            for key, prefill in self.prefills.items():
-                self.prefills[key] = prefill._replace(seconds=prefill.seconds * factor)
-
     def add_prompt(self, prefill: Prefill) -> None:
         """The engine has also computed this prompt, which another meter followed."""
         self._prompt_tokens += prefill.tokens

@@ -99,7 +99,7 @@ class Placement(Policy):
         replica.load *= replica.slowness
         if replica in self.pools.lent:
             replica.load += _LAST_ON_THE_SHORTLIST
-        opens_at = replica.meter.prefill_until - timing.most_prefill_ahead_s
+        opens_at = replica.opens_at(timing)
         self._shortlist.refresh(replica, None if self._takes_another_prompt(replica) else opens_at)
 
     def _takes_another_prompt(self, replica: Replica) -> bool:
@@ -122,7 +122,7 @@ class Placement(Policy):
         replica, prefill_s = self._cheapest(ticket, candidates, now, overdue=False)
         if replica is None or not replica.has_room_for(ticket):
             return None
-        is_behind = replica.meter.prefill_until - now > self._costs.timings[replica.pool].most_prefill_ahead_s
+        is_behind = replica.opens_at(self._costs.timings[replica.pool]) > now
         if is_behind and not self._takes_another_prompt(replica):
             return None
         prefill_s *= replica.checks.prefill_belief
@@ -158,7 +158,7 @@ class Placement(Policy):
     def _candidates(self, ticket: Ticket, pools: tuple[str, ...]) -> list[Replica]:
         shortlist = self._shortlist
         # From the longest pool down, so that a tie among lenders spares the short pool.
-        if shortlist.is_small() or ticket.avoid or ticket.target.adapter:
+        if shortlist.is_small() or ticket.avoid or ticket.target.adapter or ticket.least_context:
             found = shortlist.everything(reversed(pools))
         else:
             found = shortlist.of(reversed(pools))

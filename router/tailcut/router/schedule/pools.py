@@ -1,6 +1,8 @@
 """The replicas that serve, and the pools that a request may run in."""
 
+import bisect
 import math
+from collections.abc import Mapping
 
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.schedule.replica import Replica
@@ -20,21 +22,39 @@ class Pools:
         self.lent: set[Replica] = set()
         """To flex work. Standard work goes there only when it would otherwise wait."""
         self.slots = dict.fromkeys(self.names, 0)
-        self.context = dict.fromkeys(self.names, 0.0)
-        """The smallest context window in each pool, and 0 while it has no replica."""
         self.kv_tokens: dict[str, int] = {}
         """Of one replica, for each pool in which an engine has said."""
-        unplanned = math.inf if any(pool.context_tokens for pool in config.pools) else 0
-        self._planned_context = {pool.name: pool.context_tokens or unplanned for pool in config.pools}
+        self._config = config
+        self._windows: dict[str, float] = {}
+        """The largest context window of each pool. It is 0 where nothing is known."""
+        self._not_saying: set[str] = set()
+        """The pools with a replica whose window neither it nor the spec gives."""
+        self._replicas_windows: list[int] = []
+        """Each size of context window that some replica has, smallest first."""
+        self.recount()
 
     def recount(self) -> None:
         """Must follow every change to `replicas`."""
         self.slots = dict.fromkeys(self.names, 0)
-        self.context = dict.fromkeys(self.names, 0.0)
+        reported = dict.fromkeys(self.names, 0)
         for replica in self.replicas.values():
-            window = replica.context_tokens or math.inf
-            self.context[replica.pool] = min(self.context[replica.pool] or window, window)
+            reported[replica.pool] = max(reported[replica.pool], replica.context_tokens or 0)
             self.slots[replica.pool] += replica.slots
+        silent = {replica.pool for replica in self.replicas.values() if not replica.context_tokens}
+        self._not_saying = {name for name in silent if not self.routes[name].context_tokens}
+        self._windows = {name: reported[name] or self._expected_window(name, reported) for name in self.names}
+        self._replicas_windows = sorted(
+            {r.context_tokens for r in self.replicas.values() if r.context_tokens}
+        )
+
+    def _expected_window(self, name: str, reported: Mapping[str, int]) -> float:
+        """For a pool whose engines have not said. With no length in the spec, it has the model's own."""
+        route = self.routes[name]
+        alike = [pool for pool in self.routes.values() if pool.target == route.target]
+        models_own = max([reported[pool.name] for pool in alike if not pool.context_tokens], default=0)
+        if route.context_tokens or not any(pool.context_tokens for pool in alike):
+            return route.context_tokens or 0
+        return models_own or math.inf
 
     def has_long_prompt(self, ticket: Ticket) -> bool:
         return ticket.prompt_tokens > self._long_prompt_tokens
@@ -42,31 +62,48 @@ class Pools:
     def is_short(self, ticket: Ticket) -> bool:
         return ticket.home == self.shortest and not self.has_long_prompt(ticket)
 
-    def allowed(self, ticket: Ticket) -> tuple[str, ...]:
-        """Pools of its target whose context fits. If none ever could, the largest: the engine will answer."""
-        base = ticket.target.base
-        same = [pool.name for pool in self.routes.values() if pool.target == base]
-        largest = max((self.context[pool] or self._planned_context[pool] for pool in same), default=0)
-        need = max(1, min(ticket.window_tokens, largest))
-        pools = tuple(pool for pool in same if self.context[pool] >= need)
-        return (ticket.home,) if ticket.home_only and ticket.home in pools else pools
+    def places_for(self, ticket: Ticket) -> tuple[tuple[str, ...], float]:
+        """The pools that it may run in now, and its `least_context`.
+
+        If it fits no window, it gets the largest, where the engine will answer. It waits while the pool that
+        has that window is at zero replicas. A replica that has not said its window may be tried for anything.
+        """
+        names = self._planned_for(ticket, 0)
+        needed = ticket.window_tokens
+        if ticket.needs_largest_context or self._not_saying.isdisjoint(names):
+            largest = max([self._windows[name] for name in names], default=0)
+            needed = max(min(needed, largest), ticket.too_small_context + 1)
+        fitting = (name for name in names if self._windows[name] >= needed or name in self._not_saying)
+        pools = tuple(name for name in fitting if self.slots[name])
+        if ticket.home_only and ticket.home in pools:
+            pools = (ticket.home,)
+        # Just above the largest window that is too small, so that tickets with the same choices share a lane.
+        too_small = bisect.bisect_left(self._replicas_windows, needed)
+        return pools, self._replicas_windows[too_small - 1] + 1 if too_small else 0
 
     def allow(self, ticket: Ticket) -> None:
         """Writes where a ticket may run."""
-        ticket.pools = self.allowed(ticket)
+        ticket.pools, ticket.least_context = self.places_for(ticket)
         if ticket.avoid and not any(map(ticket.may_run_on, self.replicas.values())):
             ticket.avoid = ()  # or it would wait for ever
 
+    def is_outdated(self, ticket: Ticket) -> bool:
+        """Whether a change in the fleet may have changed where a waiting ticket can run."""
+        return bool(ticket.avoid) or (ticket.pools, ticket.least_context) != self.places_for(ticket)
+
     def can_run(self, ticket: Ticket) -> bool:
         """Whether some replica has its target and room for its context, however busy that is."""
-        pools = self.allowed(ticket)
-        return any(r.pool in pools and ticket.target in r.serves for r in self.replicas.values())
+        pools, least = self.places_for(ticket)
+        return any(
+            r.pool in pools and ticket.target in r.serves and (r.context_tokens or least) >= least
+            for r in self.replicas.values()
+        )
 
     def could_serve(self, ticket: Ticket) -> list[str]:
-        """Like `allowed`, but of the pools as they are planned, whether or not they have replicas."""
-        window, base = ticket.window_tokens, ticket.target.base
-        return [
-            pool.name
-            for pool in self.routes.values()
-            if pool.target == base and window <= (pool.context_tokens or window)
-        ]
+        """The pools that would take it as they are planned, whether or not they have replicas."""
+        return self._planned_for(ticket, ticket.window_tokens)
+
+    def _planned_for(self, ticket: Ticket, context_tokens: float) -> list[str]:
+        is_plain = ticket.needs_plain_decoding
+        pools = self._config.pools_for(context_tokens, [ticket.target], needs_plain_decoding=is_plain)
+        return [pool.name for pool in pools]

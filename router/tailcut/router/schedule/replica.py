@@ -106,6 +106,14 @@ class Replica:
     def cached_tokens(self, ticket: Ticket) -> float:
         return self.cache.find(ticket.prefix) * self.cache_belief
 
+    def opens_at(self, timing: Timing) -> float:
+        """When it will have so little prefill ahead that it should be sent another prompt."""
+        return self.meter.prefill_until - timing.most_prefill_ahead_s / self.checks.prefill_belief
+
+    def prefills_end_at(self, now: float) -> float:
+        """When to take its prompts for done, if no first token will show it."""
+        return self.meter.prefill_until - (1 - self.checks.prefill_belief) * (self.meter.prefill_until - now)
+
     def has_room_for(self, ticket: Ticket) -> bool:
         kv_tokens = ticket.kv_tokens
         return self.room >= kv_tokens or self.room >= kv_tokens - self.cache.find_held(ticket.prefix)
@@ -125,8 +133,7 @@ class Replica:
         is_seen = ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
         ticket.shows_first_token = is_seen
         ticket.reading = None if is_seen else self.meter.read(now, with_unfinished=True)
-        believed_s = (work_s + steps_s) * self.checks.prefill_belief
-        self.meter.sent(ticket, Prefill(tokens, pairs, work_s, believed_s, is_seen), now)
+        self.meter.sent(ticket, Prefill(tokens, pairs, work_s, work_s + steps_s, is_seen), now)
         self.cache.hold(ticket.prefix)
         self._count(ticket, 1)
         self.cache.evict_to((self.kv_tokens or ASSUMED_KV_TOKENS) - self.unshared_kv, _MAX_UNUSED_BLOCKS)
@@ -185,12 +192,10 @@ class Replica:
         checks, meter = self.checks, self.meter
         is_behind = meter.prefill_until > now or self.held_a_prompt
         self.held_a_prompt = False
-        belief_before = checks.prefill_belief
         # A request waits for the step in progress even on an engine that has room, which is no queue.
         has_queue = report.waiting > sum(now - at < _ONE_STEP_S for at in self._latest_starts)
         held_share = waiting_share if is_behind and self.in_flight < self.limit else 0.0
         checks.check_prefill(held_share, has_queue=has_queue)
-        meter.stretch_prefills(checks.prefill_belief / belief_before, now)
         if self.kv_tokens:
             charged_share = (self.kv_charged + flex.kv_charged) / self.kv_tokens
             in_flight = self.in_flight + flex.in_flight

@@ -126,7 +126,7 @@ class Scheduler:
         if replica.checks.prefill_belief < 1:
             for key, prefill in replica.meter.prefills.items():
                 if isinstance(key, Ticket) and not prefill.is_seen:
-                    self._unseen_prefills.expect(key, replica.meter.prefill_until)
+                    self._unseen_prefills.expect(key, replica.prefills_end_at(now))
         self.flex.take_report(url, report, now)
         self._set_limit(replica, now)
 
@@ -166,7 +166,8 @@ class Scheduler:
 
     def submit(self, ticket: Ticket, now: float) -> None:
         self._price(ticket)
-        if not ticket.requeued:
+        # One that has outgrown a context window is new demand, for a pool that may have no replica.
+        if not ticket.requeued or ticket.too_small_context:
             self.demand.arrived(ticket, now)
             self.flex.standard_arrived(ticket, now)
         self._policy.arrived(ticket, now)
@@ -240,7 +241,7 @@ class Scheduler:
         self._policy.started(ticket)
         self._affinity.remember(replica, ticket.prefix)
         if not ticket.shows_first_token:
-            self._unseen_prefills.expect(ticket, replica.meter.prefill_until)
+            self._unseen_prefills.expect(ticket, replica.prefills_end_at(now))
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
         if (replica := ticket.replica) and ticket in replica.meter.prefills:
@@ -294,7 +295,7 @@ class Scheduler:
         holders = (
             self._affinity.holders(ticket.prefix) if ticket.cached_tokens > ticket.prompt_tokens / 2 else ()
         )
-        self.queue.push(ticket, (kind, sizes, holders, ticket.pools, ticket.avoid, ticket.target.adapter))
+        self.queue.push(ticket, (kind, sizes, holders, ticket.places))
 
     def _queued_in_engines(self, more: int = 0) -> int:
         if self._policy.keeps_to_slots:
@@ -312,9 +313,8 @@ class Scheduler:
         self._policy.refresh(replica)
 
     def _fleet_changed(self) -> None:
-        context_before = self.pools.context
         self.pools.recount()
         self.flex.fleet_changed()
-        for ticket in [t for t in self.queue if t.avoid or self.pools.context != context_before]:
+        for ticket in list(filter(self.pools.is_outdated, self.queue)):
             self.queue.remove(ticket)
             self._enqueue(ticket)

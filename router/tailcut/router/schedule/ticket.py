@@ -1,6 +1,7 @@
 """A request, as the scheduler sees it."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -58,6 +59,12 @@ class Ticket:
     """It has been in the queue before, so a full queue does not refuse it."""
     avoid: tuple[str, ...] = ()
     """Replicas that have already failed it."""
+    needs_largest_context: bool = False
+    """A smaller context window would cut its prompt or its answer, and that could not be undone."""
+    too_small_context: int = 0
+    """The largest context window that has proved too small for it."""
+    needs_plain_decoding: bool = False
+    """It has sampling settings that an engine with speculative decoding refuses."""
     has_begun: bool = False
     """Its client has a part of the answer. Only its own router knows this and the next two."""
     may_go_back: bool = False
@@ -80,6 +87,8 @@ class Ticket:
     """The GPU time that it takes from others."""
     pools: tuple[str, ...] = field(default=(), init=False)
     """Those that it may run in."""
+    least_context: float = field(default=0, init=False)
+    """The smallest context window that it may run in. It is 0 where every replica's would do."""
     lane_since: float = field(default=0.0, init=False)
     """The arrival of the oldest ticket that waits behind it in its lane, or its own."""
     held_until: float = field(default=-math.inf, init=False)
@@ -116,9 +125,12 @@ class Ticket:
         return ((self.longest_tokens or self.prompt_tokens) + tokens) * self.choices
 
     @property
-    def window_tokens(self) -> int:
+    def window_tokens(self) -> float:
         """The context window that it may need."""
-        return (self.longest_tokens or self.prompt_tokens) + (self.max_tokens or self.p90)
+        if self.needs_largest_context:
+            return math.inf
+        estimate = (self.longest_tokens or self.prompt_tokens) + (self.max_tokens or self.p90)
+        return max(estimate, self.too_small_context + 1)
 
     @property
     def kv_tokens(self) -> int:
@@ -130,7 +142,14 @@ class Ticket:
             prompt_tokens = min(prompt_tokens, self.longest_tokens * self.open_choices)
         return prompt_tokens + min(self.predicted, MOST_EXPECTED_TOKENS) * self.open_choices
 
+    @property
+    def places(self) -> Hashable:
+        """Equal for tickets that may run on the same replicas."""
+        return self.pools, self.least_context, self.avoid, self.target.adapter
+
     def may_run_on(self, replica: "Replica") -> bool:
+        if self.least_context and (replica.context_tokens or math.inf) < self.least_context:
+            return False
         return replica.pool in self.pools and self.target in replica.serves and replica.url not in self.avoid
 
     def pairs(self, cached_tokens: float) -> float:

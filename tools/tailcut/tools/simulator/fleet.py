@@ -75,7 +75,7 @@ class Fleet:
 
     def _add(self, pool: str, ready_at: float) -> None:
         profile, slots, url = self._profiles[pool], self._slots[pool], str(next(self._numbers))
-        context = self._spec.engine_of(self._pools[pool]).context_length
+        context = self._spec.context_of(self._pools[pool])
         serves = frozenset([Target(self._spec.name_in(self._pools[pool]))])
         engine: Continuous | Padded
         if self._batching.kind == "continuous":

@@ -12,7 +12,7 @@ from scipy.stats import rankdata
 from tailcut.core.files.entries import Entry
 from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
-from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.routing import RouterConfig, home_among
 from tailcut.router.predict.model import Predictor
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.tools.traffic.arrivals import Floats
@@ -49,7 +49,7 @@ class Request:
 
 def ticket_for(request: Request, config: RouterConfig, now: float) -> Ticket:
     targets = [pool.target for pool in config.pools]
-    home = config.home_for(request.predicted, request.prompt_tokens + request.p90, targets)
+    home = home_among(config.pools_for(request.prompt_tokens + request.p90, targets), request.predicted)
     return Ticket(
         now,
         home.target,
