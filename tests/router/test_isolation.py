@@ -170,11 +170,15 @@ async def test_a_long_error_outside_ascii_keeps_its_grpc_code(stack):
         ("keys:\n  - {key: another-secret, tenant: new}", "keys is given a second time at line 5"),
     ],
 )
-def test_a_bad_keys_file_changes_nothing_and_says_why(keys, caplog, added, why):
-    access = Access(keys)
+def test_a_bad_entry_locks_nobody_out_and_is_named(keys, caplog, added, why):
+    access = Access([keys])
     keys.write_text(KEYS + added)
     access.reload()
-    assert (access.authenticate({"x-api-key": "secret-of-web"}).tenant, why in caplog.text) == ("web", True)
+    access.reload()
+    assert (access.authenticate({"x-api-key": "secret-of-web"}).key.tenant, why in caplog.text) == (
+        "web",
+        True,
+    )
     with pytest.raises(RequestError):
         access.authenticate({"x-api-key": "another-secret"})
 

@@ -59,12 +59,12 @@ async def test_an_adapter_on_one_worker_or_loaded_later_is_followed(stack):
     router, _ = await routing(stack, *sims)
     assert (await ask(router, "sql"))[0] == 404
     await sims[1].load("sql")
-    await until(lambda: "sql" in router.whole.directory.cards())
+    await until(lambda: "sql" in router.models)
     answers = await asyncio.gather(*(ask(router, "sql", f"{n}: {SHORT}") for n in range(8)))
     assert {answer[:2] for answer in answers} == {(200, "sql")}
     assert {json.loads(line)["attempts"] for line in list(router.whole.recorder.log.recent)[1:]} == {1}
     await sims[1].load("sql", "unload")
-    await until(lambda: "sql" not in router.whole.directory.cards())
+    await until(lambda: "sql" not in router.models)
 
 
 async def test_an_adapters_requests_stay_with_the_replica_that_has_it_in_use(stack):
@@ -87,7 +87,7 @@ async def test_route_serves_each_workers_model_under_its_own_name_also_one_that_
     assert [(await ask(router, name))[:2] for name in "ab"] == [(200, "a"), (200, "b")]
     assert (await ask(router))[:2] == (400, "model is required; this serves a, b")
     by_model.update([Address(sim.url, "short") for sim in sims[1:]])
-    await until(lambda: list(router.whole.directory.cards()) == ["b", "c"])
+    await until(lambda: list(router.models) == ["b", "c"])
     assert [(await ask(router, name))[0] for name in "abc"] == [404, 200, 200]
     assert 'inference_service="c"' in await router.admin("/metrics")
 
@@ -98,7 +98,7 @@ async def test_one_models_overload_leaves_another_alone_the_older_keeps_a_name_a
     (keys := tmp_path / "keys").write_text(
         "keys: [{key: for-all-1, tenant: a}, {key: for-two-1, tenant: b, models: [two]}]"
     )
-    hosting = Hosting(keys=keys)
+    hosting = Hosting(keys=[keys])
     await hosting.line_up(revision("m", servedNames=["one", "both"], router={"maxQueue": 0}), service="one")
     await hosting.line_up(second := revision("n", servedNames=["two", "both"]), service="two")
     await hosting.workers("one", m=await stack.sim())

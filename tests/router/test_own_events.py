@@ -48,7 +48,8 @@ async def after_a_wait(stack, script):
 
     async def add_worker():
         await until(lambda: router.waiting)
-        await asyncio.sleep(0.3)
+        for _ in range(15):  # in steps, so that a stall of the loop cannot use the wait up
+            await asyncio.sleep(0.02)
         router.parts.workers.update([Address(worker.url, "long")])
 
     stack.exits.callback(asyncio.create_task(add_worker()).cancel)

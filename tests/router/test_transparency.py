@@ -42,15 +42,16 @@ async def test_the_fingerprint_stays_on_the_last_chunk_that_the_client_sees(stac
 
 
 @pytest.mark.parametrize("path", [path.decode() for path, route in ROUTES.items() if route.read])
-async def test_each_json_route_goes_through_unchanged_and_needs_a_key(stack, path, tmp_path):
+async def test_each_json_route_needs_a_key_and_gains_only_a_salt(stack, path, tmp_path):
     (keys := tmp_path / "keys.yaml").write_text("keys: [{key: secret-of-web, tenant: web}]")
     worker = await stack.scripted(answers({"any": "thing"}))
     router = await stack.router({"short": worker}, files={"keys": keys})
-    asked = chat(SHORT, input=SHORT, prompt=SHORT)
+    asked = chat(SHORT, input=SHORT, prompt=SHORT) if path != "/invocations" else chat(SHORT)
     assert (await router.post(asked, path))[0].status == 401
     reply, body = await router.post(asked, f"{path}?beta=true", headers={"x-api-key": "secret-of-web"})
     assert (reply.status, json.loads(body)) == (200, {"any": "thing"})
-    assert (worker.paths, worker.bodies) == ([path], [asked])
+    salt = worker.bodies[0].pop("cache_salt", None)
+    assert (worker.paths, worker.bodies, bool(salt)) == ([path], [asked], ROUTES[path.encode()].needs_gpu)
 
 
 @pytest.mark.parametrize(

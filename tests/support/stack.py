@@ -108,6 +108,10 @@ class Router:
         return Counter((home, ending) for _, _, home, ending in every)
 
     @property
+    def models(self):
+        return self.whole.directory.cards(self.whole.access.authenticate({}))
+
+    @property
     def url(self):
         return f"http://127.0.0.1:{self.ports.http}"
 
@@ -166,7 +170,8 @@ class Stack:
 
     async def router(self, workers, config=None, *, files=None, peer=None, **spec):
         """`workers` maps each pool to one worker, or to a list of them."""
-        config, files = config or config_of(**spec), wiring.Files(**files or {})
+        files = {name: [path] if name == "keys" else path for name, path in (files or {}).items()}
+        config, files = config or config_of(**spec), wiring.Files(**files)
         whole = wiring.Router(config.routing, files)
         whole.publish([whole.host(Lineup(revisions=[RevisionRoute.unnamed(config)]), files.belongings)])
         whole.parts[0].workers.update(

@@ -56,7 +56,7 @@ def test_route_learns_the_model_and_logs_requests_without_their_text(tmp_path):
     row = json.loads((tmp_path / "log").read_text())
     assert (row["output_tokens"], row["ending"], "secretly" in str(row)) == (5, "completed", False)
     stored = json.loads((FIXTURES / "request-log-v1.jsonl").read_text().splitlines()[0])
-    assert (row["version"], stored.keys() - row.keys()) == (1, set())
+    assert (row["version"], stored.keys() - row.keys()) == (1, {"features"})
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ class Dialect:
     """It puts a request that has no priority behind all others, and not at 0."""
     hides_aborts: bool = False
     """On some routes, it ends an answer that it has aborted just as it ends a whole one."""
+    salts_only_chats: bool = False
+    """It refuses a `cache_salt` on any other route."""
     continues_chats: bool = True
     """Whether it takes `continue_final_message`."""
     needs_model: bool = False
@@ -39,7 +41,12 @@ class Dialect:
 VLLM = Dialect("vllm", hides_aborts=True)
 SGLANG = Dialect("sglang", priority_sign=-1, needs_priority=True, program="sglang", key_flag="--api-key")
 TENSORRT_LLM = Dialect(
-    "tensorrt_llm", priority_sign=0, continues_chats=False, needs_model=True, shortens_paths=True
+    "tensorrt_llm",
+    priority_sign=0,
+    salts_only_chats=True,
+    continues_chats=False,
+    needs_model=True,
+    shortens_paths=True,
 )
 _OWN = Dialect("tailcut-simulated"), Dialect("tailcut-torch")
 DIALECTS = {each.owner: each for each in (VLLM, SGLANG, TENSORRT_LLM, *_OWN)}

@@ -6,6 +6,10 @@ ADMIN_PORT = 9090
 PEER_PORT = 9091
 WORKER_PORT = 8000
 ROUTER_DRAIN_S = 600
+WORKER_KEY_VARIABLE = "TAILCUT_WORKER_KEY"
+"""Gives a router the key that its workers demand."""
+GENERATED_KEY_VARIABLE = "TAILCUT_GENERATED_WORKER_KEY"
+"""Gives a router the key that the operator made for workers which have none of their own."""
 
 
 def url_of(host: str, port: int) -> str:

@@ -94,10 +94,10 @@ def router_pod(
     pod_ip: Annotated[str, Option(envvar="TAILCUT_POD_IP")],
     predictor: Path | None = None,
     state: Path | None = None,
-    api_keys: Path | None = None,
+    api_keys: list[Path] | None = None,
     tls: Path | None = None,
     request_log: Path | None = None,
-    log_features: bool = True,
+    log_features: bool = False,
     endpoint: bool = False,
 ) -> None:
     """Route for one InferenceService, or for an InferenceEndpoint."""
@@ -105,7 +105,7 @@ def router_pod(
     from tailcut.router.wiring import inpod
     from tailcut.router.wiring.router import Files
 
-    files = Files(predictor, state, api_keys, tls, request_log, log_features)
+    files = Files(predictor, state, api_keys or (), tls, request_log, log_features)
     pod = inpod.Pod(namespace, service, pod_ip, endpoint)
     lifetime.run(inpod.run(Routing.model_validate_json(routing), files, pod), json_logs=True)
 

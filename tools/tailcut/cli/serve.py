@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 
 from tailcut.cli.options import POLICIES, ApiKey, AsJson, Host, PredictorFolder
 from tailcut.core import lifetime
+from tailcut.core.files.keys import parse_keys
 from tailcut.core.files.text import read_text
 from tailcut.core.ports import GRPC_PORT, HTTP_PORT, url_of
 from tailcut.core.spec.service import SLOTS
@@ -24,12 +25,21 @@ AdminPort = Annotated[
     int | None, Option(min=0, max=65535, help="Port of /metrics and the live page. Default: none.")
 ]
 LogFile = Annotated[Path | None, Option(metavar="FILE", help="Append one JSON line a request, without text.")]
-LogFeatures = Annotated[bool, Option(help="Log hashes of a prompt's words too, which training needs.")]
+LogFeatures = Annotated[
+    bool, Option(help="Log hashes of a prompt's words too, which training needs. They can be guessed back.")
+]
 State = Annotated[Path | None, Option(metavar="DIR", help="Keep what the predictor learns across restarts.")]
 Keys = Annotated[Path | None, Option(metavar="FILE", help="Clients' API keys, as in docs/security.md.")]
 TlsFolder = Annotated[
     Path | None, Option(metavar="DIR", help="Holds tls.crt and tls.key, for both client ports.")
 ]
+
+
+def _checked(keys: Path | None) -> list[Path]:
+    """A router goes on with a keys file that has a mistake in it, but does not start with one."""
+    if keys:
+        parse_keys(read_text(keys), keys)
+    return [keys] if keys else []
 
 
 async def _until_stopped(ports: "Ports", tls: Path | None) -> None:
@@ -58,7 +68,7 @@ def up(
     api_keys: Keys = None,
     tls: TlsFolder = None,
     request_log: LogFile = None,
-    log_features: LogFeatures = True,
+    log_features: LogFeatures = False,
 ) -> None:
     """Run a whole service on this machine or on Ray, and autoscale its workers."""
     from rich.console import Console
@@ -68,7 +78,7 @@ def up(
     from tailcut.tools.up import running
 
     ports = Ports(host, http_port, grpc_port, admin_port)
-    files = Files(predictor, state, api_keys, tls, request_log, log_features)
+    files = Files(predictor, state, _checked(api_keys), tls, request_log, log_features)
 
     async def serve() -> None:
         async with running(file, ports, files, Console(stderr=True), ray) as bound:
@@ -130,7 +140,7 @@ def route(
     api_keys: Keys = None,
     tls: TlsFolder = None,
     request_log: LogFile = None,
-    log_features: LogFeatures = True,
+    log_features: LogFeatures = False,
 ) -> None:
     """Run the router in front of servers that already run."""
     from tailcut.router.wiring.bymodel import ByModel
@@ -151,7 +161,7 @@ def route(
     config.learn, peers = learn, peers_of(peer or [], peer_port)
 
     async def serve() -> None:
-        files = Files(predictor, state, api_keys, tls, request_log, log_features)
+        files = Files(predictor, state, _checked(api_keys), tls, request_log, log_features)
         router = Router(config.routing, files)
         by_model = ByModel(router, config, files.belongings, peers)
         await by_model.start(await resolver.addresses())

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import os
+import secrets
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -13,6 +15,7 @@ from rich.console import Console
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import Manifest, load_manifest, with_changes
 from tailcut.core.lifetime import background
+from tailcut.core.ports import WORKER_KEY_VARIABLE
 from tailcut.core.scaling import budget
 from tailcut.core.scaling.autoscaler import Autoscaler
 from tailcut.core.scaling.pools import Count
@@ -162,6 +165,12 @@ def _host(router: Router, name: str, spec: Spec, files: Files, *, is_alone: bool
     return hosted
 
 
+def _lock_workers() -> None:
+    """Otherwise anyone could go around the clients' keys, straight to a worker."""
+    given = os.environ.get(WORKER_KEY_VARIABLE) or os.environ.get("VLLM_API_KEY")
+    os.environ[WORKER_KEY_VARIABLE] = given or secrets.token_hex(32)
+
+
 @contextlib.asynccontextmanager
 async def running(
     given: Path | Manifest | None, ports: Ports, files: Files, console: Console, ray: str | None = None
@@ -171,12 +180,14 @@ async def running(
     specs, endpoint = manifest.services, manifest.endpoint
     if ray and len(specs) > 1:
         raise InputError(f"--ray runs one service, and {given} holds {len(specs)}")
+    _check_secrets([each.router for each in (endpoint, *specs.values()) if each], files)
+    if files.keys:
+        _lock_workers()
     gpus = None if ray else Gpus(list(specs.values()))
     fleets: dict[str, Fleet] = {
         name: LocalFleet(spec, gpus) if gpus else RayFleet(spec, name, str(ray))
         for name, spec in specs.items()
     }
-    _check_secrets([endpoint.router] if endpoint else [spec.router for spec in specs.values()], files)
     on_torch = [spec for spec in specs.values() if spec.engine.type == "torch" and ray in (None, "local")]
     for model in {spec.model_of(pool) for spec in on_torch for pool in spec.pools}:
         if not Path(model).exists():

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 from tailcut.core.errors import InputError, require_extra
-from tailcut.core.ports import url_of
+from tailcut.core.ports import WORKER_KEY_VARIABLE, url_of
 from tailcut.core.spec.launch import key_flag, worker_command, worker_env
 from tailcut.core.spec.service import Pool, Spec
 
@@ -53,7 +53,7 @@ class EngineProcess:
         port = free_port(host)
         self.pool, self.url = pool.name, url_of(host, port)
         ours = _NO_REPORTS | {"VLLM_HOST_IP": host}
-        if key := os.environ.get("TAILCUT_WORKER_KEY"):
+        if key := env.get(WORKER_KEY_VARIABLE) or os.environ.get(WORKER_KEY_VARIABLE):
             ours["VLLM_API_KEY"] = key
             if spec.engine.command and (flag := key_flag(worker_command(spec, pool, host, port))):
                 more = [*more, flag, key]

@@ -1,6 +1,8 @@
 """The file of clients' API keys. No error here may quote a key."""
 
-from collections.abc import Hashable
+import contextlib
+import re
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,18 +12,21 @@ from pydantic import Field, ValidationError
 from tailcut.core.errors import InputError
 from tailcut.core.spec.section import Section
 
+_NAME = r"^[A-Za-z0-9_.@-]{1,63}$"
+
 
 class Key(Section):
     """One client's key, its tenant, and its limits."""
 
     key: str = Field(pattern=r"^[!-~]{8,512}$", repr=False)
-    tenant: str = Field(pattern=r"^[A-Za-z0-9_.@-]{1,63}$")
+    tenant: str = Field(pattern=_NAME)
     highest_priority: int = 0
     max_concurrent: int | None = Field(None, ge=1)
     requests_per_minute: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     service_tier: Literal["flex"] | None = None
     models: list[str] | None = Field(None, min_length=1)
+    cache_group: str | None = Field(None, pattern=_NAME)
 
 
 class _File(Section):
@@ -29,6 +34,8 @@ class _File(Section):
 
 
 _FIELDS = {"keys", *(field.alias for field in Key.model_fields.values())}
+_looks_like_a_field = re.compile(r"[A-Za-z][a-z]{1,11}([A-Z_][a-z]{1,11}){0,3}|(max|cache)-[a-z]+").fullmatch
+_comment = re.compile(r"(^|\s)#.*", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -44,9 +51,30 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _shown(part: int | str, value: object, document: Any) -> str:
+    """One step of the way to an error. A key may have been typed where a field's name belongs, so an unknown
+    name is shown only if it looks like a field and has a value."""
+    if isinstance(part, int) or part in _FIELDS:
+        return str(part)
+    is_beside_keys = any(isinstance(entry, dict) and "key" in entry for entry in _entries(document) or ())
+    is_a_field = _looks_like_a_field(part) and value is not None
+    return part if is_a_field and is_beside_keys and part not in _strings(document) else "?"
+
+
+def _entries(document: Any) -> list[Any] | None:
+    entries = document.get("keys") if isinstance(document, dict) else None
+    return entries if isinstance(entries, list) else None
+
+
+def _strings(document: Any) -> list[Any]:
+    return [entry.get("key") for entry in _entries(document) or () if isinstance(entry, dict)]
+
+
 def parse_keys(text: str, path: Path) -> list[Key]:
+    document = None
     try:
-        keys = _File.model_validate(yaml.load(text, _Loader)).keys
+        document = yaml.load(text, _Loader)
+        keys = _File.model_validate(document).keys
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(
@@ -56,9 +84,9 @@ def parse_keys(text: str, path: Path) -> list[Key]:
         raise InputError(f"{path}: {error}") from None
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(
-            str(part) if part in _FIELDS or isinstance(part, int) else "?" for part in first["loc"]
-        )
+        where = ".".join(_shown(part, first["input"], document) for part in first["loc"])
+        if first["type"] == "extra_forbidden":
+            first["msg"] = "there is no such field"
         if first["type"] == "string_type":
             raise InputError(f"{path}: {where} reads as a number or a date: put it in quotes") from None
         fields = ", ".join(str(field.alias) for field in Key.model_fields.values())
@@ -72,3 +100,25 @@ def parse_keys(text: str, path: Path) -> list[Key]:
     if len({key.key for key in keys}) < len(keys):
         raise InputError(f"{path}: the same key is listed twice")
     return keys
+
+
+def still_standing(text: str, earlier: Iterable[Key]) -> list[Key]:
+    """The keys that work while a file has a mistake in it.
+
+    A mistake must neither lock everybody out, nor keep a revoked key alive. So each good entry counts, and a
+    key whose entry is bad stays as it was. Where not even the entries can be told apart, a key stays as long
+    as the file has it outside a comment.
+    """
+    entries = None
+    with contextlib.suppress(yaml.YAMLError, InputError, ValueError, RecursionError):
+        entries = _entries(yaml.load(text, _Loader))
+    if entries is None:
+        words = _comment.sub("", text)
+        return [key for key in earlier if re.search(rf"(?<![\w-]){re.escape(key.key)}(?![\w-])", words)]
+    listed = [str(entry.get("key")) for entry in entries if isinstance(entry, dict)]
+    standing = {key.key: key for key in earlier if key.key in listed}
+    for entry in entries:
+        with contextlib.suppress(ValidationError):
+            if listed.count((key := Key.model_validate(entry)).key) == 1:
+                standing[key.key] = key
+    return list(standing.values())

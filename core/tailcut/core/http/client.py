@@ -138,13 +138,17 @@ class Origin:
         base = parts.path.rstrip("/").removesuffix("/v1")
         self.url = f"{parts.scheme}://{authority}{base}"
         self._host, self._tls, self._base = parts.hostname, parts.scheme == "https", base.encode()
-        self._headers = b"host: %b\r\n" % authority.encode()
+        self._headers = self._host_header = b"host: %b\r\n" % authority.encode()
         if parts.username:
             credentials = unquote(f"{parts.username}:{parts.password or ''}").encode()
             self._headers += b"authorization: Basic %b\r\n" % base64.b64encode(credentials)
         elif key:
-            self._headers += b"authorization: Bearer %b\r\n" % key.encode()
+            self.use_key(key)
         self._idle: list[_Connection] = []
+
+    def use_key(self, key: str) -> None:
+        """An empty one is not sent."""
+        self._headers = self._host_header + b"authorization: Bearer %b\r\n" % key.encode() * bool(key)
 
     async def _connect(self) -> _Connection:
         try:

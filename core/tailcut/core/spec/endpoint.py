@@ -97,7 +97,7 @@ class EndpointStatus(Section):
     observed_generation: int | None = None
     """The generation of the spec that the operator last acted on."""
     conditions: list[Condition] | None = None
-    """Ready, Progressing and NamesUnique."""
+    """Ready, Progressing, NamesUnique, KeysValid and KeysEnforced."""
     endpoint: str | None = None
     """Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000."""
     models: str | None = None

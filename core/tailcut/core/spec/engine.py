@@ -114,7 +114,7 @@ class Engine(EngineSettings):
     OpenAI-compatible server."""
     api_key_secret: str | None = None
     """Secret whose `key` entry workers demand and routers present. It reaches a worker as VLLM_API_KEY,
-    and SGLang as --api-key."""
+    and SGLang as --api-key. Default: where clients need keys, one that the operator makes."""
 
     rules = (
         Rule(

@@ -90,6 +90,8 @@ class Member(BaseModel):
     """The environment variable that holds its workers' key, if they have one."""
     predictor: str = ""
     """The path of its predictor's folder, if it has one."""
+    keys: list[str] = []
+    """The files of the API keys that guard it, where the endpoint has none of its own."""
 
 
 class Roster(BaseModel):

@@ -71,13 +71,17 @@ class RouterPods(Section):
     replicas: int = Field(1, ge=1, le=64)
     """Routers. All of them serve, and they share the workers' slots."""
     api_keys_secret: str | None = None
-    """Secret whose `keys.yaml` entry lists the clients' API keys. Default: anyone may call."""
+    """Secret whose `keys.yaml` entry lists the clients' API keys. Default: for a service, the keys of its
+    endpoints, and for an endpoint, those of each service. With none of them, anyone may call."""
     tls_secret: str | None = None
     """A kubernetes.io/tls Secret. With it, both client ports take only TLS."""
     env: dict[str, str] | None = None
     """Environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT."""
     request_log: bool = False
     """Write a JSON line for each request, without its text, to standard output."""
+    log_features: bool = False
+    """Add hashes of each prompt's words to those lines, which training on them needs. A dictionary can turn
+    the hashes back into words."""
     pod: PodSettings | None = None
     """Placement, requests and template of the routers' pods. The container is named `router`."""
     service: ClientService | None = None

@@ -117,8 +117,8 @@ class Status(Section):
     observed_generation: int | None = None
     """The generation of the spec that the operator last acted on."""
     conditions: list[Condition] | None = None
-    """Ready, Progressing, WorkersHealthy, ScalingActive, ObjectiveReachable, PredictorHealthy and
-    AdaptersLoaded."""
+    """Ready, Progressing, WorkersHealthy, ScalingActive, ObjectiveReachable, PredictorHealthy,
+    AdaptersLoaded, KeysValid and KeysEnforced."""
     endpoint: str | None = None
     """Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000."""
     replicas: str | None = None

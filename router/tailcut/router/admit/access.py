@@ -1,20 +1,18 @@
 """Who is calling, and what they may ask. The rules are the same on both APIs."""
 
 import contextlib
-import hashlib
-import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.errors import InputError
-from tailcut.core.files.keys import Key, parse_keys
-from tailcut.core.files.text import read_text
+from tailcut.core.files.keys import Key
 from tailcut.core.tiers import FLEX, STANDARD
 from tailcut.router.admit.body import Asked
+from tailcut.router.admit.keyfile import KeyFile, digest_of
 
 safe_word = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII).fullmatch
 """Whether a caller's string is fit for a header and a log."""
@@ -25,13 +23,6 @@ _whole_number = re.compile(r"-?[0-9]{1,9}").fullmatch
 _User = tuple[str, str]
 """A tenant, and a tier."""
 
-log = logging.getLogger(__name__)
-
-
-def _digest(key: str) -> bytes:
-    """Keys are compared by digest, so that the time a lookup takes says nothing about them."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()
-
 
 def _presented(headers: Mapping[str, str]) -> str:
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -41,52 +32,83 @@ def _presented(headers: Mapping[str, str]) -> str:
 def caller_of(headers: Mapping[str, str], tenant: str) -> str:
     """What tells one application's traffic from another's, for the predictor."""
     key = "" if tenant else _presented(headers)
-    return _digest(key)[:2].hex() if key else tenant
+    return digest_of(key)[:2].hex() if key else tenant
+
+
+def _key_in(files: Sequence[KeyFile], presented: str) -> Key | None:
+    """None where there are no files, so that anyone may call."""
+    if not files:
+        return None
+    digest = digest_of(presented)
+    if key := next((file.keys[digest] for file in files if digest in file.keys), None):
+        return key
+    needed = "an API key is needed, as authorization: Bearer KEY"
+    raise RequestError(Ending.UNAUTHENTICATED, "the API key is not valid" if presented else needed)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """One who has passed the router's own keys, if it has any. A service may still ask for its own."""
+
+    key: Key | None
+    presented: str = field(repr=False)
+    files_by_service: Mapping[str, Sequence[KeyFile]]
+
+    def key_for(self, service: str) -> Key | None:
+        """Raises unless the caller may reach the service. None where that needs no key."""
+        return self.key or _key_in(self.files_by_service.get(service, ()), self.presented)
+
+    def may_call(self, service: str, model: str) -> bool:
+        try:
+            key = self.key_for(service)
+        except RequestError:
+            return False
+        return not (key and key.models) or model in key.models
 
 
 class Access:
     """The API keys, and what each tenant is using."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._path, self._text = path, ""
-        self._keys: dict[bytes, Key] = {}
+    def __init__(self, paths: Sequence[Path] = ()) -> None:
+        """A key in any of `paths` opens every service."""
+        self._files: dict[Path, KeyFile] = {}
+        self._own = list(map(self._file_at, paths))
+        self._by_service: dict[str, list[KeyFile]] = {}
         self._running: Counter[_User] = Counter()
         self._next_free: dict[_User, float] = {}
-        self._problem = ""
         self.highest_priority = 0
-        """Of all the keys."""
-        self._load()
+        """Of all the router's own keys."""
+        self.reload()
 
-    def _load(self) -> None:
-        if self._path and ((text := read_text(self._path, max_bytes=16 << 20)) != self._text or not text):
-            self._keys = {_digest(key.key): key for key in parse_keys(text, self._path)}
-            self._text = text
-            self.highest_priority = min((key.highest_priority for key in self._keys.values()), default=0)
+    def _file_at(self, path: Path) -> KeyFile:
+        if path not in self._files:
+            self._files[path] = KeyFile(path)
+            self._files[path].reload()
+        return self._files[path]
+
+    def guard(self, service: str, paths: Sequence[Path]) -> None:
+        """Gives a service the keys that apply to it where the router has none of its own."""
+        self._by_service[service] = list(map(self._file_at, paths))
 
     def reload(self) -> None:
-        """A file that has gone bad leaves the keys as they were."""
-        try:
-            self._load()
-            self._problem = ""
-        except InputError as error:
-            if str(error) != self._problem:
-                log.error("the API keys are unchanged: %s", error)
-            self._problem = str(error)
+        for file in self._files.values():
+            file.reload()
+        priorities = (key.highest_priority for file in self._own for key in file.keys.values())
+        self.highest_priority = min(priorities, default=0)
+
+    @property
+    def problem(self) -> str:
+        """What is wrong with the files, if anything."""
+        return "; ".join(file.problem for file in self._files.values() if file.problem)
 
     @property
     def has_keys(self) -> bool:
-        return self._path is not None
+        """For any of its services."""
+        return bool(self._files)
 
-    def authenticate(self, headers: Mapping[str, str]) -> Key | None:
-        """None when the service has no keys."""
-        if not self.has_keys:
-            return None
-        if key := self._keys.get(_digest(given := _presented(headers))):
-            return key
-        problem = (
-            "the API key is not valid" if given else "an API key is needed, as authorization: Bearer KEY"
-        )
-        raise RequestError(Ending.UNAUTHENTICATED, problem)
+    def authenticate(self, headers: Mapping[str, str]) -> Caller:
+        presented = _presented(headers) if self._files else ""
+        return Caller(_key_in(self._own, presented), presented, self._by_service)
 
     @staticmethod
     def tenant(key: Key | None, headers: Mapping[str, str]) -> str:
@@ -107,10 +129,6 @@ class Access:
         return given[0]
 
     @staticmethod
-    def may_call(key: Key | None, model: str) -> bool:
-        return not (key and key.models) or model in key.models
-
-    @staticmethod
     def tier(key: Key | None, request: Asked) -> str:
         if not (key and key.service_tier):
             return FLEX if request.tier == FLEX else STANDARD
@@ -129,17 +147,23 @@ class Access:
             return
         user = key.tenant, self.tier(key, request)
         self._check_limits(key, user, request, now)
-        self._running[user] += 1
+        self._running[user] += request.sequences
         try:
             yield
         finally:
-            self._running[user] -= 1
+            self._running[user] -= request.sequences
 
     def _check_limits(self, key: Key, user: _User, request: Asked, now: float) -> None:
-        if key.max_tokens and not 0 < (request.prompt.max_tokens or 0) <= key.max_tokens:
-            raise RequestError(Ending.FORBIDDEN, f"this key needs a max_tokens of at most {key.max_tokens}")
-        if key.max_concurrent and self._running[user] >= key.max_concurrent:
-            message = f"this key's limit is {key.max_concurrent} requests at once"
+        if key.max_tokens and not 0 < request.most_tokens <= key.max_tokens:
+            shared = f", shared among its {request.sequences} choices" * (request.sequences > 1)
+            message = f"this key needs a max_tokens of at most {key.max_tokens}{shared}"
+            raise RequestError(Ending.FORBIDDEN, message)
+        if key.max_concurrent and self._running[user] + request.sequences > key.max_concurrent:
+            message = (
+                f"this key's limit is {key.max_concurrent} requests at once, and each choice counts as one"
+            )
+            if request.sequences > key.max_concurrent:
+                raise RequestError(Ending.FORBIDDEN, message)
             raise RequestError(Ending.RATE_LIMITED, message, retry_after_s=1)
         if key.requests_per_minute:
             free_at = max(now, self._next_free.get(user, now)) + 60 / key.requests_per_minute

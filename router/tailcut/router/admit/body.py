@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.prompt import Prompt, read_prompt, whole_number
+from tailcut.core.prompt import MAX_CHOICES, MAX_OUTPUT_TOKENS, Prompt, read_prompt, whole_number
 from tailcut.core.tiers import FLEX
-from tailcut.router.admit import form, readers, tokenids
+from tailcut.router.admit import form, readers, sharing, tokenids
 from tailcut.router.admit.continuable import is_continuable
 from tailcut.router.admit.routes import Route
 
@@ -21,6 +21,7 @@ _SOUND_BYTES_A_TOKEN = 640
 """Speech at 16 kHz is 32,000 bytes a second, of which Whisper makes 50 tokens."""
 _MOST_SOUND_TOKENS = 3000
 """An engine works through a long sound a piece at a time."""
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _TRUNCATING = ("truncate_prompt_tokens", "truncation", "truncate")
 _NO_TRUNCATION = (None, "disabled", "NONE")
 _LAST_USAGE = {"include_usage": True}
@@ -38,6 +39,13 @@ class Asked(msgspec.Struct):
     priority: int | None = None
     continuable: bool = False
     """Whether another worker could go on from a part of the answer."""
+    sequences: int = 1
+    """How many answers an engine would work on: each choice of each prompt, and any that `best_of` drops."""
+    most_tokens: int = 0
+    """That they could come to together, whichever of its caps an engine goes by. It is 0 if it has no cap."""
+    cache_salt: str | None = None
+    """The client's, until the router has put its own in the body."""
+    names_cached_media: bool = False
     has_stops: bool = False
     may_be_truncated: bool = False
     """It lets the engine shorten its prompt to fit."""
@@ -57,6 +65,16 @@ def _typed(request: dict[str, Any], name: str, kind: type, in_words: str) -> Any
 
 def _tier(request: dict[str, Any]) -> str:
     return str(_typed(request, "service_tier", str, "a string") or "auto").strip().lower()
+
+
+def _most_asked_for(request: dict[str, Any], prompt: Prompt, route: Route) -> tuple[int, int]:
+    """Its `sequences` and `most_tokens`. Engines differ in which of two caps they go by."""
+    if not (route.generates or route.events):
+        return prompt.choices, prompt.max_tokens or 0
+    drafts, choices = (whole_number(request, name, 1, MAX_CHOICES) or 1 for name in ("best_of", "n"))
+    sequences = max(prompt.choices, prompt.choices // choices * drafts)
+    caps = [whole_number(request, name, 0, MAX_OUTPUT_TOKENS) or 0 for name in _CAPS]
+    return sequences, sequences * max(prompt.max_tokens, *caps) if prompt.max_tokens else 0
 
 
 def _needs_plain_decoding(request: dict[str, Any]) -> bool:
@@ -92,13 +110,16 @@ def with_field(body: list[bytes], name: str, value: Any) -> list[bytes]:
 
 def _admit_form(body: bytes) -> Asked:
     fields = form.fields_of(body)
-    cap = fields.get("max_completion_tokens", "")
-    capped = {"max_tokens": int(cap)} if cap.isascii() and cap.isdigit() else {}
-    prompt = read_prompt({"prompt": ""} | capped, chat=False)
+    sharing.refuse_internal_form_fields(body, fields)
+    given = {name: fields.get(name, "").strip() for name in ("max_completion_tokens", "n")}
+    numbers = {name: int(text) for name, text in given.items() if text.isascii() and text.isdigit()}
+    prompt = read_prompt({"prompt": "", "max_tokens": numbers.get("max_completion_tokens")}, chat=False)
     prompt.token_ids = min(_MOST_SOUND_TOKENS, len(body) // _SOUND_BYTES_A_TOKEN)
     prompt.longest_share = 0  # no context is too short for it
     stream = fields.get("stream", "").lower() in ("true", "1", "yes", "on")
-    return Asked(prompt, fields.get("model"), stream, _tier(fields))
+    beams = max(1, numbers.get("n", 1))
+    most_tokens = beams * (prompt.max_tokens or 0)
+    return Asked(prompt, fields.get("model"), stream, _tier(fields), sequences=beams, most_tokens=most_tokens)
 
 
 def _read(body: bytes, read: readers.Reader) -> tuple[dict[str, Any], Prompt]:
@@ -142,6 +163,8 @@ def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
     body = body.removeprefix(b"\xef\xbb\xbf")
     request, prompt = _read(body, route.read)
     stream = bool(_typed(request, "stream", bool, "true or false") and route.events)
+    sharing.refuse_internal_fields(request)
+    sequences, most_tokens = _most_asked_for(request, prompt, route)
     asked = Asked(
         prompt=prompt,
         model=_typed(request, "model", str, "a string"),
@@ -149,6 +172,10 @@ def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
         tier=_tier(request),
         priority=whole_number(request, "priority", *PRIORITIES),
         continuable=stream and route.has_choices and is_continuable(request, prompt),
+        sequences=sequences,
+        most_tokens=most_tokens,
+        cache_salt=_typed(request, "cache_salt", str, "a string"),
+        names_cached_media=sharing.names_cached_media(request),
         has_stops=bool(request.get("stop")),
         may_be_truncated=any(request.get(name) not in _NO_TRUNCATION for name in _TRUNCATING),
         needs_plain_decoding=_needs_plain_decoding(request),

@@ -47,7 +47,13 @@ def messages(request: Json) -> tuple[Json, bool]:
         "messages": led,
         "stop": request.get("stop_sequences"),
         "max_completion_tokens": None,
+        "n": None,
     }, True
+
+
+def cohere(request: Json) -> tuple[Json, bool]:
+    """It has one choice, and no cap but `max_tokens`."""
+    return request | {"max_completion_tokens": None, "n": None}, True
 
 
 def responses(request: Json) -> tuple[Json, bool]:
@@ -57,17 +63,15 @@ def responses(request: Json) -> tuple[Json, bool]:
     if not isinstance(given := request.get("input"), str | list):
         raise RequestError(Ending.INVALID, "input must be a string or a list")
     items = [{"role": "user", "content": given}] if isinstance(given, str) else list(map(_as_message, given))
-    caps = {"max_tokens": request.get("max_output_tokens"), "max_completion_tokens": None}
+    caps = {"max_tokens": request.get("max_output_tokens"), "max_completion_tokens": None, "n": None}
     return request | caps | {"messages": led_by(request.get("instructions"), items)}, True
 
 
 def chats(request: Json) -> tuple[Json, bool]:
     """Several conversations, each of which takes a slot."""
     cap = request.get("max_completion_tokens") or request.get("max_tokens")
-    return {
-        "prompt": [text_of([each]) for each in _listed(request.get("messages"))],
-        "max_tokens": cap,
-    }, False
+    prompts = [text_of([each]) for each in _listed(request.get("messages"))]
+    return {"prompt": prompts, "max_tokens": cap, "n": request.get("n")}, False
 
 
 def token_ids(request: Json) -> tuple[Json, bool]:
@@ -98,6 +102,8 @@ def texts(request: Json) -> tuple[Json, bool]:
 
 def by_shape(request: Json) -> tuple[Json, bool]:
     """SageMaker sends every kind of request to one path."""
+    if "messages" in request and "prompt" in request:  # the engine could answer either
+        raise RequestError(Ending.INVALID, "give either messages or prompt")
     if ("messages" in request or "prompt" in request) and not _has_several_chats(request):
         return request, "messages" in request
     return texts(request)

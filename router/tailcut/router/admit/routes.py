@@ -50,10 +50,13 @@ CHAT = _generating(b"/v1/chat/completions", "chat", readers.chat, "chunks")
 COMPLETIONS = _generating(b"/v1/completions", "text_completion", readers.completions, "chunks")
 MESSAGES = _generating(b"/v1/messages", "chat", readers.messages, "named")
 RESPONSES = replace(_generating(b"/v1/responses", "chat", readers.responses, "named"), may_hide_an_abort=True)
+COHERE_CHAT = Route(
+    b"/cohere/v2/chat", "chat", readers.cohere, "plain", generates=True, may_hide_an_abort=True
+)
 _OTHERS = (
     RESPONSES,
     Route(b"/v1/chat/completions/batch", "chat", readers.chats, generates=True),
-    Route(b"/cohere/v2/chat", "chat", readers.chat, "plain", generates=True, may_hide_an_abort=True),
+    COHERE_CHAT,
     Route(b"/inference/v1/generate", "text_completion", readers.token_ids, "plain", generates=True),
     Route(b"/invocations", "invoke", readers.by_shape, "plain"),
     Route(b"/v1/audio/transcriptions", "transcription", None, "plain", may_hide_an_abort=True),

@@ -6,6 +6,7 @@ import msgspec
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.server import JSON, TEXT, Connection, Request
+from tailcut.router.admit.access import Access
 from tailcut.router.api.livepage import LivePage
 from tailcut.router.api.readiness import Readiness
 from tailcut.router.request.directory import Directory
@@ -17,6 +18,7 @@ from tailcut.router.telemetry.recorder import Recorder
 class Admin:
     """The routes of the admin port. Where a router has several services, `?service=` picks one."""
 
+    access: Access
     directory: Directory
     recorder: Recorder
     readiness: Readiness
@@ -55,6 +57,8 @@ class Admin:
             case b"/requests":
                 lines = self._requests(request) if "service" in request.query else self.recorder.log.recent
                 client.send(200, b"content-type: application/jsonl\r\n", b"".join(lines))
+            case b"/keys":
+                client.send(200, JSON, msgspec.json.encode({"problem": self.access.problem}))
             case b"/health":
                 client.send(200, JSON, b'{"status":"ok"}')
             case b"/ready":

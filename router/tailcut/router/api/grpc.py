@@ -128,19 +128,20 @@ class _Inference:
         }
         address = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
         record = Record("grpc", metadata, address, time.monotonic())
-        key, size = None, 0
+        caller, size = None, 0
         try:
             with contextlib.suppress(RequestError):  # the path refuses it, unread, and records that
-                key = self._path.access.authenticate(metadata)
-            body = [await self._message(context) if key or not self._path.access.has_keys else b""]
-            if len(body[0]) > COUNTED_FROM_BYTES:
-                self._path.bodies.charge(key, len(body[0]))
+                caller = self._path.access.authenticate(metadata)
+            body = [await self._message(context) if caller else b""]
+            if caller and len(body[0]) > COUNTED_FROM_BYTES:
+                self._path.bodies.charge(caller.key, len(body[0]))
                 size = len(body[0])
             yield record, body
         except RequestError as error:
             await _abort(context, error)
         finally:
-            self._path.bodies.charge(key, -size)
+            if caller:
+                self._path.bodies.charge(caller.key, -size)
 
     async def _message(self, context: Context) -> bytes:
         with contextlib.suppress(TimeoutError):
@@ -150,8 +151,10 @@ class _Inference:
         raise RequestError(Ending.INVALID, "the call had no message")
 
     def _shape(self, *, stream: bool) -> GrpcCall:
-        has_choice = self._path.access.has_keys  # the path then finds the default of the caller's key
-        return GrpcCall(stream, "" if has_choice else self._path.directory.default_name(None))
+        access = self._path.access
+        if access.has_keys:  # the path then finds the default of the caller's key
+            return GrpcCall(stream, "")
+        return GrpcCall(stream, self._path.directory.default_name(access.authenticate({})))
 
     async def _generate(self, _: object, context: Context) -> None:
         async with self._call(context) as (record, body):

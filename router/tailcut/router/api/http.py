@@ -72,7 +72,7 @@ class HttpApi:
         request.reply_headers = self._cors.headers(request)
         large = int(request.headers.get(b"content-length", 0)) > COUNTED_FROM_BYTES
         if large or request.headers.keys() & {b"transfer-encoding", b"content-encoding"}:
-            key = self._path.access.authenticate(_text(request))
+            key = self._path.access.authenticate(_text(request)).key
             request.charge = functools.partial(self._path.bodies.charge, key)
 
     async def handle(self, request: Request, client: Connection) -> None:
@@ -100,8 +100,8 @@ class HttpApi:
 
     async def _describe(self, request: Request, client: Connection) -> None:
         """Where there are several models, `?model=` says which."""
-        key = self._path.access.authenticate(_text(request))
-        service, _ = self._path.directory.find(request.query.get("model"), key)
+        caller = self._path.access.authenticate(_text(request))
+        service, _ = self._path.directory.find(request.query.get("model"), caller)
         serving = (w for r in service.revisions for w in r.backend.workers.serving(r.config.target))
         if (worker := next(serving, None)) is None:
             raise RequestError(Ending.UNAVAILABLE, "no worker is serving", retry_after_s=5)

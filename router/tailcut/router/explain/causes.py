@@ -140,10 +140,9 @@ def causes_of(table: Table, refused: int) -> list[Cause]:
     """Likeliest first. `refused` is the requests that the queue turned away."""
     blame, everyone, wrong = _Blame(table), np.ones(len(table.total), bool), patterns.mispredicted(table)
     clients = sorted(set(table.client[blame.slow("client")]))
-    which = f"{len(clients)} of {len(set(table.client))} client addresses ({', '.join(clients[:3])})"
-    blame.put(
-        "network", ("client",), everyone, f"some requests are slow to arrive or to be read, from {which}"
-    )
+    which = f", from {len(clients)} of {len(set(table.client))} client addresses ({', '.join(clients[:3])})"
+    slow = "some requests are slow to arrive or to be read" + which * any(clients)
+    blame.put("network", ("client",), everyone, slow)
     _blame_workers(table, blame, everyone)
     _blame_waits(table, blame, wrong, everyone)
     ranked = {}

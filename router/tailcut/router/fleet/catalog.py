@@ -32,6 +32,10 @@ class OtherModelError(TransportError):
         self.model = model
 
 
+class WrongKeyError(TransportError):
+    """A worker does not accept the key that it was shown."""
+
+
 @dataclass(frozen=True)
 class Offer:
     """What one worker serves."""
@@ -56,6 +60,8 @@ class Offer:
 async def _listing(origin: Origin, timeout_s: float = 5.0) -> tuple[_Card, dict[str, Card]]:
     """A worker's own model, and all that it lists."""
     reply = await origin.fetch(b"/v1/models", timeout_s=timeout_s)
+    if reply.status == 401:
+        raise WrongKeyError("/v1/models answered 401, so it does not accept the router's key")
     listing = msgspec.json.decode(reply.body, type=dict) if reply.status == 200 else {}
     if not listing.get("data"):
         raise TransportError(f"/v1/models answered {reply.status} and named no model")

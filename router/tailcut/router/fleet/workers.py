@@ -9,7 +9,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from tailcut.core.endings import RequestError
 from tailcut.core.http.client import ConnectError, NoDescriptorError, Origin, TransportError
 from tailcut.core.target import Target
 from tailcut.router.fleet.adapters import Adapters
-from tailcut.router.fleet.catalog import Catalog, Offer, OtherModelError
+from tailcut.router.fleet.catalog import Catalog, Offer, OtherModelError, WrongKeyError
 from tailcut.router.fleet.engine_metrics import NO_METRICS, EngineMetrics, parse_metrics
 from tailcut.router.fleet.events import Ejected, Event, Joined, Left, Measured, Offers, Stranger
 from tailcut.router.relay.errors import check_whole
@@ -127,11 +127,12 @@ async def generate(worker: Worker, offer: Offer, words: int, tokens: int, timeou
 class Workers:
     """Follows every worker that it is given, and tells `emit` of each change."""
 
-    def __init__(self, catalog: Catalog, emit: Callable[[Event], None], key: str = "") -> None:
+    def __init__(self, catalog: Catalog, emit: Callable[[Event], None], keys: Sequence[str] = ("",)) -> None:
+        """Each worker is shown the first of `keys` that it accepts."""
         self._pools = {pool.name for pool in catalog.route.config.pools}
         self._catalog = catalog
         self._emit = emit
-        self._key = key
+        self._keys = keys
         self._first_list = True
         self.known: dict[str, Worker] = {}
 
@@ -142,7 +143,7 @@ class Workers:
             if url not in wanted or worker.address.pool != wanted[url].pool:
                 self._drop(worker)
         for url in [url for url in wanted if url not in self.known]:
-            origin = Origin(url, self._key)
+            origin = Origin(url, self._keys[0])
             worker = self.known[url] = Worker(wanted[url], origin, Adapters(origin))
             worker.task = asyncio.create_task(self._follow(worker, cold=not self._first_list))
         self._first_list = False
@@ -155,7 +156,7 @@ class Workers:
                     await worker.probed.wait()
 
     def origin(self, url: str) -> Origin:
-        return self.known[url].origin if url in self.known else Origin(url, self._key)
+        return self.known[url].origin if url in self.known else Origin(url, self._keys[0])
 
     def age_s(self, url: str, now: float) -> float | None:
         since = self.known[url].serving_since if url in self.known else None
@@ -271,9 +272,17 @@ class Workers:
             worker.probed.set()
             await asyncio.sleep(max(PROBE_EVERY_S, len(self.known) / _PROBES_PER_S))
 
+    async def _first_offer(self, worker: Worker) -> Offer:
+        for key in self._keys[:-1]:
+            worker.origin.use_key(key)
+            with contextlib.suppress(WrongKeyError):
+                return await self._catalog.offer_of(worker.origin, worker.address.pool)
+        worker.origin.use_key(self._keys[-1])
+        return await self._catalog.offer_of(worker.origin, worker.address.pool)
+
     async def _join(self, worker: Worker, cold: bool) -> None:
         address = worker.address
-        offer = await self._catalog.offer_of(worker.origin, address.pool)
+        offer = await self._first_offer(worker)
         for words in _WARM_UP_WORDS if cold else ():
             trouble = await generate(worker, offer, words, 4, _WARM_UP_TIMEOUT_S)
             if trouble and (worker.must_chat or not trouble.is_refusal):

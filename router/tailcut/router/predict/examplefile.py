@@ -22,7 +22,7 @@ def example_of(row: Row) -> Example:
 
 def _logged(logged: Timeline) -> Example:
     if not isinstance(logged.features, Features):
-        raise ValueError("it was logged without features")
+        raise ValueError("it has no hashes of its words: log with --log-features, or router.logFeatures")
     uncut = logged.ending == "completed" and logged.finish_reason != "length"
     return Example(
         restored(logged.features), (logged.output_tokens or 0) // logged.choices, uncut, logged.tenant

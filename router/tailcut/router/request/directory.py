@@ -1,8 +1,7 @@
 """The services of one router, and which of them a request names."""
 
 from tailcut.core.endings import Ending, RequestError
-from tailcut.core.files.keys import Key
-from tailcut.router.admit.access import Access
+from tailcut.router.admit.access import Caller
 from tailcut.router.fleet.catalog import Card
 from tailcut.router.request.service import Revision, Service
 
@@ -19,38 +18,37 @@ class Directory:
     def revisions(self) -> list[Revision]:
         return [revision for service in self.services for revision in service.revisions]
 
-    def cards(self, key: Key | None = None) -> dict[str, Card]:
-        """By name, those that `key` may call."""
-        cards: dict[str, Card] = {}
+    def cards(self, caller: Caller) -> dict[str, Card]:
+        """By name, those that the caller may call."""
+        owned: dict[str, tuple[Service, Card]] = {}
         for service in self.services:
-            cards |= {
-                n: card for n, card in service.cards.items() if n not in cards and Access.may_call(key, n)
-            }
-        return cards
+            for name, card in service.cards.items():
+                owned.setdefault(name, (service, card))
+        return {name: card for name, (service, card) in owned.items() if caller.may_call(service.name, name)}
 
-    def default_name(self, key: Key | None) -> str:
+    def default_name(self, caller: Caller) -> str:
         """For a request that names no model. Empty where it would be a guess, or nothing is listed yet."""
-        allowed = [[name for name in each.cards if Access.may_call(key, name)] for each in self.services]
+        allowed = [[n for n in each.cards if caller.may_call(each.name, n)] for each in self.services]
         firsts = [names[0] for names in allowed if names]
         return firsts[0] if len(firsts) == 1 else ""
 
-    def find(self, called: str | None, key: Key | None) -> tuple[Service, str]:
+    def find(self, called: str | None, caller: Caller) -> tuple[Service, str]:
         """The service, and the name that it is called by."""
-        name = called or self.default_name(key)
-        if name and not Access.may_call(key, name):
-            raise RequestError(
-                Ending.FORBIDDEN, f"this key may not call {name[:200]!r}; {self._choices(key)}"
-            )
-        for service in self.services if name else ():
-            if service.lists(name):
-                return service, name
-        if len(self.services) == 1 and not self.services[0].cards:
-            return self.services[0], name  # no worker has answered yet, and the request may wait for one
+        name = called or self.default_name(caller)
+        service = next((each for each in self.services if name and each.lists(name)), None)
+        if service is None and len(self.services) == 1 and not (name and self.services[0].cards):
+            service = self.services[0]  # no worker has answered yet, and the request may wait for one
+        key = caller.key_for(service.name) if service else caller.key
+        if key and key.models and name and name not in key.models:
+            message = f"this key may not call {name[:200]!r}; {self._choices(caller)}"
+            raise RequestError(Ending.FORBIDDEN, message)
+        if service and (name or not service.cards):
+            return service, name
         if not name:
-            raise RequestError(Ending.INVALID, f"model is required; {self._choices(key)}")
-        raise RequestError(Ending.NOT_FOUND, f"no model {name[:200]!r} here; {self._choices(key)}")
+            raise RequestError(Ending.INVALID, f"model is required; {self._choices(caller)}")
+        raise RequestError(Ending.NOT_FOUND, f"no model {name[:200]!r} here; {self._choices(caller)}")
 
-    def _choices(self, key: Key | None) -> str:
-        names = list(self.cards(key))
+    def _choices(self, caller: Caller) -> str:
+        names = list(self.cards(caller))
         more = " and more" * (len(names) > _MOST_NAMES_IN_AN_ERROR)
         return f"this serves {', '.join(names[:_MOST_NAMES_IN_AN_ERROR]) or 'none'}{more}"

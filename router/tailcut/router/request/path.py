@@ -7,14 +7,16 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from tailcut.core.endings import Ending, RequestError
 from tailcut.core.files.keys import Key
 from tailcut.core.spec.router import Routing
 from tailcut.core.tiers import FLEX
 from tailcut.router.admit.access import Access
 from tailcut.router.admit.bodies import Bodies
-from tailcut.router.admit.body import Asked, with_field
+from tailcut.router.admit.body import Asked, with_changes, with_field
 from tailcut.router.admit.largebody import Admitter, Shape
 from tailcut.router.admit.routes import CHAT, COMPLETIONS
+from tailcut.router.admit.sharing import cache_salt_for
 from tailcut.router.request.client import Client
 from tailcut.router.request.directory import Directory
 from tailcut.router.request.ending import named_ending
@@ -24,6 +26,23 @@ from tailcut.router.request.visits import Visits
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
 from tailcut.router.telemetry.recorder import Recorder
+
+
+def _with_routers_fields(body: list[bytes], asked: Asked, key: Key | None, priority: int) -> list[bytes]:
+    """Adds the priority that the key allows, and the salt that keeps its tenant's cache apart."""
+    if priority and asked.priority is None:
+        body = with_field(body, "priority", priority)
+    if key is None:
+        return body
+    if asked.names_cached_media:
+        message = (
+            "a uuid or features would name media in a cache that all tenants share: send the media itself"
+        )
+        raise RequestError(Ending.FORBIDDEN, message)
+    clients_own, asked.cache_salt = asked.cache_salt, cache_salt_for(key, asked.cache_salt or "")
+    if clients_own is None:
+        return with_field(body, "cache_salt", asked.cache_salt)
+    return with_changes(body, {"cache_salt": asked.cache_salt}, CHAT)
 
 
 @dataclass
@@ -44,41 +63,43 @@ class RequestPath:
         try:
             async with named_ending(record, client, self.routing):
                 # Admit.
-                key = self.access.authenticate(record.headers)
-                service, asked = await self._admit(key, record, body, shape)
+                service, key, asked = await self._admit(record, body, shape)
                 priority = self.access.priority(key, asked, record.headers)
                 record.tier = self.access.tier(key, asked)
                 record.receive_s = time.monotonic() - record.received_at
                 limits = self.access.within_limits(key, asked, time.monotonic())
                 with self._room(service, record, body), limits:
-                    if priority and asked.priority is None and record.route.read and record.route.needs_gpu:
-                        body[:] = with_field(body, "priority", priority)
+                    if record.route.read and record.route.needs_gpu:
+                        body[:] = _with_routers_fields(body, asked, key, priority)
                     # Choose a revision, predict, lease a replica and relay, as often as it takes.
                     visits = Visits(service, asked, record, client, priority, self.recorder.in_progress)
                     return await visits.run(body, for_worker(record, priority) + trace_headers)
         finally:
-            timeline = self.recorder.ended(record)
+            timeline = self.recorder.ended(record, is_private=self.access.has_keys)
             if visits:
                 visits.close(timeline)
 
     async def predict(self, record: Record, body: list[bytes], shape: Shape) -> Ticket:
         """The steps up to the prediction."""
-        service, asked = await self._admit(self.access.authenticate(record.headers), record, body, shape)
+        service, _, asked = await self._admit(record, body, shape)
         revision = service.choose(record.model, record.headers, asked.prompt.opening)
         record.named = service.target_in(revision, record.model) or revision.config.target
         return revision.tickets.write(record, asked)
 
     async def _admit(
-        self, key: Key | None, record: Record, body: list[bytes], shape: Shape
-    ) -> tuple[Service, Asked]:
-        record.tenant = self.access.tenant(key, record.headers)
+        self, record: Record, body: list[bytes], shape: Shape
+    ) -> tuple[Service, Key | None, Asked]:
+        caller = self.access.authenticate(record.headers)
+        record.tenant = self.access.tenant(caller.key, record.headers)
         asked = await self.admitter.admit(body, shape, record.tenant)
         if not isinstance(shape, str):
             record.route = CHAT if asked.prompt.chat else COMPLETIONS
-        service, name = self.directory.find(asked.model, key)
+        service, name = self.directory.find(asked.model, caller)
+        key = caller.key_for(service.name)
+        record.tenant, record.is_keyed = self.access.tenant(key, record.headers), bool(key)
         record.service = service.name
         record.model = name if service.lists(name) else ""
-        return service, asked
+        return service, key, asked
 
     def _room(
         self, service: Service, record: Record, body: list[bytes]

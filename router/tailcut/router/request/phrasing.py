@@ -1,14 +1,23 @@
-"""Puts a request in one worker's terms, and its reply back in the client's: the model's name, and the
-priority."""
+"""Puts a request in one worker's terms, and its reply back in the client's: the model's name, the priority
+and the cache salt."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tailcut.router.admit.body import Asked, with_changes
+from tailcut.router.admit.routes import CHAT, COHERE_CHAT
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.relay.renaming import Renaming
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
+
+# Inside a JSON string quotes are escaped, so this matches no text of an answer.
+_CACHED_TOKENS = re.compile(rb'"cached_tokens": ?[\d.]+')
+
+
+def _without_cached_tokens(reply: bytes) -> bytes:
+    return _CACHED_TOKENS.sub(b'"cached_tokens":null', reply)
 
 
 class Phrasing:
@@ -29,6 +38,11 @@ class Phrasing:
             has_priority or (dialect.needs_priority and record.route.needs_gpu)
         ):
             self._changes["priority"] = dialect.priority_for(ticket.priority)
+        refuses_salt = dialect.salts_only_chats and record.route is not CHAT
+        if record.is_keyed and refuses_salt:
+            self._changes["cache_salt"] = None
+        # Where the salt has no effect, that count would tell a tenant what others have asked.
+        self._hides_cache = record.is_keyed and (refuses_salt or record.route is COHERE_CHAT)
         theirs = workers.name_at(url) or ""
         is_smaller = target.base != record.named.base
         shown = target.weights if is_smaller else record.model or name or theirs
@@ -38,8 +52,14 @@ class Phrasing:
         return with_changes(body, self._changes, self._route) if self._changes else body
 
     def streamed(self, write: Callable[[bytes], None]) -> Callable[[bytes], None]:
-        renaming = self._renaming
-        return (lambda events: write(renaming.events(events))) if renaming else write
+        renaming, hides_cache = self._renaming, self._hides_cache
+
+        def rephrased(events: bytes) -> None:
+            events = _without_cached_tokens(events) if hides_cache else events
+            write(renaming.events(events) if renaming else events)
+
+        return rephrased if renaming or hides_cache else write
 
     def unstreamed(self, answer: bytes) -> bytes:
+        answer = _without_cached_tokens(answer) if self._hides_cache else answer
         return self._renaming.unstreamed(answer) if self._renaming and answer else answer

@@ -116,8 +116,9 @@ class Tickets:
         return {each for each in targets if (self.workers.largest_context(each) or needed) >= needed}
 
     def _prefix(self, asked: Asked, target: Target, tokens: int) -> Prefix:
-        """In the model's own tokens. An engine caches a prompt apart for each adapter, hence the name."""
-        salt, scale = zlib.crc32(target.adapter.encode(errors="replace")), tokens / asked.prompt.tokens
+        """In the model's own tokens. An engine caches a prompt apart for each adapter and each salt."""
+        salt = zlib.crc32(f"{target.adapter}{asked.cache_salt or ''}".encode(errors="replace"))
+        scale = tokens / asked.prompt.tokens
         prefix, asked.prompt.prefix = asked.prompt.prefix, []  # a request that waits holds only one copy
         return [(key ^ salt, int(length * scale)) for key, length in prefix]
 

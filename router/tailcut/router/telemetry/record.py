@@ -29,6 +29,8 @@ class Record:
     route: Route = CHAT
     id: str = ""
     tenant: str = ""
+    is_keyed: bool = False
+    """Whether its tenant comes from an API key."""
     tier: str = STANDARD
     service: str = ""
     model: str = ""

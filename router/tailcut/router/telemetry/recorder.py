@@ -28,12 +28,13 @@ class Recorder:
         self.last_began_at = time.monotonic()
         return self._traces.began(record)
 
-    def ended(self, record: Record) -> Timeline:
+    def ended(self, record: Record, *, is_private: bool) -> Timeline:
+        """`is_private` keeps its tenant and its client's address off the admin port."""
         self.in_progress -= 1
         timeline = record.timeline()
         self.metrics.ended(timeline)
         self._traces.ended(record, timeline)
-        self.log.write(timeline, record.prediction)
+        self.log.write(timeline, record.prediction, is_private=is_private)
         return timeline
 
     async def close(self) -> None:

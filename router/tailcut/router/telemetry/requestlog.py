@@ -42,14 +42,15 @@ class RequestLog:
             self.close()
             self._file = new
 
-    def write(self, timeline: Timeline, prediction: Prediction | None) -> None:
-        self.recent.append(line := msgspec.json.encode(timeline) + b"\n")
+    def write(self, timeline: Timeline, prediction: Prediction | None, *, is_private: bool) -> None:
+        """Anyone who reaches the admin port can read the latest, so those may not say whose they are."""
+        shown = msgspec.structs.replace(timeline, tenant="", client="") if is_private else timeline
+        self.recent.append(msgspec.json.encode(shown) + b"\n")
         if self._file is None:
             return
         if prediction and self._with_features:
-            with_features = msgspec.structs.replace(timeline, features=stored(prediction.features))
-            line = msgspec.json.encode(with_features) + b"\n"
-        self._file.write(line)
+            timeline = msgspec.structs.replace(timeline, features=stored(prediction.features))
+        self._file.write(msgspec.json.encode(timeline) + b"\n")
 
     def close(self) -> None:
         if self._file:

@@ -11,14 +11,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tailcut.core.ports import GENERATED_KEY_VARIABLE, WORKER_KEY_VARIABLE
 from tailcut.core.spec.lineup import Lineup, RevisionRoute, digest
 from tailcut.router.fleet.workers import Address
 from tailcut.router.peers.mesh import Peer
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.request.service import Service
 from tailcut.router.wiring.parts import Parts
-
-WORKER_KEY = "TAILCUT_WORKER_KEY"
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Belongings:
 
     predictor: Path | None = None
     state: Path | None = None
-    key_variable: str = WORKER_KEY
+    key_variable: str = WORKER_KEY_VARIABLE
 
     def among_several(self, service: str) -> "Belongings":
         """Each service then keeps what it learns in a folder of its own."""
@@ -46,7 +45,10 @@ class Hosted:
         self.belongings = belongings
         first = lineup.revisions[0].config.model_copy(deep=True)
         self.predictor = LivePredictor(first, belongings.predictor, belongings.state)
-        self._worker_key = os.environ.get(belongings.key_variable, "").strip()
+        own, generated = (
+            os.environ.get(name, "").strip() for name in (belongings.key_variable, GENERATED_KEY_VARIABLE)
+        )
+        self._worker_keys = [own, generated] if generated else [own]
         self.parts: dict[tuple[str, str], Parts] = {}
         self._addresses: list[Address] | None = None
         self._peers: list[Peer] = []
@@ -59,7 +61,7 @@ class Hosted:
         for route in lineup.revisions:
             if _identity(route) not in self.parts:
                 parts = self.parts[_identity(route)] = Parts(
-                    self.service, route, self.predictor, self._worker_key
+                    self.service, route, self.predictor, self._worker_keys
                 )
                 self.predictor.move_to(parts.config)
                 # Not by its settings, whose spelling may differ between versions.

@@ -69,17 +69,22 @@ class Following:
                 self._lineups[lineup.service] = lineup
             is_own = label(body, SERVICE_LABEL) == self._pod.owner
             if is_own and (roster := _told(body, resources.ROSTER, Roster)):
-                self._members = {
-                    each.service: Belongings(
-                        Path(each.predictor) if each.predictor else None, None, each.key_variable
-                    )
-                    for each in roster.members
-                    # A pod from before a service joined lacks its key, and will soon be replaced.
-                    if not each.key_variable
-                    or each.key_variable in os.environ
-                    or each.service in self._hosted
-                }
+                self._take_roster(roster)
         self._changed.set()
+
+    def _take_roster(self, roster: Roster) -> None:
+        """A pod that was started before a service joined lacks that service's Secrets, and will soon be
+        replaced. Until then it leaves the service out, unless it already serves it."""
+        self._members = {}
+        for member in roster.members:
+            keys = list(map(Path, member.keys))
+            has_keys = all(path.parent.exists() for path in keys)
+            if has_keys:
+                self._router.access.guard(member.service, keys)
+            has_workers_key = not member.key_variable or member.key_variable in os.environ
+            if (has_keys and has_workers_key) or member.service in self._hosted:
+                predictor = Path(member.predictor) if member.predictor else None
+                self._members[member.service] = Belongings(predictor, None, member.key_variable)
 
     def take_slices(self, slices: list[Json]) -> None:
         is_first, self._slices = self._slices is None, defaultdict(list)

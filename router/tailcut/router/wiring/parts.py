@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tailcut.core.spec.lineup import RevisionRoute
 from tailcut.core.spec.section import seconds
@@ -36,7 +36,7 @@ class Parts:
     """One queue, with its workers and its peers."""
 
     def __init__(
-        self, service: Service, route: RevisionRoute, predictor: LivePredictor, worker_key: str
+        self, service: Service, route: RevisionRoute, predictor: LivePredictor, worker_keys: Sequence[str]
     ) -> None:
         config = self.config = route.config.model_copy(deep=True)  # the predictor moves its bounds
         self._service = service
@@ -48,7 +48,7 @@ class Parts:
         self._dispatcher = Dispatcher(config, self.scheduler, time.monotonic, _call_later)
         ledger = Ledger(config, self.scheduler.costs)
         self.catalog = Catalog(route)
-        workers = self.workers = Workers(self.catalog, self._on_fleet_event, worker_key)
+        workers = self.workers = Workers(self.catalog, self._on_fleet_event, worker_keys)
         watchdog = self._watchdog = Watchdog(workers, self.stall_s)
         failures = self._failures = Failures(workers, watchdog)
         mesh = self.mesh = Mesh(config, self._dispatcher, failures.suspect)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,10 +30,10 @@ class Files:
 
     predictor: Path | None = None
     state: Path | None = None
-    keys: Path | None = None
+    keys: Sequence[Path] = ()
     tls: Path | None = None
     request_log: Path | None = None
-    log_features: bool = True
+    log_features: bool = False
 
     @property
     def belongings(self) -> Belongings:

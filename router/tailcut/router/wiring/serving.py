@@ -78,7 +78,9 @@ async def serving(router: Router, ports: Ports) -> AsyncIterator[Ports]:
     """Serves inside the block, which gets the ports in use. Leaving it normally lets requests finish."""
     api = HttpApi(router.path, router.readiness)
     grpc = GrpcServer(router.path, router.tls)
-    admin = Server(Admin(router.directory, router.recorder, router.readiness, LivePage()).handle)
+    admin = Server(
+        Admin(router.access, router.directory, router.recorder, router.readiness, LivePage()).handle
+    )
     http = Server(api.handle, api.vet, router.tls.context if router.tls else None)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(router.close)

@@ -77,6 +77,7 @@ async def _http(origin: Origin, model: str | None, api_key: str | None, more_hea
             await origin.request(
                 path, relay, [msgspec.json.encode(request | fixed)], headers + more_headers(request)
             )
+            relay.check_end()
             relay.result()
         except (TransportError, RequestError) as error:
             answer.error = f"HTTP {error.status}" if isinstance(error, RequestError) else str(error)

@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tailcut.core.http.client import Origin, TransportError
+from tailcut.core.ports import WORKER_KEY_VARIABLE
 from tailcut.core.spec.service import Pool, Spec
 from tailcut.workers.fleet import UNROUTE_S
 from tailcut.workers.process import EngineProcess, free_port
@@ -71,11 +72,12 @@ def bundle_of(spec: Spec, pool: Pool) -> dict[str, float]:
 class Replica:
     """A Serve replica that hosts one engine process."""
 
-    async def __init__(self, spec: Spec, pool: Pool, directory: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: Spec, pool: Pool, directory: Any, key: str) -> None:  # type: ignore[misc]
         host = ray.util.get_node_ip_address()
         self._directory, self._stages = directory, list[Any]()
         self._beating: asyncio.Task[None] | None = None
-        self._process = EngineProcess(spec, pool, host, {}, self._start_stages(spec, pool, host))
+        env = {WORKER_KEY_VARIABLE: key}
+        self._process = EngineProcess(spec, pool, host, env, self._start_stages(spec, pool, host))
         with contextlib.closing(Origin(self._process.url)) as engine:
             while True:
                 await self.check_health()

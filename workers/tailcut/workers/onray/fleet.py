@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tailcut.core.errors import InputError, require_extra
+from tailcut.core.ports import WORKER_KEY_VARIABLE
 from tailcut.core.spec.service import Pool, Spec
 from tailcut.workers.fleet import Members
 
@@ -49,7 +50,7 @@ class RayFleet:
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=self._spec.drain_s_of(pool) + 15,
             **({"placement_group_bundles": [bundle] * nodes} if nodes else {}),
-        ).bind(self._spec, pool, self._directory)
+        ).bind(self._spec, pool, self._directory, os.environ.get(WORKER_KEY_VARIABLE, ""))
 
     def _deploy(self) -> None:
         import ray
