@@ -109,8 +109,9 @@ spec:
                     default: 1
                   apiKeysSecret:
                     type: string
-                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: anyone may
-                      call.'
+                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: for a service,
+                      the keys of its endpoints, and for an endpoint, those of each service. With none of them,
+                      anyone may call.'
                   tlsSecret:
                     type: string
                     description: A kubernetes.io/tls Secret. With it, both client ports take only TLS.
@@ -122,6 +123,11 @@ spec:
                   requestLog:
                     type: boolean
                     description: Write a JSON line for each request, without its text, to standard output.
+                    default: false
+                  logFeatures:
+                    type: boolean
+                    description: Add hashes of each prompt's words to those lines, which training on them needs.
+                      A dictionary can turn the hashes back into words.
                     default: false
                   pod:
                     type: object
@@ -289,7 +295,7 @@ spec:
                   - lastTransitionTime
                   - observedGeneration
                 type: array
-                description: Ready, Progressing and NamesUnique.
+                description: Ready, Progressing, NamesUnique, KeysValid and KeysEnforced.
               endpoint:
                 type: string
                 description: Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000.

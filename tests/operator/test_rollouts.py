@@ -1,9 +1,6 @@
 """Rollouts and endpoints, through the whole operator, on a fake cluster."""
 
-import time
-
 import pytest
-from fakecluster import FakeCluster
 
 from tailcut.core.kube.resources import (
     DEPLOYMENTS,
@@ -13,20 +10,10 @@ from tailcut.core.kube.resources import (
     SERVICES,
     annotation,
 )
-from tailcut.operator import signals
 
 
 def pools(least, most=None):
     return [{"name": "all", "minReplicas": least, "maxReplicas": most or least}]
-
-
-@pytest.fixture
-def empty(monkeypatch):
-    cluster = FakeCluster(gpus=9)
-    monkeypatch.setattr(time, "monotonic", lambda: cluster.now)
-    monkeypatch.setattr(time, "time", lambda: cluster.now)
-    monkeypatch.setattr(signals, "_report", cluster.report)
-    return cluster
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ class FakeCluster:
         self.pods, self._numbers = {}, itertools.count(1)
         self.demand, self._offered = {}, {}
         """In replicas, by service."""
+        self.keys_problem = ""
         self.restart_operator()
 
     def restart_operator(self):
@@ -108,6 +109,9 @@ class FakeCluster:
                 RouterStats(revision.name, self.now, pools, replicas, None, 0, revision.name, outcomes)
             )
         return reports
+
+    async def keys_problem_at(self, _):
+        return self.keys_problem
 
     def _make_pods(self):
         deployments = self.of(DEPLOYMENTS)

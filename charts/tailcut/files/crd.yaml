@@ -340,8 +340,9 @@ spec:
                     default: vllm
                   apiKeySecret:
                     type: string
-                    description: Secret whose `key` entry workers demand and routers present. It reaches a worker
-                      as VLLM_API_KEY, and SGLang as --api-key.
+                    description: 'Secret whose `key` entry workers demand and routers present. It reaches a worker
+                      as VLLM_API_KEY, and SGLang as --api-key. Default: where clients need keys, one that the operator
+                      makes.'
                 x-kubernetes-validations:
                 - rule: (has(self.type) && self.type == 'custom') == has(self.command)
                   message: a custom engine needs a command, and no other type takes one
@@ -601,8 +602,9 @@ spec:
                     default: 1
                   apiKeysSecret:
                     type: string
-                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: anyone may
-                      call.'
+                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: for a service,
+                      the keys of its endpoints, and for an endpoint, those of each service. With none of them,
+                      anyone may call.'
                   tlsSecret:
                     type: string
                     description: A kubernetes.io/tls Secret. With it, both client ports take only TLS.
@@ -614,6 +616,11 @@ spec:
                   requestLog:
                     type: boolean
                     description: Write a JSON line for each request, without its text, to standard output.
+                    default: false
+                  logFeatures:
+                    type: boolean
+                    description: Add hashes of each prompt's words to those lines, which training on them needs.
+                      A dictionary can turn the hashes back into words.
                     default: false
                   pod:
                     type: object
@@ -1175,8 +1182,8 @@ spec:
                   - lastTransitionTime
                   - observedGeneration
                 type: array
-                description: Ready, Progressing, WorkersHealthy, ScalingActive, ObjectiveReachable, PredictorHealthy
-                  and AdaptersLoaded.
+                description: Ready, Progressing, WorkersHealthy, ScalingActive, ObjectiveReachable, PredictorHealthy,
+                  AdaptersLoaded, KeysValid and KeysEnforced.
               endpoint:
                 type: string
                 description: Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000.
@@ -1457,8 +1464,9 @@ spec:
                     default: 1
                   apiKeysSecret:
                     type: string
-                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: anyone may
-                      call.'
+                    description: 'Secret whose `keys.yaml` entry lists the clients'' API keys. Default: for a service,
+                      the keys of its endpoints, and for an endpoint, those of each service. With none of them,
+                      anyone may call.'
                   tlsSecret:
                     type: string
                     description: A kubernetes.io/tls Secret. With it, both client ports take only TLS.
@@ -1470,6 +1478,11 @@ spec:
                   requestLog:
                     type: boolean
                     description: Write a JSON line for each request, without its text, to standard output.
+                    default: false
+                  logFeatures:
+                    type: boolean
+                    description: Add hashes of each prompt's words to those lines, which training on them needs.
+                      A dictionary can turn the hashes back into words.
                     default: false
                   pod:
                     type: object
@@ -1637,7 +1650,7 @@ spec:
                   - lastTransitionTime
                   - observedGeneration
                 type: array
-                description: Ready, Progressing and NamesUnique.
+                description: Ready, Progressing, NamesUnique, KeysValid and KeysEnforced.
               endpoint:
                 type: string
                 description: Host name of the client Service, which has gRPC on port 50051 and HTTP on port 8000.

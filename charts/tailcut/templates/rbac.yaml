@@ -49,6 +49,14 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # The key that it makes for workers. It can read no other Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [tailcut-worker-key]
+    verbs: [get, update]
   # The operator can grant routers only what it has itself.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]

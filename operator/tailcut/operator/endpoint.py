@@ -38,13 +38,33 @@ class EndpointReconciler(Loop):
         except InputError as error:
             invalid = "InvalidSpec", str(error)
         members = self._neighbours.members(self.owner.namespace, self._accepted) if self._accepted else []
-        generations = [(body["metadata"]["uid"], body["metadata"]["generation"]) for body in members]
-        if self._accepted and (self._changed or self._refused or generations != self._written):
+        guards = {body["metadata"]["name"]: self._key_secrets_of(body) for body in members}
+        own = self._accepted and self._accepted.router.api_keys_secret
+        key_secrets = [own] if own else sorted({secret for each in guards.values() for secret in each})
+        if key_secrets:
+            await self._hold_worker_key()
+        wanted = [(body["metadata"]["uid"], body["metadata"]["generation"]) for body in members], guards
+        if self._accepted and (self._changed or self._refused or wanted != self._written):
             await self._write(self._children(self._accepted, members))
-            self._written = generations
-        await self._report(
-            self._status_of(members, invalid or next(iter(self._refused.values()), None), generation)
-        )
+            self._written = wanted
+        about_keys = await self._keys_conditions(key_secrets, members) if key_secrets else {}
+        trouble = invalid or next(iter(self._refused.values()), None)
+        await self._report(self._status_of(members, trouble, about_keys, generation))
+
+    def _key_secrets_of(self, body: Json) -> list[str]:
+        """From the spec as it was written, since a service stays guarded while an edit of it is refused."""
+        own = (body["spec"].get("router") or {}).get("apiKeysSecret")
+        return self._neighbours.key_secrets((self.owner.namespace, body["metadata"]["name"]), own)
+
+    async def _keys_conditions(self, key_secrets: list[str], members: list[Json]) -> dict[str, Verdict]:
+        enforced: Verdict = True, "Enforced", "no service reports a way around its keys"
+        if (routers := self._routers_deployment) and podstates.is_rolling(routers):
+            enforced = False, "Pending", "some routers may have been started before the keys were set"
+        for body in members:
+            for each in (body.get("status") or {}).get("conditions", ()):
+                if each["type"] == "KeysEnforced" and each["status"] == "False":
+                    enforced = False, each["reason"], f"{body['metadata']['name']}: {each['message']}"
+        return {"KeysValid": await self._keys_valid(key_secrets), "KeysEnforced": enforced}
 
     def _children(self, spec: EndpointSpec, members: list[Json]) -> list[manifests.Child]:
         mounts, listed = Mounts(flags=["--endpoint"]), []
@@ -52,9 +72,8 @@ class EndpointReconciler(Loop):
             theirs = _NO_FILES
             with contextlib.suppress(InputError):  # its own status says why
                 theirs = parse_spec(body["spec"])
-            listed.append(mounts.member(names.client_service(body["metadata"]["name"]), theirs))
-            if not theirs.predictor.learn and "--no-log-features" not in mounts.flags:
-                mounts.flags.append("--no-log-features")
+            key_secrets = [] if spec.router.api_keys_secret else self._key_secrets_of(body)
+            listed.append(mounts.member(names.client_service(body["metadata"]["name"]), theirs, key_secrets))
         told = {ROSTER: Roster(members=listed).model_dump_json()}
         return manifests.routers(
             self.owner, spec.router, spec.router.routing, mounts, told, self._installation
@@ -69,7 +88,13 @@ class EndpointReconciler(Loop):
             else []
         )
 
-    def _status_of(self, members: list[Json], trouble: podstates.Problem | None, generation: int) -> Json:
+    def _status_of(
+        self,
+        members: list[Json],
+        trouble: podstates.Problem | None,
+        about_keys: dict[str, Verdict],
+        generation: int,
+    ) -> Json:
         owners: dict[str, str] = {}
         services: list[Json] = []
         clashes = []
@@ -94,7 +119,7 @@ class EndpointReconciler(Loop):
         )
         return {
             "observedGeneration": generation,
-            "conditions": conditions(verdicts, self._status, generation, timestamp()),
+            "conditions": conditions(verdicts | about_keys, self._status, generation, timestamp()),
             "endpoint": self._host_name,
             "models": " ".join(owners)[:1000],
             "gpus": sum(each["gpus"] for each in services),

@@ -11,9 +11,9 @@ from tailcut.core.kube import resources
 from tailcut.core.kube.client import Kube, KubeError
 from tailcut.core.kube.resources import COMPONENT_LABEL, Json, Resource, label
 from tailcut.core.spec.section import Section
-from tailcut.core.spec.service import API_VERSION
-from tailcut.operator import names, status
+from tailcut.operator import keys, names, signals, status
 from tailcut.operator.cache import Cache
+from tailcut.operator.conditions import Verdict
 from tailcut.operator.installation import Installation
 from tailcut.operator.manifests import Child, Owner
 from tailcut.operator.neighbours import Neighbours
@@ -58,6 +58,8 @@ class Loop:
         """Whether the children may differ from what was last written."""
         self._refused: dict[str, Problem] = {}
         """The children that could not be written, by name."""
+        self._holds_worker_key = False
+        self._keys_problem = ""
         self.update(body)
 
     def update(self, body: Json) -> None:
@@ -119,18 +121,29 @@ class Loop:
         except NameTakenError as error:
             self._refused = {"": ("NameTaken", str(error))}
 
+    async def _hold_worker_key(self) -> None:
+        """Call it before writing any pod that needs that key."""
+        if not self._holds_worker_key:
+            await keys.hold_worker_key(self._kube, self.owner)
+            self._holds_worker_key = True
+
+    async def _keys_valid(self, key_secrets: Sequence[str]) -> Verdict:
+        """Asks the routers, since only they can read the keys. A new mistake is also an Event."""
+        problem = await signals.keys_problem(self._pods("router"))
+        named = f"Secret {' or '.join(key_secrets)}"
+        if problem and problem != self._keys_problem:
+            await self._announce("Warning", "BadKeys", f"{named}: {problem}"[:1000])
+        self._keys_problem = self._keys_problem if problem is None else problem
+        if self._keys_problem:
+            return False, "BadKeys", f"{named}: {self._keys_problem}"
+        return True, "Valid", "no router has found a mistake in the keys"
+
     async def _announce(self, kind: str, reason: str, message: str) -> None:
         owner, now = self.owner, timestamp()
         log.info("%s/%s: %s", *self.key, message)
         event = {
             "metadata": {"generateName": f"{self.key[1]}."},
-            "involvedObject": {
-                "apiVersion": API_VERSION,
-                "kind": owner.resource.kind,
-                "namespace": owner.namespace,
-                "name": owner.name,
-                "uid": owner.uid,
-            },
+            "involvedObject": owner.reference | {"namespace": owner.namespace},
             "type": kind,
             "reason": reason,
             "message": message,

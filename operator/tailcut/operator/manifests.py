@@ -39,6 +39,10 @@ class Owner:
     uid: str
     resource: Resource = resources.INFERENCE_SERVICES
 
+    @property
+    def reference(self) -> Json:
+        return {"apiVersion": API_VERSION, "kind": self.resource.kind, "name": self.name, "uid": self.uid}
+
 
 @dataclass(frozen=True)
 class Child:
@@ -63,6 +67,13 @@ class Build:
     selector: dict[str, str]
     template: Json
 
+    @property
+    def demands_a_key(self) -> bool:
+        variables = (
+            each for container in self.template["spec"]["containers"] for each in container.get("env", ())
+        )
+        return any(variable["name"] == "VLLM_API_KEY" for variable in variables)
+
     @classmethod
     def of(cls, deployment: Json, spec: Spec) -> "Build":
         pool, given = label(deployment, POOL_LABEL), deployment["spec"]
@@ -83,18 +94,11 @@ def _labels(owner: Owner, component: str, pool: str | None = None) -> dict[str, 
 
 
 def _child(owner: Owner, resource: Resource, name: str, labels: dict[str, str], **fields: object) -> Child:
-    reference = {
-        "apiVersion": API_VERSION,
-        "kind": owner.resource.kind,
-        "name": owner.name,
-        "uid": owner.uid,
-        "controller": True,
-    }
     metadata = {
         "name": name,
         "namespace": owner.namespace,
         "labels": labels | {"app.kubernetes.io/managed-by": "tailcut"},
-        "ownerReferences": [reference],
+        "ownerReferences": [owner.reference | {"controller": True}],
     }
     return Child(
         resource, {"apiVersion": resource.api_version, "kind": resource.kind, "metadata": metadata} | fields
@@ -244,9 +248,15 @@ def _fences(owner: Owner, endpoints: Sequence[str]) -> list[Child]:
 
 
 def front(
-    owner: Owner, spec: Spec, installation: Installation, told: dict[str, str], endpoints: Sequence[str]
+    owner: Owner,
+    spec: Spec,
+    installation: Installation,
+    told: dict[str, str],
+    endpoints: Sequence[str],
+    key_secrets: Sequence[str] = (),
 ) -> list[Child]:
-    """All of a service but its workers. `endpoints` are those that select it."""
+    """All of a service but its workers. `endpoints` are those that select it, and `key_secrets` hold the API
+    keys that guard it."""
     fences = _fences(owner, endpoints) if spec.network_policy else []
-    own = routers(owner, spec.router, spec.router, service_mounts(spec), told, installation)
+    own = routers(owner, spec.router, spec.router, service_mounts(spec, key_secrets), told, installation)
     return [*fences, *own, *(_peers(owner, endpoint) for endpoint in endpoints)]

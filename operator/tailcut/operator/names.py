@@ -3,6 +3,8 @@
 import hashlib
 import re
 
+WORKER_KEY_SECRET = "tailcut-worker-key"
+"""One for each namespace. The chart's role names it too."""
 _ROOM_FOR_A_POOL = 17
 _HASH_LENGTH = 6
 

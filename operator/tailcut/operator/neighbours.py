@@ -34,9 +34,11 @@ class Neighbours:
     def put(self, resource: Resource, body: Json, gone: bool = False) -> None:
         name = _name(body)
         if resource == INFERENCE_ENDPOINTS:
-            self._endpoints.pop(name, None)
-            with contextlib.suppress(InputError):  # its own loop says why
-                self._endpoints |= {} if gone else {name: parse(EndpointSpec, body["spec"])}
+            if gone:
+                self._endpoints.pop(name, None)
+                return
+            with contextlib.suppress(InputError):  # its own loop says why, and goes on with the spec before
+                self._endpoints[name] = parse(EndpointSpec, body["spec"])
         elif gone:
             self._services.pop(name, None)
             self.claims.pop(name, None)
@@ -45,7 +47,9 @@ class Neighbours:
             self._services[name] = body
 
     def _listed(self, resource: Resource, items: list[Json]) -> None:
-        (self._endpoints if resource == INFERENCE_ENDPOINTS else self._services).clear()
+        known = self._endpoints if resource == INFERENCE_ENDPOINTS else self._services
+        for name in known.keys() - set(map(_name, items)):
+            del known[name]
         for body in items:
             self.put(resource, body)
         self._unlisted.discard(resource)
@@ -68,6 +72,11 @@ class Neighbours:
         labels = self._services[service]["metadata"].get("labels") or {}
         here = sorted((name, spec) for (at, name), spec in self._endpoints.items() if at == service[0])
         return {name: spec for name, spec in here if spec.selector.matches(labels)}
+
+    def key_secrets(self, service: Name, own: str | None) -> list[str]:
+        """The Secrets whose API keys guard a service: its own, or else those of its endpoints."""
+        theirs = (endpoint.router.api_keys_secret for endpoint in self.endpoints_of(service).values())
+        return [own] if own else sorted({secret for secret in theirs if secret})
 
     def claim_of(self, body: Json) -> budget.Claim:
         """A service that has not been heard from keeps what it has."""

@@ -1,16 +1,27 @@
 """Pod templates of workers and routers, as pure functions of the spec."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tailcut.core.kube.resources import COMPONENT_LABEL, SERVICE_LABEL, Json
-from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, ROUTER_DRAIN_S, WORKER_PORT
+from tailcut.core.ports import (
+    ADMIN_PORT,
+    GENERATED_KEY_VARIABLE,
+    GRPC_PORT,
+    HTTP_PORT,
+    PEER_PORT,
+    ROUTER_DRAIN_S,
+    WORKER_KEY_VARIABLE,
+    WORKER_PORT,
+)
 from tailcut.core.spec.engine import PodSettings
 from tailcut.core.spec.launch import key_flag, worker_command, worker_env
 from tailcut.core.spec.lineup import Member, digest
 from tailcut.core.spec.router import RouterPods, Routing
 from tailcut.core.spec.service import Pool, PredictorSettings, Spec
 from tailcut.operator.installation import Installation
+from tailcut.operator.names import WORKER_KEY_SECRET
 
 PRE_STOP_S = 5
 """Time for every router, and every node's proxy, to learn that a pod is leaving."""
@@ -196,9 +207,14 @@ class Mounts:
             return self.mount(name, {"persistentVolumeClaim": source}, predictor.path or "")
         return ""
 
-    def member(self, service: str, spec: Spec) -> Member:
-        """For an endpoint. Only a service that has a key or a predictor of its own changes the routers'
-        pods."""
+    def keys(self, secret: str) -> str:
+        """Mounts API keys that are not named in the routers' own spec."""
+        name = f"keys-{digest(secret)[:8]}"
+        self.volumes = [each for each in self.volumes if each["name"] != name]
+        return self.mount(name, {"secret": {"secretName": secret, "optional": True}}, "keys.yaml")
+
+    def member(self, service: str, spec: Spec, key_secrets: Sequence[str]) -> Member:
+        """For an endpoint. Only a service with keys or a predictor of its own changes the routers' pods."""
         key, predictor = spec.engine.api_key_secret, spec.predictor
         variable = f"TAILCUT_WORKER_KEY_{digest(key)[:8].upper()}" if key else ""
         self.env = _with_secret(self.env, variable, key, "key", optional=True)
@@ -207,15 +223,16 @@ class Mounts:
         return Member(
             service=service,
             key_variable=variable,
+            keys=list(map(self.keys, key_secrets)),
             predictor=self.predictor(volume, predictor, is_written=False),
         )
 
 
-def service_mounts(spec: Spec) -> Mounts:
+def service_mounts(spec: Spec, key_secrets: Sequence[str] = ()) -> Mounts:
     predictor = spec.predictor
-    mounts = Mounts(env=_with_secret([], "TAILCUT_WORKER_KEY", spec.engine.api_key_secret, "key"))
-    if not predictor.learn:
-        mounts.flags.append("--no-log-features")
+    mounts = Mounts(env=_with_secret([], WORKER_KEY_VARIABLE, spec.engine.api_key_secret, "key"))
+    if not spec.router.api_keys_secret:
+        mounts.flags += [f"--api-keys={mounts.keys(secret)}" for secret in key_secrets]
     is_one_claim = bool(predictor.claim and predictor.claim == predictor.state_claim)
     if path := mounts.predictor("predictor", predictor, is_written=is_one_claim):
         mounts.flags.append(f"--predictor={path}")
@@ -237,7 +254,8 @@ def router_template(
 ) -> Json:
     own = {"TAILCUT_NAMESPACE": "metadata.namespace", "TAILCUT_POD_IP": "status.podIP"}
     ports = {"http": HTTP_PORT, "grpc": GRPC_PORT, "admin": ADMIN_PORT, "peer": PEER_PORT}
-    mounts = Mounts(given.flags + ["--request-log=-"] * router.request_log, list(given.volumes))
+    logging = ["--request-log=-"] * router.request_log + ["--log-features"] * router.log_features
+    mounts = Mounts(given.flags + logging, list(given.volumes))
     for name, secret, inside in (
         ("api-keys", router.api_keys_secret, "keys.yaml"),
         ("tls", router.tls_secret, ""),
@@ -248,6 +266,8 @@ def router_template(
     settings = routing.model_dump_json(by_alias=True, include=set(Routing.model_fields))
     env = _env((router.env or {}) | {"TAILCUT_ROUTING": settings, "TAILCUT_SERVICE": labels[SERVICE_LABEL]})
     env = [each for each in env if each["name"] not in {secret["name"] for secret in given.env}] + given.env
+    # Every router is given it, since workers go on demanding it for a while after the keys are taken away.
+    env = _with_secret(env, GENERATED_KEY_VARIABLE, WORKER_KEY_SECRET, "key", optional=True)
     container = {
         "name": "router",
         "image": installation.image,

@@ -16,8 +16,9 @@ from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
-from tailcut.operator import manifests, names, podstates, status
+from tailcut.operator import keys, manifests, names, podstates, status
 from tailcut.operator.borrowed import Borrowed
+from tailcut.operator.conditions import Verdict
 from tailcut.operator.gputime import GpuTime
 from tailcut.operator.groups import Scene, pods_of, url_of_pod
 from tailcut.operator.loop import EVERY_S, SETTLE_S, Loop, timestamp
@@ -48,6 +49,7 @@ class Reconciler(Loop):
         self._parsed = 0
         self._parts: tuple[Revisions, Autoscaler] | None = None
         self._written: object = None
+        self._key_secrets: list[str] = []
 
     def _parse(self) -> None:
         if self._parsed != self._generation:
@@ -84,7 +86,12 @@ class Reconciler(Loop):
                 status.of_refused(seen, self._signals, self._status, self._parsed, timestamp())
             )
             return
-        revisions, scaler = self._follow(*self._accepted)
+        spec, generation = self._accepted
+        self._key_secrets = self._neighbours.key_secrets(self._name, spec.router.api_keys_secret)
+        if self._key_secrets and not spec.existing_pods:
+            spec = keys.with_worker_key(spec)
+            await self._hold_worker_key()
+        revisions, scaler = self._follow(spec, generation)
         if time.monotonic() - self._scaled_at >= EVERY_S - SETTLE_S:
             await self._scale(revisions, scaler)
         await self._write_children(revisions)
@@ -165,14 +172,15 @@ class Reconciler(Loop):
             counts[pool.name].ready >= pool.min_replicas for pool in spec.pools
         )
         told, endpoints = revisions.annotations, list(self._neighbours.endpoints_of(self._name))
-        if self._changed or self._refused or self._written != (told, replicas, endpoints):
+        wanted = told, replicas, endpoints, self._key_secrets
+        if self._changed or self._refused or self._written != wanted:
             for name in replicas.keys() & scene.deployments.keys():
                 await self._mark_emptiest(
                     scene, name, scene.deployments[name]["spec"]["replicas"] - replicas[name]
                 )
-            front = manifests.front(self.owner, spec, self._installation, told, endpoints)
+            front = manifests.front(self.owner, spec, self._installation, told, endpoints, self._key_secrets)
             await self._write(front + revisions.workers(replicas))
-            self._written = told, replicas, endpoints
+            self._written = wanted
 
     async def _observe(self, revisions: Revisions) -> None:
         seen, scene, routers = self._seen, self._scene(), self._routers_deployment
@@ -182,12 +190,23 @@ class Reconciler(Loop):
         seen.are_routers_rolling = bool(routers and podstates.is_rolling(routers))
         deployments = self._cache.of(resources.DEPLOYMENTS, self.key).values()
         seen.stuck = podstates.stuck(deployments, self._cache.of(resources.PODS, self.key).values())
+        seen.keys = await self._keys_conditions(revisions) if self._key_secrets else {}
         if revisions.spec.existing_pods:
             seen.stuck = seen.stuck or self._trouble_of_existing()
         elif url := self._signals.shunned:
             hung = "NotAnswering", f"the worker at {url} is ready, but does not generate, so it is restarted"
             seen.stuck = seen.stuck or hung
             await self._restart(url)
+
+    async def _keys_conditions(self, revisions: Revisions) -> dict[str, Verdict]:
+        builds = [
+            revisions.builds[name] for name in revisions.stable.groups.values() if name in revisions.builds
+        ]
+        is_pending = self._seen.are_routers_rolling or not all(build.demands_a_key for build in builds)
+        return {
+            "KeysValid": await self._keys_valid(self._key_secrets),
+            "KeysEnforced": keys.enforcement(revisions.spec, is_pending=is_pending),
+        }
 
     def _trouble_of_existing(self) -> podstates.Problem | None:
         seen = [each for report in self._signals.reports for each in report.replicas]

@@ -62,7 +62,8 @@ class Revisions:
 
     def follow(self, spec: Spec, generation: int, deployments: Mapping[str, Json]) -> bool:
         """Returns whether `self.spec` is new: the spec as its engines run."""
-        seen = generation, sorted((name, annotation(each, ENGINE_HASH)) for name, each in deployments.items())
+        hashes = sorted((name, annotation(each, ENGINE_HASH)) for name, each in deployments.items())
+        seen = generation, spec.engine.api_key_secret, hashes  # an endpoint's keys change no generation
         if seen == self._followed:
             return False
         self._followed, self._generation = seen, generation

@@ -33,6 +33,24 @@ async def _report(pod: Json, service: str) -> list[RouterStats] | str:
         origin.close()
 
 
+async def _keys_problem_at(pod: Json) -> str | None:
+    origin = Origin(url_of(pod["status"]["podIP"], ADMIN_PORT))
+    try:
+        reply = await origin.fetch(b"/keys", timeout_s=_TIMEOUT_S)
+        return msgspec.json.decode(reply.body, type=dict[str, str])["problem"]
+    except (TransportError, ValueError, KeyError):
+        return None
+    finally:
+        origin.close()
+
+
+async def keys_problem(routers: Iterable[Json]) -> str | None:
+    """What is wrong with the API keys: empty if nothing is, and None if no router has said."""
+    ready = [pod for pod in routers if pod_is_ready(pod) and not is_leaving(pod)]
+    said = await asyncio.gather(*map(_keys_problem_at, ready))
+    return max((problem for problem in said if problem is not None), default=None)
+
+
 def _by_known_pools(report: RouterStats, pools: Sequence[str]) -> Iterator[RouterStats]:
     """The demand of a pool that is leaving the spec goes to the longest."""
     yield msgspec.structs.replace(

@@ -38,6 +38,8 @@ class Observed:
     """Why a child could not be written."""
     no_signal: str | None = "no router has been read yet"
     gpu_time: Mapping[str, float] | None = None
+    keys: dict[str, Verdict] = field(default_factory=dict)
+    """The conditions about API keys, where it has any."""
 
 
 def _ready(revisions: Revisions, seen: Observed) -> Verdict:
@@ -177,7 +179,7 @@ def status_of(
         "WorkersHealthy": (False, *seen.stuck) if seen.stuck else (True, "Healthy", "no pod is stuck"),
         "ScalingActive": _scaling(spec, seen),
         "ObjectiveReachable": _reachable(seen),
-    }
+    } | seen.keys
     if adapters:
         verdicts["AdaptersLoaded"] = _adapters_loaded(adapters, seen)
     if predictor := signals.predictor:
