@@ -286,6 +286,39 @@ def test_a_custom_command_serves_embeddings(tmp_path):
         ]
 
 
+def test_a_shared_service_keeps_tenants_apart_and_no_answer_is_cut_unseen(tmp_path):
+    keys = [{"key": f"secret-of-{name}", "tenant": name} for name in ("web", "jobs")]
+    (tmp_path / "keys.yaml").write_text(json.dumps({"keys": keys}))
+    engine = {"type": "vllm", "slots": 4, "args": f"{ON_A_CPU} --shutdown-timeout 0".split()}
+    pools = [
+        {"name": "short", "upToTokens": 64, "engine": {"contextLength": 64}},
+        {"name": "long", "engine": {"contextLength": 2048}},
+    ]
+    pools = [pool | {"minReplicas": 1, "maxReplicas": 1} for pool in pools]
+    (tmp_path / "s.yaml").write_text(json.dumps(manifest("shared", model=MODEL, engine=engine, pools=pools)))
+    with serving("up", "-f", tmp_path / "s.yaml", *ANY_PORTS, "--api-keys", tmp_path / "keys.yaml") as up:
+        url = f"http://127.0.0.1:{up.ports[0]}/v1"
+        web, jobs = (openai.OpenAI(base_url=url, api_key=key["key"], max_retries=0) for key in keys)
+        with pytest.raises(openai.AuthenticationError):
+            openai.OpenAI(base_url=f"{min(engines(up))}/v1", api_key="none").models.list()
+
+        asked = chat("A template with a name in it. " * 60, model=MODEL, max_tokens=1)
+        usages = [client.chat.completions.create(**asked).usage for client in (web, jobs, web)]
+        assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False, False, True]
+
+        uncapped = chat(STORY, model=MODEL, stop=" ", extra_body={"min_tokens": 50})
+        reply = web.chat.completions.create(**uncapped, extra_headers={"x-tailcut-expected-tokens": "5"})
+        assert (reply.choices[0].finish_reason, reply.usage.completion_tokens >= 50) == ("stop", True)
+
+        endless = {"max_output_tokens": 1500, "extra_body": {"ignore_eos": True}}
+        events = web.responses.create(model=MODEL, input=STORY, stream=True, **endless)
+        next(event for event in events if event.type == "response.output_text.delta")
+        for engine_process in engines(up).values():
+            engine_process.terminate()
+        with pytest.raises(openai.APIError):
+            assert "response.completed" not in [event.type for event in events]
+
+
 @pytest.mark.skipif("GUIDELLM" not in os.environ, reason="set GUIDELLM to its command")
 def test_guidellm_runs_against_the_router(up, tmp_path):
     flags = [

@@ -60,6 +60,38 @@ def test_keys_a_workers_key_and_a_predictor_come_from_secrets_and_a_config_map(c
     assert list(cluster.pods("locked", "router")) == [router]
 
 
+def test_an_endpoints_keys_close_every_address_and_a_revoked_key_stops_despite_a_mistake(cluster):
+    def write_keys(*entries):
+        secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "clients"}}
+        cluster.apply(secret | {"stringData": {"keys.yaml": json.dumps({"keys": entries})}})
+
+    def is_answered(address, key=""):
+        return cluster.call(address, SHORT, headers={"authorization": f"Bearer {key}"}).get("whole", False)
+
+    web, jobs = ({"key": f"secret-of-{name}", "tenant": name} for name in ("web", "jobs"))
+    write_keys(web, jobs)
+    service = manifest("inner", pools=[{"name": "all", "minReplicas": 1}])
+    service["metadata"]["labels"] = {"guarded": "yes"}
+    spec = {"selector": {"matchLabels": {"guarded": "yes"}}, "router": {"apiKeysSecret": "clients"}}
+    endpoint = service | {"kind": "InferenceEndpoint", "metadata": {"name": "outer"}, "spec": spec}
+    cluster.apply(endpoint, service)
+    cluster.ready("inner")
+    cluster.ready("outer", "tcep")
+    until(lambda: cluster.condition("outer", "KeysEnforced", "tcep").get("status") == "True")
+    for address in ("inner", "outer"):
+        assert (is_answered(address), is_answered(address, jobs["key"])) == (False, True)
+    [worker] = cluster.pods("inner")
+    assert "simulated" not in cluster.fetch(worker, 8000, "v1/models")
+
+    write_keys(web | {"maxToken": 5})
+    cluster.kubectl("annotate", "pods", "--all", "touched=1")  # or the kubelet takes up to a minute to notice
+    until(lambda: "keys.0.maxToken" in cluster.condition("outer", "KeysValid", "tcep")["message"], 180)
+    assert (is_answered("outer", jobs["key"]), is_answered("outer", web["key"])) == (False, True)
+    assert "BadKeys" in cluster.kubectl("get", "events")
+    cluster.kubectl("delete", "tcep/outer", "tcsvc/inner")
+    until(lambda: "tailcut-worker-key" not in cluster.kubectl("get", "secrets"))
+
+
 def test_one_namespace_beside_kserve_with_monitoring_and_restrictions_then_uninstall(cluster, tmp_path):
     others = [
         foreign_crd("serving.kserve.io", "InferenceService", "inferenceservices", "v1beta1"),
