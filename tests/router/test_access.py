@@ -8,7 +8,7 @@ import aiohttp
 import grpc
 import pytest
 from commands import tailcut
-from stack import CHAT, SHORT, chat, message, until
+from stack import CHAT, SHORT, bearer, chat, message, until
 
 from tailcut.router.admit.access import Access
 from tailcut.v1.inference_pb2_grpc import InferenceStub
@@ -19,10 +19,6 @@ keys:
   - {key: secret-of-jobs, tenant: jobs, highestPriority: 5, maxConcurrent: 1}
   - {key: secret-of-trial, tenant: trial, requestsPerMinute: 2, maxTokens: 10}
 """
-
-
-def bearer(name):
-    return {"authorization": f"Bearer secret-of-{name}"}
 
 
 @pytest.fixture

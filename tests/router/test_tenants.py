@@ -5,7 +5,7 @@ import json
 import pytest
 from lineups import Hosting, ask, revision
 from scripted import answers
-from stack import CHAT, SHORT, chat, message, until
+from stack import CHAT, SHORT, bearer, chat, message, until
 
 from tailcut.core.endings import RequestError
 from tailcut.router.admit.access import Access
@@ -20,10 +20,6 @@ keys:
   - {key: secret-of-trial, tenant: trial, maxTokens: 10, maxConcurrent: 3}
 """
 COMPLETIONS, COHERE = "/v1/completions", "/cohere/v2/chat"
-
-
-def bearer(name):
-    return {"authorization": f"Bearer secret-of-{name}"}
 
 
 @pytest.fixture

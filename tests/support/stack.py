@@ -58,6 +58,10 @@ def is_whole(text, tokens):
     return first == "[simulated]" and words == [f"{tag}.{n}" for n in range(1, tokens)]
 
 
+def bearer(name):
+    return {"authorization": f"Bearer secret-of-{name}"}
+
+
 async def until(holds, timeout_s=20):
     async with asyncio.timeout(timeout_s):
         while not holds():

@@ -87,6 +87,8 @@ def parse_keys(text: str, path: Path) -> list[Key]:
         where = ".".join(_shown(part, first["input"], document) for part in first["loc"])
         if first["type"] == "extra_forbidden":
             first["msg"] = "there is no such field"
+        if first["type"] == "string_type" and first["input"] is None:
+            raise InputError(f"{path}: {where} is empty") from None
         if first["type"] == "string_type":
             raise InputError(f"{path}: {where} reads as a number or a date: put it in quotes") from None
         fields = ", ".join(str(field.alias) for field in Key.model_fields.values())

@@ -53,7 +53,8 @@ def after_refusal(
     if "speculative" in str(error).lower() and url in workers.known:
         workers.known[url].speculates = True
         return _avoiding(ticket, workers.speculating, workers)
-    if not says_too_long(str(error)):
+    # vLLM refuses a min_tokens that its window has no room for in terms of the max_tokens that it works out.
+    if not (says_too_long(str(error)) or "max_tokens" in str(error)):
         return None
     window = _window_at(workers, url)
     if window > ticket.too_small_context and (larger := _with_larger_window(ticket, window, config, workers)):
