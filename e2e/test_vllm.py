@@ -337,6 +337,25 @@ def test_guidellm_runs_against_the_router(up, tmp_path):
     assert (totals["successful"] >= 9, totals["errored"]) == (True, 0)
 
 
+async def test_a_response_that_is_drained_ends_as_whole(up, router):
+    asked = {"input": STORY, "stream": True, "max_output_tokens": 80, "ignore_eos": True}
+    async with router.post("/v1/responses", json=asked) as reply:
+        for _ in range(30):
+            await reply.content.readline()
+        [(ended, engine)] = (await busy(up)).items()
+        engine.terminate()
+        rest = await reply.content.read()
+    assert b"response.failed" not in rest
+    assert b"response.completed" in rest or b"response.incomplete" in rest
+    await until_gone(up, router, ended)
+
+
+async def until_gone(up, router, url):
+    """Until the router has seen it gone, so that the next test waits for its successor."""
+    while f'"{url}"' in await (await router.get(f"http://127.0.0.1:{up.ports[2]}/stats")).text():
+        await asyncio.sleep(0.2)
+
+
 @pytest.mark.parametrize(("end", "attempts"), [("SIGTERM", 1), ("SIGKILL", 2), ("its core is killed", 2)])
 async def test_an_answer_outlives_its_engine(up, router, end, attempts):
     asked = chat(STORY, stream=True, temperature=0, min_tokens=120, max_tokens=120)
@@ -357,6 +376,4 @@ async def test_an_answer_outlives_its_engine(up, router, end, attempts):
     )
     last = (await (await router.get(f"http://127.0.0.1:{up.ports[2]}/requests")).text()).splitlines()[-1]
     assert json.loads(last)["attempts"] == attempts
-    # Until the router has seen it gone, so that the next test waits for its successor.
-    while f'"{ended}"' in await (await router.get(f"http://127.0.0.1:{up.ports[2]}/stats")).text():
-        await asyncio.sleep(0.2)
+    await until_gone(up, router, ended)

@@ -1,10 +1,11 @@
 """What one tenant of a shared service can neither learn nor take."""
 
+import asyncio
 import json
 
 import pytest
 from lineups import Hosting, ask, revision
-from scripted import answers
+from scripted import answers, hangs
 from stack import CHAT, SHORT, bearer, chat, message, until
 
 from tailcut.core.endings import RequestError
@@ -77,6 +78,8 @@ async def test_a_route_that_ignores_the_salt_does_not_say_what_was_cached(router
         ({"vllm_xargs": {"kv_transfer_params": "{}"}}, 400),
         ({"lora_path": "/etc"}, 400),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "uuid": "theirs"}]}]}, 403),
+        ({"messages": [{"role": "tool", "output": [{"type": "input_image", "uuid": "theirs"}]}]}, 403),
+        ({"documents": [{"uuid": "of a text"}]}, 200),
         ({"kv_transfer_params": None, "vllm_xargs": {"own": 1}}, 200),
     ],
 )
@@ -100,6 +103,17 @@ async def test_no_client_sets_what_reaches_into_another_request(router, worker, 
 )
 async def test_a_keys_limits_count_every_answer_that_the_engine_would_write(router, path, fields, status):
     assert (await router.post(chat(SHORT) | fields, path, headers=bearer("trial")))[0].status == status
+
+
+async def test_a_batch_of_texts_takes_as_much_of_max_concurrent(router, worker):
+    worker.script = hangs
+    embedding = asyncio.create_task(
+        router.post({"input": ["a"] * 256}, "/v1/embeddings", headers=bearer("trial"))
+    )
+    await until(lambda: worker.bodies)
+    async with asyncio.timeout(5):
+        assert (await router.post(chat(SHORT, max_tokens=1), headers=bearer("trial")))[0].status == 429
+    embedding.cancel()
 
 
 async def test_the_admin_port_names_nobody_and_the_log_has_no_hash_of_a_word(router, tmp_path):
@@ -129,15 +143,25 @@ def works(access, name):
         ),
         ("keys:\n  - {key: secret-of-web, tenant: web}\nversion: 2", "version"),
         ("keys:\n  - {key: secret-of-web, tenant: web\n# - {key: secret-of-jobs, tenant: jobs}", "YAML"),
+        ("keys:\n  - {key: secret-of-web, tenant: web}  # caf\xe9", "UTF-8"),
     ],
 )
 def test_a_key_that_has_left_the_file_stops_working_whatever_else_is_wrong(keys, edited, named):
     access = Access([keys])
-    keys.write_text(edited)
+    keys.write_text(edited, "latin-1")
     access.reload()
     access.reload()
     assert [works(access, name) for name in ("web", "web-2", "jobs")] == [True, False, False]
     assert named in access.problem
+
+
+def test_no_key_works_once_the_file_is_gone(keys):
+    access = Access([keys])
+    keys.unlink()
+    access.reload()
+    assert works(access, "web")
+    access.reload()
+    assert not works(access, "web")
 
 
 async def test_a_router_with_no_keys_still_asks_for_a_services_own(stack, keys):

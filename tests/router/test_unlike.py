@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 from aiohttp import web
@@ -98,6 +99,34 @@ async def test_sampling_that_speculation_refuses_goes_to_another_pool(stack, eng
     for fields in [{"min_p": 0.1}, {"logit_bias": {"5": 1}}] * 3:
         assert (await ask(router, headers=HINTED_SHORT, **fields))[0] == 200
     assert len(workers["short"].bodies) == most_refused
+
+
+async def test_a_refusal_that_only_quotes_the_request_marks_no_worker(stack):
+    quoting = answers({"error": {"message": "not a number: 'speculative decoding'"}}, 400)
+    router = await stack.router({"long": [await stack.scripted(quoting) for _ in range(2)]})
+    assert ((await ask(router, min_p=0.1))[0], router.parts.workers.speculating) == (400, [])
+
+
+@pytest.mark.parametrize(
+    "long_engine", [{"contextLength": 8192}, {"contextLength": 99_999, "speculative": {}}]
+)
+async def test_a_prompt_that_no_worker_can_take_is_refused_after_few_tries(stack, long_engine):
+    too_long = answers({"error": {"message": "the input is longer than the context length"}}, 400)
+    workers = {pool: await stack.scripted(too_long) for pool in ("short", "long")}
+    router = await stack.router(workers, pools=[SMALL_FIRST[0], {"name": "long", "engine": long_engine}])
+    async with asyncio.timeout(5):
+        assert (await ask(router, text=prompt(20_000), min_p=0.1, max_tokens=3))[0] == 400
+    assert sum(len(worker.bodies) for worker in workers.values()) <= 2
+
+
+async def test_an_uncapped_stream_waits_a_while_for_the_largest_worker_to_come_back(stack):
+    small, large = await stack.sim(context=2048), await stack.sim()
+    router = await stack.router({"long": [small, large]})
+    router.parts.workers.update([Address(small.url, "long")])
+    asking = asyncio.create_task(router.post(chat(SHORT, stream=True)))
+    await until(lambda: router.waiting)
+    router.parts.scheduler.each_second(31, time.monotonic())
+    assert (await asking)[0].status == 200
 
 
 async def test_an_engine_gets_no_requests_while_it_sleeps_and_gives_up_those_it_has(stack, monkeypatch):

@@ -75,6 +75,8 @@ def parse_keys(text: str, path: Path) -> list[Key]:
     try:
         document = yaml.load(text, _Loader)
         keys = _File.model_validate(document).keys
+    except yaml.reader.ReaderError:
+        raise InputError(f"{path} has a character that YAML does not allow: save it as UTF-8") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(

@@ -320,7 +320,8 @@ class Spec(Section):
 
     def speculates(self, pool: Pool) -> bool:
         draft = self.engine_of(pool).speculative
-        return "--speculative-config" in self._all_flags_of(pool) or bool(draft and draft.tokens)
+        flags = ("--speculative-config", "-sc", "--spec-method", "--spec-model")
+        return any(flag in self._all_flags_of(pool) for flag in flags) or bool(draft and draft.tokens)
 
     def model_of(self, pool: Pool) -> str:
         return pool.model or self.model

@@ -46,6 +46,11 @@ def _key_in(files: Sequence[KeyFile], presented: str) -> Key | None:
     raise RequestError(Ending.UNAUTHENTICATED, "the API key is not valid" if presented else needed)
 
 
+def _counted(key: Key, request: Asked) -> int:
+    """Toward `maxConcurrent`. Texts end quickly, so a larger batch of them may run, but only alone."""
+    return max(request.sequences, min(request.texts, key.max_concurrent or 1))
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """One who has passed the router's own keys, if it has any. A service may still ask for its own."""
@@ -147,18 +152,18 @@ class Access:
             return
         user = key.tenant, self.tier(key, request)
         self._check_limits(key, user, request, now)
-        self._running[user] += request.sequences
+        self._running[user] += (counted := _counted(key, request))
         try:
             yield
         finally:
-            self._running[user] -= request.sequences
+            self._running[user] -= counted
 
     def _check_limits(self, key: Key, user: _User, request: Asked, now: float) -> None:
         if key.max_tokens and not 0 < request.most_tokens <= key.max_tokens:
             shared = f", shared among its {request.sequences} choices" * (request.sequences > 1)
             message = f"this key needs a max_tokens of at most {key.max_tokens}{shared}"
             raise RequestError(Ending.FORBIDDEN, message)
-        if key.max_concurrent and self._running[user] + request.sequences > key.max_concurrent:
+        if key.max_concurrent and self._running[user] + _counted(key, request) > key.max_concurrent:
             message = (
                 f"this key's limit is {key.max_concurrent} requests at once, and each choice counts as one"
             )

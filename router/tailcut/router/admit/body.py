@@ -43,6 +43,8 @@ class Asked(msgspec.Struct):
     """How many answers an engine would work on: each choice of each prompt, and any that `best_of` drops."""
     most_tokens: int = 0
     """That they could come to together, whichever of its caps an engine goes by. It is 0 if it has no cap."""
+    texts: int = 0
+    """How many an engine would read without answering, as for embeddings."""
     cache_salt: str | None = None
     """The client's, until the router has put its own in the body."""
     names_cached_media: bool = False
@@ -173,6 +175,7 @@ def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
         priority=whole_number(request, "priority", *PRIORITIES),
         continuable=stream and route.has_choices and is_continuable(request, prompt),
         sequences=sequences,
+        texts=0 if route.generates or not route.needs_gpu else readers.count_of_texts(request),
         most_tokens=most_tokens,
         cache_salt=_typed(request, "cache_salt", str, "a string"),
         names_cached_media=sharing.names_cached_media(request),

@@ -33,20 +33,22 @@ class KeyFile:
 
     def reload(self) -> None:
         try:
-            text = "".join(every_line(self._path, _MAX_BYTES))
+            text, problem = "".join(every_line(self._path, _MAX_BYTES)), ""
         except InputError as error:
-            self._text = None
-            self._report(f"{error}; the keys stay as they were")
-            return
+            text, problem = "", str(error)
+            if self._path.exists():  # as when the router is out of file descriptors, which revokes nothing
+                self._text = None
+                self._report(f"{problem}; the keys stay as they were")
+                return
         if text == self._text and self._is_applied:
             return
         # A bad file counts only when it is read for the second time, since it may be half written.
         is_settled = text == self._text or not self.keys
         self._text = text
         try:
-            keys, problem = parse_keys(text, self._path), ""
+            keys = parse_keys(text, self._path)
         except InputError as error:
-            keys, problem = still_standing(text, self.keys.values()), str(error)
+            keys, problem = still_standing(text, self.keys.values()), problem or str(error)
         self._is_applied = is_settled or not problem
         if self._is_applied:
             self.keys = {digest_of(key.key): key for key in keys}

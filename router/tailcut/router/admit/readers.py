@@ -13,8 +13,8 @@ Reader = Callable[[Json], tuple[Json, bool]]
 """Returns the request, and whether it is a chat."""
 
 _KEPT_ON_ONE_WORKER = ("previous_response_id", "conversation", "background")
-_QUERIES = ("query", "queries", "text_1", "data_1", "state")
-_TEXTS = ("input", "inputs", "texts", "messages", "documents", "items", "text_2", "data_2", "questions")
+QUERIES = ("query", "queries", "text_1", "data_1", "state")
+TEXTS = ("input", "inputs", "texts", "messages", "documents", "items", "text_2", "data_2", "questions")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -93,15 +93,22 @@ def embeddings(request: Json) -> tuple[Json, bool]:
 
 def texts(request: Json) -> tuple[Json, bool]:
     """Texts that a model reads once and gives no answer to. A query is read again with each of them."""
-    found = [text_of([each]) for name in _TEXTS if name in request for each in _listed(request[name])]
-    query = text_of([request[name] for name in _QUERIES if name in request])
+    found = [text_of([each]) for name in TEXTS if name in request for each in _listed(request[name])]
+    query = text_of([request[name] for name in QUERIES if name in request])
     # Its share of each is bounded, or a small body could grow without bound here.
     query = query[: 1 + (16 << 20) // max(1, len(found))]
     return {"prompt": [[query + text for text in found or [""]]], "max_tokens": 1}, False
 
 
+def count_of_texts(request: Json) -> int:
+    """For the routes that read texts and give no answer."""
+    return sum(len(_listed(request[name])) for name in TEXTS if name in request and name != "messages")
+
+
 def by_shape(request: Json) -> tuple[Json, bool]:
     """SageMaker sends every kind of request to one path."""
+    if "prompt_embeds" in request:
+        request = {"prompt": ""} | request
     if "messages" in request and "prompt" in request:  # the engine could answer either
         raise RequestError(Ending.INVALID, "give either messages or prompt")
     if ("messages" in request or "prompt" in request) and not _has_several_chats(request):

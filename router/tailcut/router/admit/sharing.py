@@ -1,11 +1,13 @@
 """What keeps the clients of a shared service apart inside its engines."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.files.keys import Key
+from tailcut.router.admit.readers import QUERIES, TEXTS
 
 _INTERNAL_FIELDS = frozenset(
     # vLLM reads another request's KV or embeddings by these, from whatever address they name.
@@ -17,6 +19,7 @@ _INTERNAL_FIELDS = frozenset(
 )
 _PASSED_ON_WHOLE = ("vllm_xargs", "sampling_params", "extra_args")
 """Objects whose fields reach the engine as if they were the request's own."""
+_names_a_medium = re.compile("image|audio|video").search
 
 
 def refuse_internal_fields(request: dict[str, Any]) -> None:
@@ -44,6 +47,7 @@ def _parts(value: Any) -> Iterator[dict[str, Any]]:
         if isinstance(each, dict):
             yield each
             yield from _parts(each.get("content"))
+            yield from _parts(each.get("output"))
         elif isinstance(each, list) and not is_token_ids:
             yield from _parts(each)
 
@@ -52,8 +56,8 @@ def names_cached_media(request: dict[str, Any]) -> bool:
     """vLLM keeps pictures and sounds under ids that clients choose, in a cache that takes no salt."""
     if request.get("features"):
         return True
-    lists = (request.get(name) for name in ("messages", "input", "content_parts", "documents", "query"))
-    return any(part.get("uuid") for value in lists for part in _parts(value))
+    parts = (part for name in ("content_parts", *QUERIES, *TEXTS) for part in _parts(request.get(name)))
+    return any(part.get("uuid") and _names_a_medium(f"{part.get('type')} {list(part)}") for part in parts)
 
 
 def cache_salt_for(key: Key, clients_own: str) -> str:

@@ -283,6 +283,7 @@ class Workers:
     async def _join(self, worker: Worker, cold: bool) -> None:
         address = worker.address
         offer = await self._first_offer(worker)
+        worker.speculates = False  # it may have been started again with other flags
         for words in _WARM_UP_WORDS if cold else ():
             trouble = await generate(worker, offer, words, 4, _WARM_UP_TIMEOUT_S)
             if trouble and (worker.must_chat or not trouble.is_refusal):

@@ -11,11 +11,12 @@ from tailcut.core.spec.section import seconds
 from tailcut.router.admit.body import Asked
 from tailcut.router.relay.errors import SHUTTING_DOWN
 from tailcut.router.relay.transcript import Transcript
-from tailcut.router.request import retry, unlike
+from tailcut.router.request import retry
 from tailcut.router.request.attempt import Attempt, Backend, Stop
 from tailcut.router.request.client import Client
 from tailcut.router.request.ending import TurnedBackError, error_for
 from tailcut.router.request.retry import Budget, Failure, Verdict
+from tailcut.router.request.unlike import Unlike
 from tailcut.router.schedule.lease import Lease
 from tailcut.router.schedule.rebalance import rest_of
 from tailcut.router.schedule.shedding import Refusal
@@ -43,6 +44,7 @@ class Answering:
     async def run(self, ticket: Ticket, body: list[bytes], headers: bytes) -> bytes:
         """Streams the answer to the client, or returns an unstreamed one."""
         transcript, prompt_tokens = self._new_transcript(), ticket.prompt_tokens
+        unlike = Unlike(self.config, self.backend.workers)
         while True:
             attempt = Attempt(self.backend, ticket, self.asked, self.record, self.client, transcript)
             try:
@@ -52,7 +54,8 @@ class Answering:
                     raise
                 failed = error
             else:
-                if again := self._if_cut(ticket, attempt.lease.url):
+                summary, is_streamed = self.record.summary, self.asked.stream
+                if again := unlike.after_answer(ticket, attempt.lease.url, summary, is_streamed=is_streamed):
                     ticket, self.record.is_whole = again, False
                     continue
                 self._judge_workers(attempt.lease.url)
@@ -73,7 +76,7 @@ class Answering:
                 ticket.prompt_tokens = with_answer
             elif attempt.stop is Stop.RECALLED and so_far:
                 ticket = rest_of(ticket, so_far.tokens or 1, self.config)
-            elif again := self._if_refused(ticket, attempt.lease.url, failed):
+            elif not has_begun and (again := unlike.after_refusal(ticket, attempt.lease.url, failed)):
                 ticket = again
             else:
                 await self._back_off_or_raise(
@@ -82,16 +85,6 @@ class Answering:
                 ticket.avoid = (*ticket.avoid, attempt.lease.url)
             if ticket.may_go_back and not self.backend.workers.one_serving(ticket.target):
                 raise TurnedBackError
-
-    def _if_cut(self, ticket: Ticket, url: str) -> Ticket | None:
-        if self.asked.stream:
-            return None
-        return unlike.after_answer(ticket, url, self.record.summary, self.config, self.backend.workers)
-
-    def _if_refused(self, ticket: Ticket, url: str, error: TransportError | RequestError) -> Ticket | None:
-        if isinstance(error, TransportError) or ticket.has_begun:
-            return None
-        return unlike.after_refusal(ticket, url, error, self.config, self.backend.workers)
 
     def _new_transcript(self) -> Transcript | None:
         if not self.asked.continuable:

@@ -8,6 +8,9 @@ from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.ticket import Ticket
 
+_AWAIT_RETURN_S = 30.0
+"""A worker that was ejected for passing trouble is back within this. One that is not may never be."""
+
 
 class Pools:
     """What the scheduler and its policy both need to know of the fleet."""
@@ -31,7 +34,19 @@ class Pools:
         """The pools with a replica whose window neither it nor the spec gives."""
         self._replicas_windows: list[int] = []
         """Each size of context window that some replica has, smallest first."""
+        self._awaited: dict[Replica, float] = {}
+        """Replicas that have lately left, each with the seconds for which its window still counts."""
         self.recount()
+
+    def await_return_of(self, replica: Replica) -> None:
+        """While the only large replica is away for a moment, a smaller one must not cut its requests."""
+        self._awaited[replica] = _AWAIT_RETURN_S
+
+    def stop_awaiting(self, span_s: float) -> bool:
+        """Counts the time that has passed. Returns whether any replica is no longer awaited."""
+        before = len(self._awaited)
+        self._awaited = {each: left_s - span_s for each, left_s in self._awaited.items() if left_s > span_s}
+        return len(self._awaited) < before
 
     def recount(self) -> None:
         """Must follow every change to `replicas`."""
@@ -40,6 +55,9 @@ class Pools:
         for replica in self.replicas.values():
             reported[replica.pool] = max(reported[replica.pool], replica.context_tokens or 0)
             self.slots[replica.pool] += replica.slots
+        for replica in self._awaited:
+            if replica.url not in self.replicas:
+                reported[replica.pool] = max(reported[replica.pool], replica.context_tokens or 0)
         silent = {replica.pool for replica in self.replicas.values() if not replica.context_tokens}
         self._not_saying = {name for name in silent if not self.routes[name].context_tokens}
         self._windows = {name: reported[name] or self._expected_window(name, reported) for name in self.names}

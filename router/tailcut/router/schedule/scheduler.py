@@ -105,6 +105,7 @@ class Scheduler:
             self.flex.remove_replica(replica)
             self._refresh(replica)
             replica.cache.evict_to(0)
+            self.pools.await_return_of(replica)
             self._fleet_changed()
 
     def set_targets(self, url: str, serves: frozenset[Target]) -> None:
@@ -141,6 +142,8 @@ class Scheduler:
     def each_second(self, span_s: float, now: float) -> None:
         """Call it about once a second, while this scheduler leads."""
         self._tier_time.sample(self.flex.spares.values(), span_s, now)
+        if self.pools.stop_awaiting(span_s):
+            self._fleet_changed()
         for replica in self._laggards.review(
             self.replicas.values(), now, many_wait=self._waiting_share > MANY_WAITING
         ):

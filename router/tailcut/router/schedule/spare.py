@@ -9,9 +9,9 @@ allowed slowdown, which pays for two things:
   A flex prompt may begin when the credit covers it, so no standard answer loses more than its share.
 
 A request that needs longer than the gaps in standard work would be recalled for ever. So one that has lost
-much time is *favoured*: it leaves only if its slot or its KV is needed. A replica favours one at a time, and
-then none for long enough that the slowdown holds on average. Meanwhile the others that have lost much
-rest for twice as long as they have lost, so that they waste less and less.
+much time is *favoured*: once past its prompt, it leaves only if its slot or its KV is needed. A replica
+favours one at a time, and then none for long enough that the slowdown holds on average. Meanwhile the others
+that have lost much rest for twice as long as they have lost, so that they waste less and less.
 """
 
 import itertools
@@ -128,10 +128,11 @@ class Spare:
         if not (self.running and self.replica.in_flight):
             return None
         lacks_room = self._free_slots() < 0 or self._free_kv() < 0
+        stalls_a_prompt = for_a_prompt and bool(self.flex.meter.prefills or self._unbegun)
         newest = next((ticket for ticket in reversed(self.running) if ticket is not self._favoured), None)
         if newest is None:
-            return self._favoured if lacks_room else None
-        if for_a_prompt and (self.flex.meter.prefills or self._unbegun):
+            return self._favoured if lacks_room or stalls_a_prompt else None
+        if stalls_a_prompt:
             return newest
         return newest if lacks_room or self._is_crowded or self._share_of_step() > self._slowdown else None
 
