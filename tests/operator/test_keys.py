@@ -112,3 +112,11 @@ async def test_a_mistake_in_the_keys_is_a_condition_and_one_event(empty):
     assert empty.events().count("BadKeys") == 1
     empty.keys_problem = ""
     await empty.until(lambda: empty.condition("KeysValid")["status"] == "True")
+
+
+async def test_a_service_is_still_written_and_reported_on_while_the_secret_is_refused(empty):
+    empty.kube.refuses = "Secret"
+    empty.apply(model="m", pools=ONE_WORKER, router=KEYED)
+    await empty.until(lambda: empty.condition("Ready"), most_s=10)
+    empty.kube.refuses = None
+    await empty.until(lambda: empty.of(SECRETS), most_s=10)

@@ -56,7 +56,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [tailcut-worker-key]
-    verbs: [get, update]
+    verbs: [get, update, delete]  # some clusters let only those who may delete an object name its owners
   # The operator can grant routers only what it has itself.
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]

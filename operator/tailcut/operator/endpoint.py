@@ -60,10 +60,11 @@ class EndpointReconciler(Loop):
         enforced: Verdict = True, "Enforced", "no service reports a way around its keys"
         if (routers := self._routers_deployment) and podstates.is_rolling(routers):
             enforced = False, "Pending", "some routers may have been started before the keys were set"
-        for body in members:
-            for each in (body.get("status") or {}).get("conditions", ()):
-                if each["type"] == "KeysEnforced" and each["status"] == "False":
-                    enforced = False, each["reason"], f"{body['metadata']['name']}: {each['message']}"
+        for body in filter(self._key_secrets_of, members):
+            said = {each["type"]: each for each in (body.get("status") or {}).get("conditions", ())}
+            theirs = said.get("KeysEnforced", {"reason": "Pending", "message": "it has not yet reported"})
+            if theirs.get("status") != "True":
+                enforced = False, theirs["reason"], f"{body['metadata']['name']}: {theirs['message']}"
         return {"KeysValid": await self._keys_valid(key_secrets), "KeysEnforced": enforced}
 
     def _children(self, spec: EndpointSpec, members: list[Json]) -> list[manifests.Child]:

@@ -123,8 +123,16 @@ class Loop:
 
     async def _hold_worker_key(self) -> None:
         """Call it before writing any pod that needs that key."""
-        if not self._holds_worker_key:
+        if self._holds_worker_key:
+            return
+        try:
             await keys.hold_worker_key(self._kube, self.owner)
+        except KubeError as error:
+            if error.status != 403:
+                raise
+            # The rest goes on, so that status can name the missing Secret as why workers cannot start.
+            log.warning("%s/%s: %s", *self.key, error)
+        else:
             self._holds_worker_key = True
 
     async def _keys_valid(self, key_secrets: Sequence[str]) -> Verdict:
