@@ -62,7 +62,7 @@ async def responses(http: aiohttp.ClientSession, url: str, body: Json) -> Said:
     asked = {"input": body["messages"], "max_output_tokens": body["max_tokens"], "stream": body["stream"]}
     events, _ = await _post(http, f"{url}/v1/responses", asked)
     reply = events[-1].get("response", events[-1])
-    if "status" not in reply:
+    if reply.get("status", "failed") == "failed":
         return "", 0, ""
     streamed = "".join(event.get("delta", "") for event in events)
     said = streamed if body["stream"] else reply["output"][0]["content"][0]["text"]

@@ -27,6 +27,9 @@ ASSUMED_KV_TOKENS = 400_000
 """For an engine that does not say."""
 _ONE_STEP_S = 0.03
 """About the longest that a step takes when it computes no prompt."""
+_NEARLY_FULL_KV = 2 / 3
+"""An engine that uses this share of its KV is not underused: requests may be waiting for room there, and
+sending them sooner would push out the caches of sessions."""
 _MAX_UNUSED_BLOCKS = 4096
 _LEAST_BELIEVED_TOKENS = 256
 """A smaller hit says little about the cache: block sizes alone move it as much."""
@@ -194,7 +197,8 @@ class Replica:
         self.held_a_prompt = False
         # A request waits for the step in progress even on an engine that has room, which is no queue.
         has_queue = report.waiting > sum(now - at < _ONE_STEP_S for at in self._latest_starts)
-        held_share = waiting_share if is_behind and self.in_flight < self.limit else 0.0
+        has_room = self.in_flight < self.limit and (report.kv_used or 0) < _NEARLY_FULL_KV
+        held_share = waiting_share if is_behind and has_room else 0.0
         checks.check_prefill(held_share, has_queue=has_queue)
         if self.kv_tokens:
             charged_share = (self.kv_charged + flex.kv_charged) / self.kv_tokens
