@@ -26,7 +26,7 @@ async def _post(http: aiohttp.ClientSession, url: str, body: Json) -> tuple[list
         raise CutError(reply.status)
     events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
     events = events or [json.loads(text)]
-    if error := events[-1].get("error"):
+    if error := events[-1].get("response", events[-1]).get("error"):
         raise CutError(error["code"])
     return events, text
 
@@ -62,7 +62,7 @@ async def responses(http: aiohttp.ClientSession, url: str, body: Json) -> Said:
     asked = {"input": body["messages"], "max_output_tokens": body["max_tokens"], "stream": body["stream"]}
     events, _ = await _post(http, f"{url}/v1/responses", asked)
     reply = events[-1].get("response", events[-1])
-    if reply.get("status", "failed") == "failed":
+    if "status" not in reply:
         return "", 0, ""
     streamed = "".join(event.get("delta", "") for event in events)
     said = streamed if body["stream"] else reply["output"][0]["content"][0]["text"]
