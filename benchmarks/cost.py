@@ -12,12 +12,12 @@ import numpy as np
 from benchmarks import processes
 from benchmarks.inputs import Inputs, print_table
 from tailcut.core import lifetime
-from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import prefix_lengths
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.schedule.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic import load, senders
 from tailcut.tools.traffic.arrivals import poisson
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tailcut.cli.output import usable
-from tailcut.core.files.traffic import read_rows
 from tailcut.router.predict.model import Predictor
+from tailcut.tools.readers.traffic import read_rows
 from tailcut.tools.simulator import sources, workload
 from tailcut.tools.traffic.prompts import made_up
 

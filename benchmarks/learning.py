@@ -9,15 +9,15 @@ import numpy as np
 
 from benchmarks.inputs import Inputs, print_table
 from benchmarks.scenario import Scenario, totals
-from tailcut.core.files.prompts import Row
-from tailcut.core.files.traffic import read_rows
 from tailcut.core.prompt import summarise, turns_of
 from tailcut.router.predict.evaluate import tau
 from tailcut.router.predict.example import Example
-from tailcut.router.predict.examplefile import example_of
 from tailcut.router.predict.learner import Learner
 from tailcut.router.predict.model import Predictor
 from tailcut.router.predict.train import train
+from tailcut.tools.readers.examples import example_of
+from tailcut.tools.readers.prompts import Row
+from tailcut.tools.readers.traffic import read_rows
 from tailcut.tools.simulator import workload
 
 LEFT_OUT = {

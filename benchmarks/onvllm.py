@@ -21,7 +21,7 @@ import typer
 from benchmarks import processes
 from benchmarks.inputs import Inputs, print_table
 from tailcut.core import lifetime
-from tailcut.core.files.prompts import Row
+from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic import load, report, senders
 from tailcut.tools.traffic.arrivals import Floats, poisson
 

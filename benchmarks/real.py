@@ -18,9 +18,9 @@ from benchmarks import processes
 from benchmarks.inputs import RESULTS, Inputs, print_table
 from benchmarks.traffics import LOADS, Figures, Race, source_of
 from tailcut.core import lifetime
-from tailcut.core.files.prompts import Row
 from tailcut.core.parts import BYTES_PER_TOKEN
 from tailcut.core.prompt import read_prompt
+from tailcut.tools.readers.prompts import Row
 from tailcut.tools.simulator import setup, workload
 from tailcut.tools.simulator.run import Simulation
 from tailcut.tools.traffic import load, report, senders

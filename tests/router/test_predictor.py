@@ -9,8 +9,8 @@ from stack import LONG, SHORT, chat
 from tailcut.core.errors import InputError
 from tailcut.core.prompt import read_prompt
 from tailcut.router.predict import folder
-from tailcut.router.predict.examplefile import read_examples
 from tailcut.router.predict.model import Predictor
+from tailcut.tools.readers.examples import read_examples
 
 
 def test_train_eval_and_predict_on_a_few_hundred_rows(tmp_path):

@@ -4,8 +4,8 @@ import corpus
 import pytest
 from stack import LONG, SHORT, chat
 
-from tailcut.core.files.traffic import read_rows
 from tailcut.core.prompt import read_prompt
+from tailcut.tools.readers.traffic import read_rows
 from tailcut.workers.sim.lengths import Lengths
 from tailcut.workers.sim.profile import Profile, profiles
 from tailcut.workers.sim.steps import Sequence, Steps
@@ -88,7 +88,9 @@ def test_a_length_comes_from_the_file_then_from_the_prompt(tmp_path):
     rows, _ = read_rows(corpus.write(tmp_path / "f", [chat(SHORT, output_tokens=777)]), labelled=True)
 
     def length(text, known=()):
-        return Lengths(known).of(read_prompt(chat(text), chat=True))
+        return Lengths({row.prompt.digest: row.output_tokens for row in known}).of(
+            read_prompt(chat(text), chat=True)
+        )
 
     assert length(SHORT, rows) == 777
     assert length(SHORT) == length(SHORT) < 20

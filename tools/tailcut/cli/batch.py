@@ -15,8 +15,8 @@ from tailcut.cli.options import ApiKey, AsJson
 from tailcut.cli.output import progress
 from tailcut.core import lifetime
 from tailcut.core.errors import InputError
-from tailcut.core.files.report import printable
 from tailcut.core.ports import HTTP_PORT
+from tailcut.tools.readers.report import printable
 
 if TYPE_CHECKING:
     from tailcut.tools.batch.job import Tally

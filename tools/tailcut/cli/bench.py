@@ -22,7 +22,7 @@ from tailcut.cli.options import (
 from tailcut.cli.output import progress, show_runs, usable
 from tailcut.core import lifetime
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import Hints
+from tailcut.tools.readers.columns import Hints
 
 app = Typer()
 
@@ -72,8 +72,8 @@ def bench(
 
     import numpy as np
 
-    from tailcut.core.files.prompts import Row
-    from tailcut.core.files.traffic import read_arrivals, read_rows
+    from tailcut.tools.readers.prompts import Row
+    from tailcut.tools.readers.traffic import read_arrivals, read_rows
     from tailcut.tools.traffic import load, report, senders
     from tailcut.tools.traffic.arrivals import poisson, replayed
     from tailcut.tools.traffic.prompts import drawn, made_up

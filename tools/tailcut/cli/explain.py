@@ -9,8 +9,8 @@ from typer import Argument, Option, Typer
 
 from tailcut.cli.options import AsJson, Service
 from tailcut.cli.output import usable, write_text
-from tailcut.core.files.report import printable
 from tailcut.core.stats import in_words
+from tailcut.tools.readers.report import printable
 
 if TYPE_CHECKING:
     from tailcut.router.explain.diagnosis import Diagnosis

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from typer import BadParameter, Option
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import SPELLINGS, Hints
+from tailcut.tools.readers.columns import SPELLINGS, Hints
 
 POLICIES = "tailcut, or a rival: round-robin, least-loaded, lmetric, llm-d-sticky, llm-d-weighted or dynamo."
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

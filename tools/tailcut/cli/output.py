@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.report import Report
+from tailcut.tools.readers.report import Report
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -45,7 +45,7 @@ def progress() -> "Progress":
 def show_runs(runs: Mapping[str, "Outcomes"], method: str, plot: Path | None, as_json: bool) -> None:
     from rich.console import Console
 
-    from tailcut.core.files.report import printable
+    from tailcut.tools.readers.report import printable
     from tailcut.tools.traffic import report
 
     summaries = {name: report.summarise(run) for name, run in runs.items()}

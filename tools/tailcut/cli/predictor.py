@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 
 from tailcut.cli.options import AsJson, Column, PredictorFolder, Service, hints_of
 from tailcut.cli.output import usable
-from tailcut.core.files.traffic import read_rows
+from tailcut.tools.readers.traffic import read_rows
 
 app = Typer(no_args_is_help=True, help="Train, evaluate and try the output-length predictor.")
 
@@ -26,8 +26,8 @@ def train(
 ) -> None:
     """Train a predictor on prompts whose answers' lengths are known."""
     from tailcut.router.predict import folder
-    from tailcut.router.predict.examplefile import read_examples
     from tailcut.router.predict.train import train
+    from tailcut.tools.readers.examples import read_examples
 
     rows = [row for path in files for row in usable(*read_examples(path, hints_of(column, service=service)))]
     folder.write(folder.files_of(train(rows)), out)
@@ -45,8 +45,8 @@ def evaluate(
 ) -> None:
     """Score a predictor on prompts that it was not trained on."""
     from tailcut.router.predict.evaluate import Evaluation
-    from tailcut.router.predict.examplefile import read_examples
     from tailcut.router.predict.model import Predictor
+    from tailcut.tools.readers.examples import read_examples
 
     result = Evaluation(
         Predictor.load(predictor), usable(*read_examples(file, hints_of(column, service=service)))

@@ -11,9 +11,9 @@ from typer import Option, Typer
 from tailcut.cli.output import usable
 from tailcut.core import lifetime
 from tailcut.core.errors import require_extra
-from tailcut.core.files.traffic import read_rows
 from tailcut.core.http.listener import any_host
 from tailcut.core.ports import WORKER_PORT, url_of
+from tailcut.tools.readers.traffic import read_rows
 
 if TYPE_CHECKING:
     from tailcut.workers.engine import Engine
@@ -59,7 +59,8 @@ def worker(
         from tailcut.workers.sim.lengths import Lengths
         from tailcut.workers.sim.profile import profile_of
 
-        lengths = Lengths(usable(*read_rows(prompts, labelled=True)) if prompts else ())
+        rows = usable(*read_rows(prompts, labelled=True)) if prompts else ()
+        lengths = Lengths({row.prompt.digest: row.output_tokens for row in rows})
         settings = {
             "batchTokens": max_num_batched_tokens,
             "prefillChunkTokens": long_prefill_token_threshold,
@@ -170,8 +171,8 @@ def generate(root: Path) -> None:
 def ship_predictor(prompts: Path) -> None:
     """Retrain the shipped predictor, on the rows of the sources that its manifest names."""
     from tailcut.router.predict import folder
-    from tailcut.router.predict.examplefile import read_examples
     from tailcut.router.predict.train import blank, train
+    from tailcut.tools.readers.examples import read_examples
 
     sources = folder.load(folder.SHIPPED).sources
     names = {source.name for source in sources}

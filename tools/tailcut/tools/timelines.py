@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import Hints
-from tailcut.core.files.report import Report
-from tailcut.core.files.traffic import Traffic, one_service
 from tailcut.core.http.client import Origin, TransportError
 from tailcut.core.timeline import Timeline
+from tailcut.tools.readers.columns import Hints
+from tailcut.tools.readers.report import Report
+from tailcut.tools.readers.traffic import Traffic, one_service
 
 
 async def _fetched(url: str) -> list[Timeline]:

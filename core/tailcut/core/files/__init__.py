@@ -1,1 +1,1 @@
-"""Readers of users' files. Each names the cause, and the line where it can, of what it cannot read."""
+"""Reads the files that a running service needs: manifests and API keys. `text.py` opens every user's file."""

@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from tailcut.core.files.columns import plain_name
 from tailcut.core.files.text import read_lines
 from tailcut.core.tiers import FLEX
 from tailcut.router.admit.routes import ROUTES
+from tailcut.tools.readers.columns import plain_name
 
 MAX_ROW_CHARACTERS = 32 << 20
 ID_PREFIX = "batch_req_"

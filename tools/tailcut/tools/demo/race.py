@@ -14,12 +14,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from tailcut.core.files.prompts import Row
 from tailcut.core.files.spec import Manifest, parse_spec
 from tailcut.core.prompt import read_prompt
 from tailcut.core.stats import in_words
 from tailcut.router.wiring.router import Files
 from tailcut.router.wiring.serving import Ports
+from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic import load, report, senders
 from tailcut.tools.traffic.arrivals import poisson
 from tailcut.tools.up import running

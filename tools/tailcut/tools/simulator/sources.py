@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import Hints
-from tailcut.core.files.report import Report
-from tailcut.core.files.traffic import HoldsSessionsError, Traffic
 from tailcut.router.predict.model import Predictor
+from tailcut.tools.readers.columns import Hints
+from tailcut.tools.readers.report import Report
+from tailcut.tools.readers.traffic import HoldsSessionsError, Traffic
 from tailcut.tools.simulator import workload
 from tailcut.tools.traffic.arrivals import Floats, poisson, replayed, spread
 from tailcut.tools.traffic.prompts import drawn, made_up

@@ -9,12 +9,12 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 from scipy.stats import rankdata
 
-from tailcut.core.files.entries import Entry
-from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
 from tailcut.core.spec.routing import RouterConfig, home_among
 from tailcut.router.predict.model import Predictor
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.tools.readers.entries import Entry
+from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.prompts import drawn
 from tailcut.tools.traffic.sessions import Turn

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tailcut.core.files.prompts import Row
+from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.report import Outcomes, thirds
 from tailcut.tools.traffic.senders import Answer, Sender

@@ -2,8 +2,8 @@
 
 import random
 
-from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import read_prompt
+from tailcut.tools.readers.prompts import Row
 from tailcut.workers.sim.lengths import Lengths
 
 _SUBJECTS = "tides volcanoes railways bees compilers glaciers pensions vaccines bridges chess".split()

@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.records import read_records
-from tailcut.core.files.report import Report
 from tailcut.core.prompt import MAX_OUTPUT_TOKENS, Prefix, prefix_lengths
+from tailcut.tools.readers.records import read_records
+from tailcut.tools.readers.report import Report
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_OUTPUT_TOKENS)]
 _KEYED_AT = np.array(list(prefix_lengths(MAX_OUTPUT_TOKENS)))

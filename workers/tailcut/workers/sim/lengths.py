@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from statistics import NormalDist
 
-from tailcut.core.files.prompts import Row
 from tailcut.core.prompt import Prompt
 
 _ASKED = re.compile(r"\b(\d{1,6})[ -](word|token)s?\b")
@@ -21,8 +20,9 @@ _SPREAD = 0.35
 class Lengths:
     """From a file's rows where they are known, and otherwise from the prompt's words."""
 
-    def __init__(self, rows: Iterable[Row] = ()) -> None:
-        self._known = {row.prompt.digest: row.output_tokens for row in rows}
+    def __init__(self, known: Mapping[int, int | None] | None = None) -> None:
+        """`known` gives the lengths of some answers, by the digest of their prompts."""
+        self._known = known or {}
 
     def of(self, prompt: Prompt) -> int:
         if (known := self._known.get(prompt.digest)) is not None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from tailcut.core.files.answers import estimate, unpacked
-from tailcut.core.files.columns import count, plain_name, role_of
 from tailcut.core.prompt import Prompt, led_by
+from tailcut.tools.readers.answers import estimate, unpacked
+from tailcut.tools.readers.columns import count, plain_name, role_of
 
 Json = dict[str, Any]
 _NOT_FOR_THE_ENGINE = (

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import Columns, Hints, plain_name, role_of, unit_of
-from tailcut.core.files.entries import Entries, Entry
-from tailcut.core.files.prompts import Row
-from tailcut.core.files.records import read_records
-from tailcut.core.files.report import Report, printable
-from tailcut.core.files.times import Clock
 from tailcut.core.timeline import Timeline
+from tailcut.tools.readers.columns import Columns, Hints, plain_name, role_of, unit_of
+from tailcut.tools.readers.entries import Entries, Entry
+from tailcut.tools.readers.prompts import Row
+from tailcut.tools.readers.records import read_records
+from tailcut.tools.readers.report import Report, printable
+from tailcut.tools.readers.times import Clock
 
 _BLOCK_SIZES = [1 << power for power in range(13)]
 _MOONCAKE_BLOCK_TOKENS = 512

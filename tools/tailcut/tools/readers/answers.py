@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from tailcut.core.files.columns import count
 from tailcut.core.parts import BYTES_PER_TOKEN
+from tailcut.tools.readers.columns import count
 
 _GENERATED = frozenset(
     "choices candidates output message delta content parts text reasoning reasoning_content thinking summary "

@@ -4,14 +4,14 @@ import zlib
 from pathlib import Path
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import Hints
-from tailcut.core.files.prompts import Row
-from tailcut.core.files.report import Report
-from tailcut.core.files.traffic import Traffic
 from tailcut.core.prompt import turns_of
 from tailcut.core.timeline import Features, Timeline
 from tailcut.router.predict.example import Example
 from tailcut.router.predict.features import extract, restored
+from tailcut.tools.readers.columns import Hints
+from tailcut.tools.readers.prompts import Row
+from tailcut.tools.readers.report import Report
+from tailcut.tools.readers.traffic import Traffic
 
 
 def example_of(row: Row) -> Example:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import Hints
-from tailcut.core.files.traffic import Traffic, read_arrivals
+from tailcut.tools.readers.columns import Hints
+from tailcut.tools.readers.traffic import Traffic, read_arrivals
 
 
 def read_trace(path, **hints):

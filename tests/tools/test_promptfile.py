@@ -9,7 +9,7 @@ from commands import FIXTURES
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import load_spec
 from tailcut.core.files.text import read_text
-from tailcut.core.files.traffic import read_rows
+from tailcut.tools.readers.traffic import read_rows
 from tailcut.tools.timelines import read_timelines
 
 CLEAN = '{"prompt": "Café, please", "output_tokens": 1200}\n{"prompt": "b", "output_tokens": 2}\n'

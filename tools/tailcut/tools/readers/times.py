@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from dateutil import parser as dates
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.columns import SECONDS_IN, Hints
+from tailcut.tools.readers.columns import SECONDS_IN, Hints
 
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-]\d{2,4}\b")
 _TIME_OF_DAY = re.compile(r"(?:(\d{1,6}):)?(\d\d?):(\d\d)([.,]\d+)?")

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tailcut.core.errors import InputError
-from tailcut.core.files import answers, prompts
-from tailcut.core.files.answers import Answer
-from tailcut.core.files.columns import Columns, count, plain_name
-from tailcut.core.files.prompts import Row
-from tailcut.core.files.records import Record
 from tailcut.core.prompt import MAX_OUTPUT_TOKENS, read_prompt
 from tailcut.core.tiers import FLEX
 from tailcut.core.timeline import Timeline, timeline_of
+from tailcut.tools.readers import answers, prompts
+from tailcut.tools.readers.answers import Answer
+from tailcut.tools.readers.columns import Columns, count, plain_name
+from tailcut.tools.readers.prompts import Row
+from tailcut.tools.readers.records import Record
 
 Fields = dict[str, tuple[str, Any]]
 _FAILED = re.compile(r"[45]\d\d|error|fail(ed|ure)?|timeout|cancell?ed", re.IGNORECASE).fullmatch

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.report import Report
 from tailcut.core.files.text import NOT_UTF8, every_line, is_spoiled
+from tailcut.tools.readers.report import Report
 
 Record = dict[str, Any]
 Numbered = Iterator[tuple[int, Any]]
