@@ -40,14 +40,14 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(PROMPTS),--prompts "$(PROMPTS)") $(if $(TRACES),--traces "$(TRACES)")
 
 bench-ray: .venv/.bench .venv/.ray
-	$(ISOLATED) $(BIN)/python -m benchmarks.onray
+	$(ISOLATED) $(BIN)/python -m benchmarks.live.onray
 
 bench-vllm: .venv/.bench .venv/.torch
 	$(FETCH_MODEL)
-	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/python -m benchmarks.onvllm "$(PROMPTS)"
+	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/python -m benchmarks.live.onvllm "$(PROMPTS)"
 
 chaos: .venv/.dev
-	$(BIN)/python -m benchmarks.chaos $(if $(REQUESTS),--requests $(REQUESTS))
+	$(BIN)/python -m benchmarks.live.chaos $(if $(REQUESTS),--requests $(REQUESTS))
 
 # Today's code against each release, which is taken from git history.
 releases: .venv/.dev

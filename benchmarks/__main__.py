@@ -5,26 +5,13 @@ from typing import Annotated
 
 import typer
 
-NAMES = [
-    "profiles",
-    "rivals",
-    "real",
-    "pools",
-    "costs",
-    "latency",
-    "cost",
-    "routers",
-    "cutoff",
-    "scheduling",
-    "batching",
-    "tuning",
-    "autoscaling",
-    "flex",
-    "sharing",
-    "learning",
-    "overload",
-    "misled",
-]
+SIMULATED = (
+    "profiles rivals pools costs scheduling batching tuning autoscaling flex sharing learning overload misled"
+)
+LIVE = "real latency cost routers cutoff"
+MODULES = {name: f"benchmarks.simulated.{name}" for name in SIMULATED.split()}
+MODULES |= {name: f"benchmarks.live.{name}" for name in LIVE.split()}
+NAMES = list(MODULES)
 
 
 def main(
@@ -34,7 +21,7 @@ def main(
 ) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    from benchmarks.inputs import Inputs
+    from benchmarks.support.inputs import Inputs
     from tailcut.core.errors import InputError
 
     if unknown := set(names or ()) - set(NAMES):
@@ -42,7 +29,7 @@ def main(
     try:
         inputs = Inputs(prompts, traces)
         for name in names or NAMES:
-            module = importlib.import_module(f"benchmarks.{name}")
+            module = importlib.import_module(MODULES[name])
             print(f"\n## {name}\n\n{module.__doc__}", flush=True)
             module.run(inputs)
     except InputError as error:

@@ -7,7 +7,7 @@ import json
 import aiohttp
 import msgspec
 import pytest
-from benchmarks.processes import free_port
+from benchmarks.support.processes import free_port
 from commands import ANY_PORTS
 from stack import CHAT, ENDLESS, SHORT, chat
 

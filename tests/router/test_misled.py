@@ -1,7 +1,7 @@
 """The router against least-loaded, while events make what it has learned untrue."""
 
 import pytest
-from benchmarks.misled import counts_of
+from benchmarks.simulated.misled import counts_of
 
 
 def slow(*values):

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from benchmarks import virtualclock
+from benchmarks.support import virtualclock
 from stack import Stack
 
 

@@ -7,9 +7,9 @@ from typing import IO
 
 import aiohttp
 
-from benchmarks import calls, pair, processes
-from benchmarks.impostors import Gate
-from benchmarks.inputs import Inputs, print_table
+from benchmarks.support import calls, pair, processes
+from benchmarks.support.impostors import Gate
+from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core import lifetime
 
 _CLIENTS = 20

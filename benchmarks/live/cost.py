@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks import processes
-from benchmarks.inputs import Inputs, print_table
+from benchmarks.support import processes
+from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core import lifetime
 from tailcut.core.prompt import prefix_lengths
 from tailcut.core.spec.routing import RouterConfig

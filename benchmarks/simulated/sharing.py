@@ -10,9 +10,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-from benchmarks.day import STARTUP_S, TRAFFIC, Day, Result, spec_for
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.traffics import source_of
+from benchmarks.support.day import STARTUP_S, TRAFFIC, Day, Result, spec_for
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.traffics import source_of
 from tailcut.core.scaling import budget
 from tailcut.core.scaling.autoscaler import Autoscaler, Decision
 from tailcut.core.scaling.pools import Count

@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from benchmarks import processes
-from benchmarks.inputs import Inputs, print_table
+from benchmarks.support import processes
+from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core import lifetime
 from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic import load, report, senders

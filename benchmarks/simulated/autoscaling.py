@@ -11,10 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 from scipy.optimize import brentq
 
-from benchmarks.baselines import EVERY_S, METRICS, Hpa, Rule
-from benchmarks.day import HOURS, STARTUP_S, TRAFFIC, Day, Result, spec_for
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.traffics import source_of
+from benchmarks.support.baselines import EVERY_S, METRICS, Hpa, Rule
+from benchmarks.support.day import HOURS, STARTUP_S, TRAFFIC, Day, Result, spec_for
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.traffics import source_of
 from tailcut.core.scaling.autoscaler import Autoscaler, Decision
 from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window

@@ -6,7 +6,7 @@ import os
 import subprocess
 import time
 
-from benchmarks import processes
+from benchmarks.support import processes
 
 COUNT, QUIET_S = 200, 60
 

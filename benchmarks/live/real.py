@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import processes
-from benchmarks.inputs import RESULTS, Inputs, print_table
-from benchmarks.traffics import LOADS, Figures, Race, source_of
+from benchmarks.support import processes
+from benchmarks.support.inputs import RESULTS, Inputs, print_table
+from benchmarks.support.traffics import LOADS, Figures, Race, source_of
 from tailcut.core import lifetime
 from tailcut.core.parts import BYTES_PER_TOKEN
 from tailcut.core.prompt import read_prompt

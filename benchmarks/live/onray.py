@@ -7,9 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import processes
-from benchmarks.cost import cpu_ms
-from benchmarks.inputs import print_table
+from benchmarks.live.cost import cpu_ms
+from benchmarks.support import processes
+from benchmarks.support.inputs import print_table
 from tailcut.core import lifetime
 from tailcut.core.spec.service import API_VERSION, KIND
 from tailcut.tools.traffic.prompts import made_up

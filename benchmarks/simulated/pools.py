@@ -6,8 +6,8 @@ step, and after a colon the most of one prompt in a step. All have 256 slots.
 
 from typing import Any
 
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.traffics import LOADS, Race, source_of
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.traffics import LOADS, Race, source_of
 
 LAYOUTS = [
     "2048",

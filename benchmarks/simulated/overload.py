@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.scenario import Scenario
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.scenario import Scenario
 from tailcut.core.files.spec import with_changes
 from tailcut.tools.simulator.run import Simulation
 from tailcut.tools.simulator.workload import Request

@@ -7,8 +7,8 @@ Tailcut starts with nothing learned.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.inputs import RESULTS, Inputs, print_table
-from benchmarks.traffics import LOADS, RIVALS, Figures, Race, source_of
+from benchmarks.support.inputs import RESULTS, Inputs, print_table
+from benchmarks.support.traffics import LOADS, RIVALS, Figures, Race, source_of
 from tailcut.tools.traffic import report
 
 _ON_TIME = 0.98

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.traffics import LOADS, Race, source_of
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.traffics import LOADS, Race, source_of
 from tailcut.core.prompt import pairs_in
 from tailcut.tools.simulator.run import Simulation
 from tailcut.workers.sim.profile import profile_of

@@ -12,10 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 from unittest import mock
 
-from benchmarks import virtualclock
-from benchmarks.events import EVENTS, Event, Scene
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.standin import FORMS, StandIn
+from benchmarks.support import virtualclock
+from benchmarks.support.events import EVENTS, Event, Scene
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.standin import FORMS, StandIn
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.http.client import Origin
 from tailcut.core.spec.lineup import Lineup, RevisionRoute

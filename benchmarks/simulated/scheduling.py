@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.scenario import Scenario, totals
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.scenario import Scenario, totals
 from tailcut.tools.simulator import workload
 
 

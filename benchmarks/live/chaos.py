@@ -22,8 +22,8 @@ import grpc
 import psutil
 import typer
 
-from benchmarks import calls, impostors, pair, processes
-from benchmarks.pair import Member
+from benchmarks.support import calls, impostors, pair, processes
+from benchmarks.support.pair import Member
 from tailcut.core import lifetime
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc

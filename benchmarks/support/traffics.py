@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.inputs import Inputs
+from benchmarks.support.inputs import Inputs
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.spec.service import Spec
 from tailcut.tools.simulator import setup, sources, workload

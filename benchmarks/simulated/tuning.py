@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.scenario import Scenario, totals
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.scenario import Scenario, totals
 
 SPECULATION = {"speculative": {"tokens": 3}}
 

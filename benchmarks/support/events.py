@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from benchmarks.standin import StandIn
+from benchmarks.support.standin import StandIn
 from tailcut.core.http.client import Origin
 
 _LEARNING_S = 20

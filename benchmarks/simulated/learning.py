@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.scenario import Scenario, totals
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.scenario import Scenario, totals
 from tailcut.core.prompt import summarise, turns_of
 from tailcut.router.predict.evaluate import tau
 from tailcut.router.predict.example import Example

@@ -1,7 +1,7 @@
 """Simulated: ways of batching on six H100s of 16 slots, at a rate that all of them can carry. Seconds."""
 
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.scenario import Scenario, totals
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.scenario import Scenario, totals
 from tailcut.tools.simulator.engines import Batching
 
 WAYS = {

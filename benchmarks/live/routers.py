@@ -6,9 +6,9 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 
-from benchmarks import processes
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.latency import Setting, figures
+from benchmarks.live.latency import Setting, figures
+from benchmarks.support import processes
+from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core import lifetime
 from tailcut.tools.traffic import load, senders
 from tailcut.tools.traffic.report import Outcomes

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.day import STARTUP_S, TRAFFIC, spec_for
-from benchmarks.inputs import Inputs, print_table
-from benchmarks.traffics import source_of
+from benchmarks.support.day import STARTUP_S, TRAFFIC, spec_for
+from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.traffics import source_of
 from tailcut.core.scaling.autoscaler import Autoscaler
 from tailcut.core.spec.service import Spec
 from tailcut.tools.simulator import setup, sources, workload

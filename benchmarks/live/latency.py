@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import processes
-from benchmarks.inputs import RESULTS, Inputs, print_table
+from benchmarks.support import processes
+from benchmarks.support.inputs import RESULTS, Inputs, print_table
 from tailcut.core import lifetime
 from tailcut.core.files.spec import parse_spec, with_changes
 from tailcut.router.predict.model import Predictor

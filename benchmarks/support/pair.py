@@ -5,8 +5,8 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import IO
 
-from benchmarks import processes
-from benchmarks.impostors import Gate
+from benchmarks.support import processes
+from benchmarks.support.impostors import Gate
 
 POOLS = ["short", "short", "medium", "medium", "long", "long"]
 SLOTS = 8

@@ -11,7 +11,7 @@ import numpy as np
 from aiconfigurator_core.sdk.engine import EngineHandle
 from scipy.optimize import nnls
 
-from benchmarks.inputs import Inputs, print_table
+from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core.prompt import pairs_in
 from tailcut.workers.sim.profile import profiles
 
