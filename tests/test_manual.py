@@ -59,7 +59,7 @@ def test_the_readmes_trial_is_the_one_that_is_run():
 
 
 def test_troubleshooting_has_every_reason_error_code_and_alert():
-    files = ("status", "podstates", "groups", "endpoint", "loop", "keys")
+    files = ("status/service", "cluster/podstates", "rollout/groups", "endpoint", "loop", "keys")
     source = "".join((ROOT / f"operator/tailcut/operator/{name}.py").read_text() for name in files)
     reasons = set(re.findall(r'(?:True,|False,|return|else) \(?f?"([A-Z][a-zA-Z]+)[":]', source))
     alerts = re.findall(r"alert: (\w+)", (ROOT / "charts/tailcut/files/alerts.yaml").read_text())

@@ -3,7 +3,7 @@ import time
 import pytest
 from fakecluster import FakeCluster
 
-from tailcut.operator import signals
+from tailcut.operator.cluster import signals
 
 
 @pytest.fixture

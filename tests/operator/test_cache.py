@@ -1,5 +1,5 @@
 from tailcut.core.kube.resources import PODS, SERVICE_LABEL
-from tailcut.operator.cache import CHILDREN, Cache
+from tailcut.operator.cluster.cache import CHILDREN, Cache
 
 KEY = "ns", "chat"
 

@@ -8,8 +8,9 @@ from tailcut.core.errors import InputError
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.spec.launch import worker_command
 from tailcut.core.spec.lineup import RevisionRoute
-from tailcut.operator import manifests, writer
-from tailcut.operator.installation import Installation
+from tailcut.operator.cluster import writer
+from tailcut.operator.render import manifests
+from tailcut.operator.render.installation import Installation
 
 OWNER = manifests.Owner("ns", "chat", "uid")
 USUAL = Installation("a", "b", "c")

@@ -6,8 +6,9 @@ from tailcut.core.files.spec import load_spec, parse_spec
 from tailcut.core.spec.engine import Engine
 from tailcut.core.spec.launch import worker_command
 from tailcut.core.spec.lineup import engine_hash
-from tailcut.operator import manifests, podstates
-from tailcut.operator.installation import Installation
+from tailcut.operator.cluster import podstates
+from tailcut.operator.render import manifests
+from tailcut.operator.render.installation import Installation
 
 OWNER, INSTALLATION = (
     manifests.Owner("ns", "chat", "uid"),

@@ -19,12 +19,12 @@ from tailcut.core.kube.resources import (
 )
 from tailcut.core.spec import service
 from tailcut.core.stats import Offered, PoolStats, ReplicaStats, RouterStats
-from tailcut.operator import signals
-from tailcut.operator.cache import Cache
-from tailcut.operator.installation import Installation
-from tailcut.operator.neighbours import Neighbours
+from tailcut.operator.cluster import signals
+from tailcut.operator.cluster.cache import Cache
+from tailcut.operator.cluster.neighbours import Neighbours
+from tailcut.operator.cluster.writer import OwnerGoneError
 from tailcut.operator.reconciler import Reconciler
-from tailcut.operator.writer import OwnerGoneError
+from tailcut.operator.render.installation import Installation
 
 PATH = INFERENCE_SERVICES.path("ns", "chat")
 

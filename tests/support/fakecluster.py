@@ -16,11 +16,11 @@ from tailcut.core.kube.resources import (
 )
 from tailcut.core.spec.lineup import Lineup
 from tailcut.core.stats import Offered, Outcomes, PoolStats, ReplicaStats, RouterStats, observe
-from tailcut.operator.cache import CHILDREN, Cache
+from tailcut.operator.cluster.cache import CHILDREN, Cache
+from tailcut.operator.cluster.neighbours import Neighbours
 from tailcut.operator.endpoint import EndpointReconciler
-from tailcut.operator.installation import Installation
-from tailcut.operator.neighbours import Neighbours
 from tailcut.operator.reconciler import Reconciler
+from tailcut.operator.render.installation import Installation
 
 LOAD_S, DRAIN_S = 20, 6
 

@@ -4,7 +4,7 @@ import copy
 import itertools
 
 from tailcut.core.kube.client import KubeError
-from tailcut.operator.pods import merge
+from tailcut.operator.render.pods import merge
 
 
 class FakeKube:

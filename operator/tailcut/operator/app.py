@@ -15,12 +15,12 @@ from tailcut.core.kube.resources import INFERENCE_SERVICES, Json
 from tailcut.core.lifetime import background
 from tailcut.core.spec.endpoint import ENDPOINT_KIND, ENDPOINT_PLURAL
 from tailcut.core.spec.service import GROUP, PLURAL, VERSION
-from tailcut.operator.cache import Cache, Key
+from tailcut.operator.cluster.cache import Cache, Key
+from tailcut.operator.cluster.neighbours import Neighbours
 from tailcut.operator.endpoint import EndpointReconciler
-from tailcut.operator.installation import Installation
 from tailcut.operator.loop import Loop
-from tailcut.operator.neighbours import Neighbours
 from tailcut.operator.reconciler import Reconciler
+from tailcut.operator.render.installation import Installation
 
 WATCH_FOR_S = 60
 """A watch that has gone silent is replaced ten seconds after this."""

@@ -11,10 +11,11 @@ from tailcut.core.kube.resources import LINEUP, ROSTER, Json, annotation
 from tailcut.core.spec.endpoint import EndpointSpec, EndpointStatus
 from tailcut.core.spec.lineup import Lineup, Roster
 from tailcut.core.spec.service import Spec
-from tailcut.operator import manifests, names, podstates
-from tailcut.operator.conditions import Verdict, conditions, holds
+from tailcut.operator.cluster import podstates
 from tailcut.operator.loop import Loop, timestamp
-from tailcut.operator.pods import Mounts
+from tailcut.operator.render import manifests, names
+from tailcut.operator.render.pods import Mounts
+from tailcut.operator.status.conditions import Verdict, conditions, holds
 
 _NO_FILES = Spec.model_validate({"model": "any"})
 

@@ -10,9 +10,9 @@ import secrets
 from tailcut.core.kube.client import Kube, KubeError
 from tailcut.core.kube.resources import SECRETS, Json
 from tailcut.core.spec.service import Spec
-from tailcut.operator.conditions import Verdict
-from tailcut.operator.manifests import Owner
-from tailcut.operator.names import WORKER_KEY_SECRET
+from tailcut.operator.render.manifests import Owner
+from tailcut.operator.render.names import WORKER_KEY_SECRET
+from tailcut.operator.status.conditions import Verdict
 
 
 def with_worker_key(spec: Spec) -> Spec:

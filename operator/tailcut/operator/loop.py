@@ -11,14 +11,17 @@ from tailcut.core.kube import resources
 from tailcut.core.kube.client import Kube, KubeError
 from tailcut.core.kube.resources import COMPONENT_LABEL, Json, Resource, label
 from tailcut.core.spec.section import Section
-from tailcut.operator import keys, names, signals, status
-from tailcut.operator.cache import Cache
-from tailcut.operator.conditions import Verdict
-from tailcut.operator.installation import Installation
-from tailcut.operator.manifests import Child, Owner
-from tailcut.operator.neighbours import Neighbours
-from tailcut.operator.podstates import Problem
-from tailcut.operator.writer import NameTakenError, OwnerGoneError, Writer
+from tailcut.operator import keys
+from tailcut.operator.cluster import signals
+from tailcut.operator.cluster.cache import Cache
+from tailcut.operator.cluster.neighbours import Neighbours
+from tailcut.operator.cluster.podstates import Problem
+from tailcut.operator.cluster.writer import NameTakenError, OwnerGoneError, Writer
+from tailcut.operator.render import names
+from tailcut.operator.render.installation import Installation
+from tailcut.operator.render.manifests import Child, Owner
+from tailcut.operator.status.conditions import Verdict
+from tailcut.operator.status.service import without_measurements
 
 EVERY_S = 2.0
 SETTLE_S = 0.25
@@ -166,7 +169,7 @@ class Loop:
             log.warning("%s/%s: cannot record an Event: %s", *self.key, error)
 
     async def _report(self, new: Json) -> None:
-        quiet = status.without_measurements(new) == status.without_measurements(self._status)
+        quiet = without_measurements(new) == without_measurements(self._status)
         if new == self._status or (quiet and time.monotonic() - self._status_at < MEASUREMENTS_EVERY_S):
             return
         path = self.resource.path(self.owner.namespace, self.owner.name) + "/status"

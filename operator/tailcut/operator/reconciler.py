@@ -16,15 +16,18 @@ from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
-from tailcut.operator import keys, manifests, names, podstates, status
-from tailcut.operator.borrowed import Borrowed
-from tailcut.operator.conditions import Verdict
-from tailcut.operator.gputime import GpuTime
-from tailcut.operator.groups import Scene, pods_of, url_of_pod
+from tailcut.operator import keys
+from tailcut.operator.cluster import podstates
+from tailcut.operator.cluster.restarts import Restarts
+from tailcut.operator.cluster.signals import Signals
 from tailcut.operator.loop import EVERY_S, SETTLE_S, Loop, timestamp
-from tailcut.operator.restarts import Restarts
-from tailcut.operator.revisions import Revisions
-from tailcut.operator.signals import Signals
+from tailcut.operator.render import manifests, names
+from tailcut.operator.rollout.borrowed import Borrowed
+from tailcut.operator.rollout.groups import Scene, pods_of, url_of_pod
+from tailcut.operator.rollout.revisions import Revisions
+from tailcut.operator.status.conditions import Verdict
+from tailcut.operator.status.gputime import GpuTime
+from tailcut.operator.status.service import Observed, of_refused, status_of
 
 _HUNG_GRACE_S = 10
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
@@ -42,7 +45,7 @@ class Reconciler(Loop):
         self._signals = Signals()
         self._gpu_time = GpuTime()
         self._restarts = Restarts()
-        self._seen = status.Observed()
+        self._seen = Observed()
         self._scaled_at = -math.inf
         self._accepted: tuple[Spec, int] | None = None
         """The latest spec that was, and its generation."""
@@ -82,9 +85,7 @@ class Reconciler(Loop):
         seen = self._seen
         if self._accepted is None:
             await self._read_routers([])
-            await self._report(
-                status.of_refused(seen, self._signals, self._status, self._parsed, timestamp())
-            )
+            await self._report(of_refused(seen, self._signals, self._status, self._parsed, timestamp()))
             return
         spec, generation = self._accepted
         self._key_secrets = self._neighbours.key_secrets(self._name, spec.router.api_keys_secret)
@@ -98,7 +99,7 @@ class Reconciler(Loop):
         while revisions.news:
             await self._announce(*revisions.news.pop(0))
         await self._observe(revisions)
-        new = status.status_of(revisions, seen, self._signals, self._status, self._parsed, timestamp())
+        new = status_of(revisions, seen, self._signals, self._status, self._parsed, timestamp())
         await self._report(new | {"endpoint": self._host_name})
 
     async def _read_routers(self, pools: list[str]) -> dict[str, Window] | None:

@@ -128,7 +128,7 @@ def operator(
     """Run the operator."""
     from tailcut.core.spec.launch import VLLM_IMAGE
     from tailcut.operator.app import run
-    from tailcut.operator.installation import Installation
+    from tailcut.operator.render.installation import Installation
 
     secrets = tuple(pull_secret or ())
     installation = Installation(

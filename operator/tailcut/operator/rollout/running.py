@@ -9,8 +9,8 @@ from tailcut.core.spec.engine import EngineSettings
 from tailcut.core.spec.lineup import RevisionRoute, revision_name
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.service import Spec
-from tailcut.operator.manifests import TEMPLATE
-from tailcut.operator.podstates import ready_replicas
+from tailcut.operator.cluster.podstates import ready_replicas
+from tailcut.operator.render.manifests import TEMPLATE
 
 _SIZE_FLAGS = {"slots": "--max-num-seqs", "batch_tokens": "--max-num-batched-tokens"}
 

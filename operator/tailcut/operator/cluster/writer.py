@@ -10,10 +10,10 @@ from tailcut.core.kube.client import Kube, KubeError
 from tailcut.core.kube.resources import Json, Resource
 from tailcut.core.spec.lineup import digest
 from tailcut.core.spec.service import GROUP
-from tailcut.operator import names
-from tailcut.operator.cache import CHILDREN, Cache
-from tailcut.operator.manifests import GIVEN, Child, Owner
-from tailcut.operator.pods import merge
+from tailcut.operator.cluster.cache import CHILDREN, Cache
+from tailcut.operator.render import names
+from tailcut.operator.render.manifests import GIVEN, Child, Owner
+from tailcut.operator.render.pods import merge
 
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 

@@ -12,7 +12,7 @@ from tailcut.core.kube.resources import Json
 from tailcut.core.ports import ADMIN_PORT, url_of
 from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.stats import Outcomes, PredictorStats, ReplicaStats, RouterStats, merged
-from tailcut.operator.podstates import is_leaving, pod_is_ready
+from tailcut.operator.cluster.podstates import is_leaving, pod_is_ready
 
 _TIMEOUT_S = 3.0
 _LONGER_THAN_A_WARM_UP_S = 150

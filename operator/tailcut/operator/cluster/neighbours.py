@@ -10,7 +10,7 @@ from tailcut.core.kube.client import Kube
 from tailcut.core.kube.resources import INFERENCE_ENDPOINTS, INFERENCE_SERVICES, Json, Resource
 from tailcut.core.scaling import budget
 from tailcut.core.spec.endpoint import EndpointSpec
-from tailcut.operator.cache import follow_each
+from tailcut.operator.cluster.cache import follow_each
 
 Name = tuple[str, str]
 """A namespace and a name."""

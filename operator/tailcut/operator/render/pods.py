@@ -20,8 +20,8 @@ from tailcut.core.spec.launch import key_flag, worker_command, worker_env
 from tailcut.core.spec.lineup import Member, digest
 from tailcut.core.spec.router import RouterPods, Routing
 from tailcut.core.spec.service import Pool, PredictorSettings, Spec
-from tailcut.operator.installation import Installation
-from tailcut.operator.names import WORKER_KEY_SECRET
+from tailcut.operator.render.installation import Installation
+from tailcut.operator.render.names import WORKER_KEY_SECRET
 
 PRE_STOP_S = 5
 """Time for every router, and every node's proxy, to learn that a pod is leaving."""

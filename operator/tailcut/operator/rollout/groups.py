@@ -7,9 +7,9 @@ from tailcut.core.kube.resources import ENGINE_HASH, POOL_LABEL, Json, label
 from tailcut.core.ports import WORKER_PORT, url_of
 from tailcut.core.spec.lineup import RevisionRoute
 from tailcut.core.stats import Outcomes
-from tailcut.operator import podstates
-from tailcut.operator.rollout import Group
-from tailcut.operator.signals import Signals
+from tailcut.operator.cluster import podstates
+from tailcut.operator.cluster.signals import Signals
+from tailcut.operator.rollout.steps import Group
 
 TRIAL_S = 10.0
 """How long a new replica serves before it replaces an old one."""

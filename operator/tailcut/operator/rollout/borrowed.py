@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from tailcut.core.kube.resources import Json
 from tailcut.core.spec.lineup import RevisionRoute
 from tailcut.core.spec.service import Pool, Spec
-from tailcut.operator import manifests, names
-from tailcut.operator.groups import Scene
-from tailcut.operator.revisions import Revisions
-from tailcut.operator.rollout import Group
+from tailcut.operator.render import manifests, names
+from tailcut.operator.rollout.groups import Scene
+from tailcut.operator.rollout.revisions import Revisions
+from tailcut.operator.rollout.steps import Group
 
 _ALL = Pool.model_validate({"name": "all", "minReplicas": 1, "maxReplicas": 1000})
 

@@ -9,11 +9,11 @@ from tailcut.core.scaling.pools import Count
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
 from tailcut.core.stats import in_words, quantile_s
-from tailcut.operator.conditions import Verdict, conditions
-from tailcut.operator.podstates import Problem
-from tailcut.operator.revisions import WILL_WAIT, Revisions
-from tailcut.operator.rollout import Group
-from tailcut.operator.signals import Signals
+from tailcut.operator.cluster.podstates import Problem
+from tailcut.operator.cluster.signals import Signals
+from tailcut.operator.rollout.revisions import WILL_WAIT, Revisions
+from tailcut.operator.rollout.steps import Group
+from tailcut.operator.status.conditions import Verdict, conditions
 
 _MEASURED = ("demand", "headroom", "margin", "gpuTime", "queueWaitP95", "predictor", "upToTokens")
 _MEASURED_OF_REVISIONS = ("requests", "errors", "firstTokenP95", "totalP95", "meanOutputTokens")

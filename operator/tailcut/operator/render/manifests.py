@@ -19,9 +19,9 @@ from tailcut.core.ports import ADMIN_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, WORK
 from tailcut.core.spec.lineup import digest, engine_hash
 from tailcut.core.spec.router import ClientService, RouterPods, Routing
 from tailcut.core.spec.service import API_VERSION, GROUP, ExistingPods, Pool, Spec
-from tailcut.operator import names
-from tailcut.operator.installation import Installation
-from tailcut.operator.pods import Mounts, router_template, service_mounts, worker_template
+from tailcut.operator.render import names
+from tailcut.operator.render.installation import Installation
+from tailcut.operator.render.pods import Mounts, router_template, service_mounts, worker_template
 
 GPUS = f"{GROUP}/gpus"
 TEMPLATE = f"{GROUP}/template"

@@ -11,12 +11,13 @@ from tailcut.core.spec.lineup import Lineup, RevisionRoute, engine_hash
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.spec.service import GROUP, Spec
-from tailcut.operator import manifests, names, running
-from tailcut.operator.groups import Scene
-from tailcut.operator.installation import Installation
-from tailcut.operator.manifests import Build, Owner
-from tailcut.operator.podstates import is_leaving
-from tailcut.operator.rollout import Group, Progress, Rollout, Step
+from tailcut.operator.cluster.podstates import is_leaving
+from tailcut.operator.render import manifests, names
+from tailcut.operator.render.installation import Installation
+from tailcut.operator.render.manifests import Build, Owner
+from tailcut.operator.rollout import running
+from tailcut.operator.rollout.groups import Scene
+from tailcut.operator.rollout.steps import Group, Progress, Rollout, Step
 
 PROGRESS = f"{GROUP}/rollout"
 WILL_WAIT = "no GPU is spare, so the only replica stops first, and requests will wait for its successor"

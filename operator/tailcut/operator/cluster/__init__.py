@@ -1,0 +1,1 @@
+"""What the operator knows of the cluster and of the routers, and how it writes to Kubernetes."""

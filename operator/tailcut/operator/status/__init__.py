@@ -1,0 +1,1 @@
+"""What the operator reports, as pure functions of what it has seen."""
