@@ -14,7 +14,8 @@ from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core import lifetime
 from tailcut.core.prompt import prefix_lengths
 from tailcut.core.spec.routing import RouterConfig
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.tools.readers.prompts import Row
@@ -110,7 +111,7 @@ async def _longest_gap_ms(url: str, row: Row) -> float:
 def _decision_us(slots: int, waiting: int, tenants: int = 1, kv_tokens: int = 467_000) -> float:
     """One answer ends, one prefill ends and one request arrives, on 500 replicas, on a clock that creeps."""
     config, rng, times = RouterConfig.default(slots), random.Random(0), []
-    scheduler, prefilling, decoding = Scheduler(config), deque[Ticket](), list[Ticket]()
+    scheduler, prefilling, decoding = Scheduler(config), deque[Booking](), list[Booking]()
     for number in range(500):
         serves = frozenset([config.target])
         scheduler.add_replica(Replica(str(number), POOLS[number % 3], slots, serves, kv_tokens=kv_tokens), 0)
@@ -119,14 +120,20 @@ def _decision_us(slots: int, waiting: int, tenants: int = 1, kv_tokens: int = 46
         tokens, prompt = (int(rng.lognormvariate(mean, 1.3)) + 1 for mean in (4.5, 6.5))
         prefix = [(rng.getrandbits(60), length) for length in prefix_lengths(prompt)]
         ticket = Ticket(
-            now, config.target, config.home(tokens).name, tokens, 2 * tokens, prompt, prefix=prefix
+            arrival=now,
+            weights=config.target.weights,
+            home=config.home(tokens).name,
+            predicted=tokens,
+            p90=2 * tokens,
+            prompt_tokens=prompt,
+            prefix=prefix,
+            tenant=str(rng.randrange(tenants)),
         )
-        ticket.tenant = str(rng.randrange(tenants))
         scheduler.submit(ticket, now)
 
     def prefill(now: float) -> None:
-        scheduler.prefilled(ticket := prefilling.popleft(), now)
-        decoding.append(ticket)
+        scheduler.prefilled(booking := prefilling.popleft(), now)
+        decoding.append(booking)
 
     while len(scheduler.queue) < waiting or len(decoding) < 4000:
         for _ in range(100):

@@ -5,16 +5,27 @@ import json
 
 import grpc
 import pytest
-from stack import CHAT, ENDLESS, SHORT, chat, chunks_of, config_of, is_whole, message, text_of, until
+from stack import (
+    CHAT,
+    ENDLESS,
+    SHORT,
+    chat,
+    chunks_of,
+    config_of,
+    is_whole,
+    message,
+    text_of,
+    ticket_of,
+    until,
+)
 from virtualtime import in_virtual_time
 
 from tailcut.router.fleet.workers import Address
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease
-from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.shedding import Refusal
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.stats.ledger import Ledger
 
 TOKENS = 300
 
@@ -190,7 +201,7 @@ def test_one_that_was_queued_twice_as_after_a_change_of_leader_times_out_once():
     config, now, timers = config_of(router={"flex": {"queueTimeout": "1s"}}), 0, []
     scheduler = Scheduler(config)
     dispatcher = Dispatcher(config, scheduler, lambda: now, lambda _, action: timers.append(action))
-    ticket = Ticket(0, config.target, "short", 5, 5, 5, flex=True)
+    ticket = ticket_of(flex=True)
     lease = Lease(ticket, dispatcher, Ledger(config, scheduler.costs), lambda: now, lambda _: None)
     lease.open()
     dispatcher.withdraw([lease])

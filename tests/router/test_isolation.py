@@ -16,19 +16,18 @@ import psutil
 import pytest
 from commands import ANY_PORTS, serving
 from scripted import answers
-from stack import CHAT, SHORT, chat, message, until
+from stack import CHAT, SHORT, chat, message, ticket_of, until
 
 from tailcut.core.endings import RequestError
 from tailcut.core.http.client import ConnectError
-from tailcut.core.target import Target
 from tailcut.router.admit import bodies, largebody
 from tailcut.router.admit.access import Access
 from tailcut.router.admit.body import admit
 from tailcut.router.admit.routes import ROUTES
 from tailcut.router.fleet.workers import Address
 from tailcut.router.peers import view
-from tailcut.router.schedule.queue import Queue
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.queue.order import Queue
 from tailcut.router.telemetry import linefile
 
 KEYS = """
@@ -91,13 +90,11 @@ async def test_a_router_sends_nothing_to_a_worker_that_it_has_dropped_and_says_t
 def test_a_round_looks_at_few_of_ten_thousand_tenants_and_still_finds_the_one_that_fits():
     queue, offered = Queue(), []
     for tenant in range(10_000):
-        ticket = Ticket(0, Target("m"), "long", 5, 9, 10, tenant=str(tenant))
-        ticket.due = ticket.work_s = 0
-        queue.push(ticket, "lane")
+        queue.push(Booking(ticket_of(tenant=str(tenant))), "lane")
 
-    def take(ticket):
+    def take(booking):
         offered[-1] += 1
-        return ticket.tenant == "5000"
+        return booking.ticket.tenant == "5000"
 
     for second in range(500):
         offered.append(0)

@@ -1,13 +1,13 @@
 """A lease's states, with the real dispatcher and ledger on a fake clock."""
 
-from stack import config_of
+from stack import config_of, ticket_of
 
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
-from tailcut.router.schedule.ledger import Ledger
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.stats.ledger import Ledger
+from tailcut.router.schedule.ticket import Answer
 
 
 class OneSlot:
@@ -19,7 +19,7 @@ class OneSlot:
         self.ledger = Ledger(self.config, self.scheduler.costs)
 
     def open(self):
-        ticket = Ticket(self.now, self.config.target, "short", 5, 9, 10)
+        ticket = ticket_of(self.now)
         lease = Lease(ticket, self.dispatcher, self.ledger, lambda: self.now, lambda _: None)
         lease.open()
         return lease

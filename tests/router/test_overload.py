@@ -1,13 +1,13 @@
 import asyncio
 
-from stack import SHORT, chat, config_of, until
+from stack import SHORT, chat, config_of, ticket_of, until
 
 from tailcut.core.target import Target
-from tailcut.router.schedule.checks import Report
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.refusal import Refusal
+from tailcut.router.schedule.replicas.checks import Report
+from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.shedding import Refusal
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer
 
 TARGET = Target("m")
 
@@ -17,17 +17,17 @@ def busy_scheduler(**routing):
     scheduler = Scheduler(config_of(router=routing))
     scheduler.add_replica(Replica("a", "short", 1, frozenset([TARGET])), 0)
     for second in range(-30, 1):
-        scheduler.submit(ticket := Ticket(second, TARGET, "short", 100, 100, 10), second)
+        booking = scheduler.submit(ticket_of(second, predicted=100), second)
         scheduler.dispatch(second)
-        scheduler.prefilled(ticket, second)
+        scheduler.prefilled(booking, second)
         if second:
-            scheduler.finish(ticket, second + 1, Answer(100))
+            scheduler.finish(booking, second + 1, Answer(100))
     return scheduler
 
 
 def arrive(scheduler, at=0.0, **fields):
-    scheduler.submit(ticket := Ticket(at, TARGET, "short", 100, 100, 10, **fields), at)
-    return ticket, scheduler.refusal_on_arrival(ticket, at)
+    booking = scheduler.submit(ticket_of(at, predicted=100, **fields), at)
+    return booking, scheduler.refusal_on_arrival(booking, at)
 
 
 def test_what_cannot_start_in_time_is_refused_on_arrival_unless_its_priority_puts_it_first():
@@ -63,7 +63,7 @@ def test_what_is_behind_more_prefill_than_its_deadline_allows_is_refused_though_
     scheduler = busy_scheduler()
     scheduler.add_replica(Replica("a", "short", 1000, frozenset([TARGET])), 0)
     for _ in range(10):
-        scheduler.submit(Ticket(0, TARGET, "short", 1, 1, 100_000, priority=-1), 0)
+        scheduler.submit(ticket_of(0, "short", 1, 100_000, priority=-1), 0)
     assert arrive(scheduler, deadline_s=5)[1] is None  # nothing but an estimate says so yet
     scheduler.report("a", Report(waiting=1), 0.5)
     assert arrive(scheduler, 0.5, deadline_s=5)[1][1] == Refusal.LATE

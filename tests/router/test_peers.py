@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import dataclasses
 
 import msgspec
 import pytest
+from msgspec.structs import asdict
 from stack import SHORT, chat, until
 
-from tailcut.router.peers.messages import Refused, Submit
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.peers.messages import Refused
 
 HELLO = ["Hello", [9e9, "z"], "1 ['short', 'medium', 'long'] m", [1, 2]]
 SUBMIT = {"kind": "submit", "number": 7, "age_s": 0, "weights": "m", "home": "short"}
@@ -143,7 +142,21 @@ async def test_routers_that_cannot_share_a_queue_say_so(stack, caplog, differenc
     assert "tailcut_peers_apart 1" in await first.admin("/metrics")
 
 
-def test_a_leader_is_told_every_field_that_a_ticket_is_made_with():
-    told = {"arrival", "target", *Submit.__struct_fields__}
-    kept_by_its_router = {"has_begun", "may_go_back", "is_pinned"}
-    assert {field.name for field in dataclasses.fields(Ticket) if field.init} <= told | kept_by_its_router
+async def test_a_leader_gets_every_fact_of_a_followers_ticket_with_its_own_clock(trio):
+    _, (leader, follower, _) = trio
+    held = await follower.hold(headers={"x-tailcut-tenant": "web", "x-tailcut-timeout": "99"})
+    [lease], [booking] = follower.parts.mesh.follower._numbers, leader.parts.scheduler.running
+    sent, got = asdict(lease.ticket), asdict(booking.ticket)
+    assert got.pop("arrival") == pytest.approx(sent.pop("arrival"), abs=1)
+    assert (got["tenant"], got["deadline_s"]) == ("web", pytest.approx(99, abs=1))
+    assert sent == {name: got[name] for name in sent}
+    held.close()
+
+
+async def test_a_router_that_lists_no_protocol_gets_no_hello_and_so_cannot_follow(stack):
+    leader = await stack.router({"short": await stack.sim()}, peer=0)
+    leader.parts.mesh.update([("127.0.0.1", leader.ports.peer)])
+    await until(lambda: leader.parts.mesh.is_listed("127.0.0.1"))
+    reader, writer, _ = await dial(leader.ports.peer, HELLO[:3])
+    with contextlib.suppress(ConnectionError), contextlib.closing(writer):
+        assert await reader.read() == b""

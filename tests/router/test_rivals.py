@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import pytest
-from stack import config_of
+from stack import config_of, ticket_of
 
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Ticket
 
 
 @dataclass
@@ -45,9 +44,9 @@ def test_where_a_prompt_of_10000_tokens_goes(policy, chosen, other, first):
     scheduler = Scheduler(config)
 
     def ask(tokens, **fields):
-        scheduler.submit(ticket := Ticket(0, config.target, "long", 1, 1, tokens, **fields), 0)
+        booking = scheduler.submit(ticket_of(0, "long", 1, tokens, **fields), 0)
         scheduler.dispatch(0)
-        return ticket
+        return booking
 
     engines = {"chosen": chosen, "other": other} if first else {"other": other, "chosen": chosen}
     for url, engine in engines.items():
@@ -60,4 +59,4 @@ def test_where_a_prompt_of_10000_tokens_goes(policy, chosen, other, first):
             scheduler.prefilled(ask(tokens, avoid=avoid), 0)
         for tokens in engine.prefilling:
             ask(tokens, avoid=avoid)
-    assert ask(10_000, prefix=[(1, 8000)]).replica.url == "chosen"
+    assert scheduler.running[ask(10_000, prefix=[(1, 8000)])].url == "chosen"

@@ -6,24 +6,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
-from stack import chat, config_of
+from stack import chat, config_of, ticket_of
 
 from tailcut.core.prompt import read_prompt
 from tailcut.core.target import Target
-from tailcut.router.schedule.checks import Report
+from tailcut.router.schedule.costs.timing import Timing
 from tailcut.router.schedule.rebalance import Rebalancer
-from tailcut.router.schedule.replica import RAMP_S, Replica
+from tailcut.router.schedule.replicas.checks import Report
+from tailcut.router.schedule.replicas.replica import RAMP_S, Replica
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Answer, Ticket
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.ticket import Answer
 
 SHORT, MEDIUM, LONG = "short", "medium", "long"
 TARGET = Target("m")
 SERVES = frozenset([TARGET])
 
 
-def waits(ticket):
-    return ticket.replica is None
+GRANTED = {}
+"""The replica that each booking was given."""
+
+
+def waits(booking):
+    return booking not in GRANTED
 
 
 class Fleet:
@@ -37,15 +41,15 @@ class Fleet:
             self.scheduler.add_replica(each, 0)
 
     def ask(self, predicted, prompt_tokens=10, **fields):
-        ticket = Ticket(
-            self.now, TARGET, self.config.home(predicted).name, predicted, predicted, prompt_tokens, **fields
+        home = self.config.home(predicted).name
+        booking = self.scheduler.submit(
+            ticket_of(self.now, home, predicted, prompt_tokens, **fields), self.now
         )
-        self.scheduler.submit(ticket, self.now)
         self.wait(0)
-        return ticket
+        return booking
 
-    def end(self, ticket, tokens=0, cached_share=None):
-        self.scheduler.finish(ticket, self.now, Answer(tokens, cached_share) if tokens else None)
+    def end(self, booking, tokens=0, cached_share=None):
+        self.scheduler.finish(booking, self.now, Answer(tokens, cached_share) if tokens else None)
         return self.wait(0)
 
     def wait(self, seconds):
@@ -53,9 +57,10 @@ class Fleet:
         self.now += seconds
         started = []
         while more := self.scheduler.dispatch(self.now):
+            GRANTED.update(more)
             started += more
-            for ticket in () if self.prefills_last else more:
-                self.scheduler.prefilled(ticket, self.now)
+            for booking in () if self.prefills_last else more:
+                self.scheduler.prefilled(booking, self.now)
         return started
 
     def order(self, running, seconds_each=0):
@@ -72,28 +77,45 @@ def test_priority_goes_first_and_then_the_shorter_answer():
     assert fleet.order(running) == [urgent, short, long]
 
 
+@pytest.mark.parametrize(("later_s", "passes"), [(1.8, True), (2.1, False)])
+def test_a_small_request_passes_a_large_one_only_if_it_came_within_max_delay(later_s, passes):
+    fleet = Fleet(LONG, router={"maxDelay": "2s"})
+    running, large = fleet.ask(5), fleet.ask(5000, 100_000)
+    fleet.wait(later_s)
+    small = fleet.ask(1)
+    assert fleet.end(running) == [small if passes else large]
+
+
+def test_another_tenants_request_passes_whatever_max_delay_is():
+    fleet = Fleet(LONG, router={"maxDelay": "2s"})
+    running, _ = fleet.ask(900, tenant="flood"), fleet.ask(900, tenant="flood")
+    fleet.wait(5)
+    other = fleet.ask(900, tenant="quiet")
+    assert fleet.end(running) == [other]
+
+
 @given(
     st.lists(
         st.tuples(st.floats(0, 1), st.integers(1, 5000), st.integers(1, 20_000), st.booleans()), max_size=60
     )
 )
 def test_no_request_is_passed_by_one_that_came_more_than_max_delay_later(steps):
-    fleet, tickets = Fleet(SHORT, LONG, slots=4, router={"maxDelay": "2s"}, kv_tokens=30_000), []
+    fleet, bookings = Fleet(SHORT, LONG, slots=4, router={"maxDelay": "2s"}, kv_tokens=30_000), []
     for pause, predicted, prompt_tokens, one_ends in steps:
         fleet.wait(pause)
-        tickets.append(fleet.ask(predicted, prompt_tokens))
+        bookings.append(fleet.ask(predicted, prompt_tokens))
         if one_ends and fleet.scheduler.running:
             fleet.end(next(iter(fleet.scheduler.running)))
-        started = [ticket.arrival for ticket in tickets if not waits(ticket)]
-        assert all(max(started) - ticket.arrival <= 2 for ticket in fleet.scheduler.queue)
+        started = [booking.ticket.arrival for booking in bookings if not waits(booking)]
+        assert all(max(started) - booking.ticket.arrival <= 2 for booking in fleet.scheduler.queue)
 
 
 def test_a_predictor_that_knows_nothing_gives_first_come_first_served():
     fleet, rng = Fleet(LONG), random.Random(0)
     for _ in range(600):
-        ticket = fleet.ask(rng.choice([5, 900]))
+        booking = fleet.ask(rng.choice([5, 900]))
         fleet.wait(1)
-        fleet.end(ticket, tokens=rng.choice([5, 900]))
+        fleet.end(booking, tokens=rng.choice([5, 900]))
     running, long = fleet.ask(5), fleet.ask(900)
     fleet.wait(0.05)
     short = fleet.ask(5)
@@ -104,9 +126,9 @@ def test_the_reserve_is_kept_only_while_short_requests_arrive():
     fleet = Fleet(SHORT, LONG, slots=4)
     fleet.end(fleet.ask(20))
     longs = [fleet.ask(900) for _ in range(8)]
-    assert [waits(ticket) for ticket in longs].count(True) == 1
+    assert [waits(booking) for booking in longs].count(True) == 1
     short = fleet.ask(20)
-    assert short.replica.pool == SHORT
+    assert GRANTED[short].pool == SHORT
     fleet.end(short)
     assert fleet.wait(3) == longs[-1:]
     quiet = Fleet(SHORT, LONG, slots=4)
@@ -115,8 +137,8 @@ def test_the_reserve_is_kept_only_while_short_requests_arrive():
 
 def test_placement_counts_tokens_and_not_requests():
     fleet = Fleet(MEDIUM, MEDIUM, slots=8)
-    heavy = fleet.ask(100, prompt_tokens=5000).replica
-    assert heavy not in [fleet.ask(100).replica for _ in range(4)]
+    heavy = GRANTED[fleet.ask(100, prompt_tokens=5000)]
+    assert heavy not in [GRANTED[fleet.ask(100)] for _ in range(4)]
 
 
 def test_a_request_waits_for_kv_room_and_a_smaller_one_need_not():
@@ -196,7 +218,7 @@ def test_a_large_prompt_goes_beside_long_answers_and_not_beside_fewer_short_ones
     for url, predicted, count in (("0", 3000, 4), ("1", 70, 2)):
         for _ in range(count):
             fleet.ask(predicted, avoid=tuple({"0", "1"} - {url}))
-    assert fleet.ask(100, 20_000).replica.url == "0"
+    assert GRANTED[fleet.ask(100, 20_000)].url == "0"
 
 
 def test_where_more_answers_cost_nothing_the_fewest_in_flight_wins():
@@ -213,7 +235,7 @@ def test_tenants_share_gpu_time_and_not_requests():
     for _ in range(30):
         fleet.ask(100, 60_000, tenant="heavy")
         fleet.ask(100, 10, tenant="light")
-    served = [ticket.tenant for ticket in fleet.order(running, 20)]
+    served = [booking.ticket.tenant for booking in fleet.order(running, 20)]
     assert 1 <= served[:12].count("heavy") <= 4
 
 
@@ -241,7 +263,7 @@ def test_a_higher_prioritys_traffic_does_not_upset_the_shares_below_it():
         for _ in range(2):
             fleet.wait(20)
             [running] = fleet.end(running)
-        served.append(running.tenant)
+        served.append(running.ticket.tenant)
     assert 1 <= served.count("heavy") <= 4
 
 
@@ -252,7 +274,7 @@ def test_a_tenant_does_not_pay_for_a_huge_prompt_that_the_engine_refused_at_once
         fleet.ask(100, tenant=tenant)
     served = fleet.end(refused)
     served += fleet.order(served[0], 20)
-    assert [ticket.tenant for ticket in served[:4]].count("unlucky") == 2
+    assert [booking.ticket.tenant for booking in served[:4]].count("unlucky") == 2
 
 
 def test_many_tenants_whose_requests_can_run_nowhere_hide_nobody():
@@ -270,23 +292,25 @@ def test_an_overdue_request_is_not_hidden_behind_a_later_one_of_its_size():
     fleet.ask(100, 12_000)
     overdue = fleet.ask(500, 12_000)
     fleet.wait(6)
-    fleet.ask(65, 12_000)
+    later = fleet.ask(65, 12_000)
+    assert not waits(fleet.ask(100))  # small requests may pass it until it is overdue
     fleet.wait(6)
-    assert waits(fleet.ask(100)) or not waits(overdue)
+    assert waits(fleet.ask(100))
+    assert waits(overdue) != waits(later)
 
 
 def test_one_wild_hint_and_a_replica_that_came_back_teach_nothing_false():
     fleet = Fleet(LONG, slots=8)
     for predicted in [600] * 20 + [1_000_000]:
-        ticket = fleet.ask(predicted)
+        booking = fleet.ask(predicted)
         fleet.wait(6)
-        fleet.end(ticket, 600)
+        fleet.end(booking, 600)
     carried = [fleet.ask(600) for _ in range(8)]
     fleet.wait(5.9)
     fleet.scheduler.add_replica(Replica("0", LONG, 8, SERVES), fleet.now)
     fleet.wait(0.1)
-    for ticket in carried:
-        fleet.end(ticket, 600)
+    for booking in carried:
+        fleet.end(booking, 600)
     assert fleet.scheduler.costs.expected_tokens(600) > 400
     assert fleet.scheduler.costs.timings[LONG].step_s(8, 2500) == pytest.approx(0.01, rel=0.1)
 
@@ -294,7 +318,7 @@ def test_one_wild_hint_and_a_replica_that_came_back_teach_nothing_false():
 def test_a_request_runs_only_where_its_target_is_served():
     fleet = Fleet(LONG)
     fleet.scheduler.add_replica(Replica("other", SHORT, 1, frozenset([Target("other")])), 0)
-    assert fleet.ask(5).replica.url == "0"
+    assert GRANTED[fleet.ask(5)].url == "0"
     assert waits(fleet.ask(5))
 
 
@@ -305,7 +329,7 @@ def test_a_large_fleet_still_finds_a_cache_and_spreads_its_load():
     for _ in range(300):
         fleet.ask(100)
     assert max(replica.in_flight for replica in fleet.replicas) <= 4
-    assert fleet.ask(100, 17_600, prefix=prefix(opening, "more")).replica is first.replica
+    assert GRANTED[fleet.ask(100, 17_600, prefix=prefix(opening, "more"))] is GRANTED[first]
 
 
 def test_a_session_stays_with_its_cache_until_the_engine_says_that_it_caches_nothing():
@@ -313,15 +337,15 @@ def test_a_session_stays_with_its_cache_until_the_engine_says_that_it_caches_not
     first = fleet.ask(100, 17_500, prefix=prefix(opening))
     fleet.end(first)
     for _ in range(6):
-        fleet.ask(400, 5000, avoid=tuple({"0", "1"} - {first.replica.url}))
+        fleet.ask(400, 5000, avoid=tuple({"0", "1"} - {GRANTED[first].url}))
     used = []
     for _ in range(60):
         used.append(turn := fleet.ask(100, 17_500, prefix=prefix(opening)))
         fleet.wait(10)
         fleet.scheduler.finish(turn, fleet.now)
-        turn.replica.take_cache_report(turn, 0.0)
-    assert used[0].replica is first.replica
-    assert used[-1].replica is not first.replica
+        GRANTED[turn].take_cache_report(turn, 0.0)
+    assert GRANTED[used[0]] is GRANTED[first]
+    assert GRANTED[used[-1]] is not GRANTED[first]
 
 
 def prefix(*turns):
@@ -332,28 +356,28 @@ def test_a_conversation_finds_its_cache_in_another_pool():
     fleet, opening = Fleet(SHORT, MEDIUM, LONG, slots=8), "earlier turns " * 500
     first = fleet.ask(900, 1750, prefix=prefix(opening))
     fleet.end(first)
-    assert fleet.ask(5, 1800, prefix=prefix(opening, "and a short question")).replica is first.replica
-    assert fleet.ask(5, 1800, prefix=prefix("another ", opening)).replica.pool == SHORT
+    assert GRANTED[fleet.ask(5, 1800, prefix=prefix(opening, "and a short question"))] is GRANTED[first]
+    assert GRANTED[fleet.ask(5, 1800, prefix=prefix("another ", opening))].pool == SHORT
 
 
 def test_a_shared_system_prompt_spills_over_before_its_replica_is_full():
     fleet = Fleet(MEDIUM, MEDIUM, slots=256)
     fleet.end(fleet.ask(100, 15_100, prefix=prefix("rules " * 10_000)))
     fleet.wait(30)
-    used = [fleet.ask(100, 15_100, prefix=prefix("rules " * 10_000, str(n))).replica for n in range(60)]
+    used = [GRANTED[fleet.ask(100, 15_100, prefix=prefix("rules " * 10_000, str(n)))] for n in range(60)]
     assert len(set(used[:3])) == 1
     assert min(map(used.count, fleet.replicas)) > 15
 
 
 def test_a_very_long_prompt_prefers_any_pool_to_the_short_one():
     fleet = Fleet(SHORT, LONG)
-    assert [fleet.ask(5, 20_000).replica.pool for _ in range(2)] == [LONG, SHORT]
+    assert [GRANTED[fleet.ask(5, 20_000)].pool for _ in range(2)] == [LONG, SHORT]
 
 
 def test_a_pool_with_a_small_context_takes_only_what_fits():
     fleet = Fleet(SHORT, context_tokens=1000)
     fleet.scheduler.add_replica(Replica("big", LONG, 1, SERVES), 0)
-    assert fleet.ask(5, 2000).replica.pool == LONG
+    assert GRANTED[fleet.ask(5, 2000)].pool == LONG
     assert waits(fleet.ask(5, 2000))
 
 
@@ -366,7 +390,7 @@ def test_a_new_replica_is_given_its_slots_gradually():
 def test_a_worker_in_the_routers_zone_is_preferred_but_not_waited_for():
     fleet = Fleet(LONG, zone="far")
     fleet.scheduler.add_replica(Replica("near", LONG, 2, SERVES, "here"), 0)
-    assert [fleet.ask(900, zone="here").replica.zone for _ in range(3)] == ["here", "here", "far"]
+    assert [GRANTED[fleet.ask(900, zone="here")].zone for _ in range(3)] == ["here", "here", "far"]
 
 
 def test_only_an_answer_that_has_outrun_its_prediction_is_moved_and_only_for_a_short_request():
@@ -382,9 +406,9 @@ def test_only_an_answer_that_has_outrun_its_prediction_is_moved_and_only_for_a_s
 @pytest.mark.parametrize(("policy", "counts"), [("round-robin", [1, 3]), ("least-loaded", [2, 2])])
 def test_the_plain_policies_ignore_pools_and_hold_nothing_back(policy, counts):
     fleet = Fleet(SHORT, LONG, router={"policy": policy})
-    tickets = [fleet.ask(5) for _ in range(4)]
-    for ticket in [ticket for ticket in tickets if ticket.replica.pool == SHORT]:
-        fleet.end(ticket)
+    bookings = [fleet.ask(5) for _ in range(4)]
+    for booking in [booking for booking in bookings if GRANTED[booking].pool == SHORT]:
+        fleet.end(booking)
     fleet.ask(5), fleet.ask(5)
     assert [replica.in_flight for replica in fleet.replicas] == counts
 
@@ -434,18 +458,18 @@ class Anything(RuleBasedStateMachine):
     def each_request_is_in_one_place_and_the_counts_agree(self):
         assert sorted(map(id, [*self.scheduler.queue, *self.scheduler.running])) == sorted(map(id, self.open))
         for replica in self.scheduler.replicas.values():
-            here = [ticket for ticket in self.scheduler.running if ticket.replica is replica]
+            here = [booking for booking, at in self.scheduler.running.items() if at is replica]
             assert replica.in_flight == len(here) <= replica.slots
             assert replica.kv_charged == sum(t.kv_tokens - 8 for t in here) + 8 * len(
-                {t.predicted for t in here}
+                {t.ticket.predicted for t in here}
             )
-            assert replica.weight == pytest.approx(sum(ticket.weight for ticket in here))
+            assert replica.weight == pytest.approx(sum(booking.weight for booking in here))
             assert replica.meter.prefills.keys() <= set(here)
 
     @invariant()
     def no_slot_stands_idle_before_an_overdue_request_unless_prefills_are_running(self):
         self.fleet.wait(0)
-        if any(self.fleet.now - ticket.arrival >= 10 for ticket in self.scheduler.queue):
+        if any(self.fleet.now - booking.ticket.arrival >= 10 for booking in self.scheduler.queue):
             for replica in self.scheduler.replicas.values():
                 assert replica.in_flight == replica.slots or replica.meter.prefill_until > self.fleet.now
 

@@ -14,6 +14,7 @@ from tailcut.core.files.spec import parse_spec
 from tailcut.core.spec.lineup import Lineup, RevisionRoute
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.router.fleet.workers import Address
+from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.wiring import router as wiring
 from tailcut.router.wiring.serving import Ports, serving
 from tailcut.v1 import inference_pb2 as pb
@@ -56,6 +57,11 @@ def is_whole(text, tokens):
     first, *words = text.split(" ")
     tag = words[0].split(".")[0] if words else ""
     return first == "[simulated]" and words == [f"{tag}.{n}" for n in range(1, tokens)]
+
+
+def ticket_of(arrival=0, home="short", predicted=5, prompt_tokens=10, **facts):
+    facts = {"weights": "m", "p90": predicted} | facts
+    return Ticket(arrival=arrival, home=home, predicted=predicted, prompt_tokens=prompt_tokens, **facts)
 
 
 def bearer(name):

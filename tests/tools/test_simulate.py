@@ -8,7 +8,7 @@ from commands import tailcut
 from scipy.stats import kendalltau
 
 from tailcut.core.files.spec import parse_spec
-from tailcut.router.schedule.rivals import RIVALS
+from tailcut.router.schedule.place.rivals import RIVALS
 from tailcut.tools.simulator import sources, workload
 from tailcut.tools.simulator.engines import Batching
 from tailcut.tools.simulator.run import Simulation

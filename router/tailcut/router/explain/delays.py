@@ -14,9 +14,9 @@ from tailcut.core.prompt import pairs_in
 from tailcut.core.spec.service import BATCH_TOKENS
 from tailcut.core.timeline import Timeline
 from tailcut.router.explain.table import Floats, Table
-from tailcut.router.schedule.costs import GRACE_S, Costs
-from tailcut.router.schedule.meter import Meter, Prefill
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.costs.fits import GRACE_S, Costs
+from tailcut.router.schedule.costs.meter import Meter, Prefill
+from tailcut.router.schedule.costs.timing import Timing
 
 _SHOWN = 5
 _WORTH_NAMING = 0.1

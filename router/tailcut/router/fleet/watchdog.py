@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from tailcut.router.fleet.workers import Trouble, Worker, Workers
 from tailcut.router.relay.reply import Relay
-from tailcut.router.schedule.costs import Costs
+from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.ticket import Ticket
 
 _LOST_AFTER_STALLS = 6

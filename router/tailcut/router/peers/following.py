@@ -4,11 +4,13 @@ import itertools
 import time
 from collections.abc import Callable
 
+from msgspec.structs import asdict, replace
+
 from tailcut.router.peers import messages
 from tailcut.router.peers.link import BEAT_S, Link
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
-from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.ticket import Answer, Ticket
 
 SETTLE_S = 2 * BEAT_S
@@ -30,7 +32,9 @@ class Follower:
         number = self._numbers[lease] = next(self._counter)
         self._leases[number] = lease
         if self.leader:
-            self.leader.send(messages.Submit.of(number, lease.ticket, lease.url, time.monotonic()))
+            age_s = time.monotonic() - lease.ticket.arrival
+            facts = asdict(lease.ticket)
+            self.leader.send(messages.Submit(number=number, age_s=age_s, running_on=lease.url, **facts))
         elif lease.url:
             self._local.resume(lease, lease.url)
         else:
@@ -74,7 +78,7 @@ class Follower:
             if lease.state is not State.REFUSED:
                 # Under a new number, so that a late answer to the old one is ignored.
                 del self._leases[self._numbers[lease]]
-                lease.ticket.requeued = True
+                lease.ticket = replace(lease.ticket, requeued=True)
                 self.submit(lease)
                 if lease.state in (State.DECODING, State.RECALLED):
                     self.prefilled(lease)
@@ -83,10 +87,7 @@ class Follower:
         """From the leader."""
         match message:
             case messages.Granted(number, url, pool) if number in self._leases:
-                lease = self._leases[number]
-                lease.granted(url, pool)
-                if self.leader and self.leader.is_first_release and not lease.ticket.streamed:
-                    lease.prefilled()  # such a leader would wait for a first token that never shows
+                self._leases[number].granted(url, pool)
             case messages.Refused(number, reason) if number in self._leases:
                 self._leases[number].refused(Refusal(reason))
             case messages.Recalled(number) if number in self._leases:

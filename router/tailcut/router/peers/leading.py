@@ -3,14 +3,16 @@
 import time
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tailcut.router.peers import messages
 from tailcut.router.peers.link import Link
 from tailcut.router.schedule.dispatcher import Dispatcher
-from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.ticket import Answer, Ticket
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Remote:
     link: Link
     number: int
@@ -39,8 +41,9 @@ class Leader:
     def heard(self, link: Link, message: messages.Message) -> None:
         leases = self._leases[link]
         match message:
-            case messages.Submit(number):
-                lease = leases[number] = _Remote(link, number, message.ticket(time.monotonic()))
+            case messages.Submit(number=number):
+                ticket = replace(message, arrival=time.monotonic() - message.age_s)
+                lease = leases[number] = _Remote(link, number, ticket)
                 if message.running_on:
                     self._dispatcher.resume(lease, message.running_on)
                 else:

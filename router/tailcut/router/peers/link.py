@@ -1,8 +1,7 @@
 """One connection between two routers: length-prefixed MessagePack, with a heartbeat in both directions.
 
-The end that dialled sends a `Hello`, whose shape every version reads, and the other answers with its
-own. They then speak the newest protocol that both know.
-Routers that share none, or that differ in pools or model, say so and schedule apart.
+The end that dialled sends a `Hello`, whose shape every version reads, and the other answers with its own.
+Routers that share no protocol, or that differ in pools or model, say so and schedule apart.
 """
 
 import asyncio
@@ -17,10 +16,11 @@ import msgspec
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.target import DISCOVERED
 from tailcut.router.peers.messages import Beat, Message
-from tailcut.router.peers.protocol1 import Protocol1
 
 BEAT_S = 0.25
 SILENCE_S = 2.5
+_PROTOCOLS = (2,)
+_decode = msgspec.msgpack.Decoder(Message).decode
 _LENGTH = struct.Struct("!I")
 _MAX_BYTES = 1 << 20
 
@@ -31,15 +31,15 @@ class Hello(msgspec.Struct, array_like=True, tag="Hello"):
     rank: tuple[float, str]
     """The lowest leads."""
     group: str
-    """Its pools and model, spelled as the first release compares them."""
-    protocols: tuple[int, ...] = (1,)
+    """Its pools and model. Routers compare it as text, so its spelling must not change."""
+    protocols: tuple[int, ...] = ()
     queue: str = ""
-    """Which of the router's queues this link is for. The first release had one, with no name."""
+    """Which of the router's queues this link is for."""
 
     @classmethod
     def of(cls, config: RouterConfig, rank: tuple[float, str]) -> "Hello":
         model = None if config.target == DISCOVERED else config.target.weights
-        return cls(rank, f"1 {[pool.name for pool in config.pools]} {model}", (1, 2))
+        return cls(rank, f"1 {[pool.name for pool in config.pools]} {model}", _PROTOCOLS)
 
     def disagreement(self, other: "Hello") -> str | None:
         if not set(self.protocols) & set(other.protocols):
@@ -49,15 +49,9 @@ class Hello(msgspec.Struct, array_like=True, tag="Hello"):
         return None
 
 
-class _Protocol2:
-    encode = staticmethod(msgspec.msgpack.encode)
-    decode = msgspec.msgpack.Decoder(Message).decode
-
-
 class Party(NamedTuple):
     """This router's end of a link."""
 
-    config: RouterConfig
     hello: Hello
     beat: Callable[[], Beat]
     heard: Callable[["Link", Hello | Message | None], None]
@@ -73,7 +67,7 @@ class Link(asyncio.Protocol):
         self._party_for = party_for
         self._party = party
         self._buffer = bytearray()
-        self._protocol: Protocol1 | _Protocol2 | None = None
+        self._is_agreed = False
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.other: Hello | None = None
         self.beat = Beat()
@@ -92,10 +86,6 @@ class Link(asyncio.Protocol):
             self._write(msgspec.msgpack.encode(self._party.hello))
         self._beat()
 
-    @property
-    def is_first_release(self) -> bool:
-        return isinstance(self._protocol, Protocol1)
-
     def _beat(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(BEAT_S, self._beat)
         if time.monotonic() - self._heard_at > SILENCE_S:
@@ -104,8 +94,8 @@ class Link(asyncio.Protocol):
             self.send(self._party.beat())
 
     def send(self, message: Message) -> None:
-        if self._protocol and (data := self._protocol.encode(message)):
-            self._write(data)
+        if self._is_agreed:
+            self._write(msgspec.msgpack.encode(message))
 
     def _write(self, data: bytes) -> None:
         if not self.transport.is_closing():
@@ -130,9 +120,9 @@ class Link(asyncio.Protocol):
         message: Message | None = None
         if self.other is None:
             self._greeted(msgspec.msgpack.decode(frame, type=Hello))
-        elif self._protocol:
+        elif self._is_agreed:
             with contextlib.suppress(msgspec.ValidationError):  # a message of a later version
-                message = self._protocol.decode(frame)
+                message = _decode(frame)
         if isinstance(message, Beat):
             self.beat = message
         elif message and self._party:
@@ -140,16 +130,16 @@ class Link(asyncio.Protocol):
 
     def _greeted(self, other: Hello) -> None:
         self.other = other
-        if (party := self._party_for(self.address, other)) is None:
+        party = self._party_for(self.address, other)
+        # A caller that lists no protocol would not notice that it shares none with this router.
+        if party is None or not (self._party or other.protocols):
             self.transport.abort()  # with no hello, so that it does not take this router for its leader
             return
-        hello = msgspec.msgpack.encode(party.hello)
         if self._party is None:
             self._party = party
-            self._write(hello)
+            self._write(msgspec.msgpack.encode(party.hello))
         self.disagreement = party.hello.disagreement(other)
-        if not self.disagreement:
-            self._protocol = _Protocol2() if 2 in other.protocols else Protocol1(party.config, hello)
+        self._is_agreed = not self.disagreement
         party.heard(self, other)
 
     def connection_lost(self, exc: Exception | None) -> None:

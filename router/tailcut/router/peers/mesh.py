@@ -31,7 +31,6 @@ class Mesh:
 
     def __init__(self, config: RouterConfig, dispatcher: Dispatcher, suspect: Callable[[str], None]) -> None:
         """`suspect` takes a worker that another router has seen fail."""
-        self._config = config
         self.hello = Hello.of(config, (time.time(), os.urandom(8).hex()))
         self._suspect = suspect
         self.follower = Follower(dispatcher)
@@ -60,7 +59,7 @@ class Mesh:
 
     @property
     def as_leader(self) -> Party:
-        return Party(self._config, self.hello, self._beat, self._as_leader)
+        return Party(self.hello, self._beat, self._as_leader)
 
     def _beat(self) -> messages.Beat:
         return self.view.beat
@@ -78,7 +77,7 @@ class Mesh:
 
     async def _dial(self, peer: Peer) -> None:
         loop = asyncio.get_running_loop()
-        party = Party(self._config, self.hello, self._beat, functools.partial(self._as_follower, peer))
+        party = Party(self.hello, self._beat, functools.partial(self._as_follower, peer))
         while True:
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(SILENCE_S):

@@ -8,12 +8,8 @@
 A change that cannot keep to them needs a new protocol in `link.py`.
 """
 
-from typing import Self
-
 import msgspec
 
-from tailcut.core.prompt import Prefix
-from tailcut.core.target import Target
 from tailcut.router.schedule.ticket import Ticket
 
 
@@ -32,55 +28,14 @@ class Beat(_Message, tag="beat"):
     """It reaches far fewer than another router does, so it must not lead."""
 
 
-class Submit(_Message, tag="submit"):
-    """Asks for a lease. The sender chooses its `number`. The other fields are a `Ticket`'s."""
+class Submit(Ticket, frozen=True, kw_only=True, tag_field="kind", tag="submit"):
+    """Asks for a lease on a ticket. The sender chooses its `number`."""
 
     number: int
     age_s: float
-    weights: str
-    home: str
-    predicted: int
-    p90: int
-    prompt_tokens: int
-    priority: int = 0
-    choices: int = 1
-    max_tokens: int = 0
-    prefix: Prefix = []
-    zone: str = ""
-    tenant: str = ""
-    deadline_s: float = 0.0
-    longest_tokens: int = 0
-    streamed: bool = True
-    continuable: bool = False
-    home_only: bool = False
-    requeued: bool = False
-    avoid: tuple[str, ...] = ()
-    needs_largest_context: bool = False
-    too_small_context: int = 0
-    needs_plain_decoding: bool = False
-    flex: bool = False
-    lost_s: float = 0.0
-    adapter: str = ""
+    """The time since its arrival. Routers' clocks differ, so the receiver works out `arrival` from this."""
     running_on: str = ""
     """The replica that an earlier leader granted."""
-
-    @classmethod
-    def of(cls, number: int, ticket: Ticket, running_on: str, now: float) -> Self:
-        return cls(
-            number=number,
-            age_s=now - ticket.arrival,
-            weights=ticket.target.weights,
-            adapter=ticket.target.adapter,
-            running_on=running_on,
-            **{name: getattr(ticket, name) for name in _AS_IN_A_TICKET},
-        )
-
-    def ticket(self, now: float) -> Ticket:
-        given = {name: getattr(self, name) for name in _AS_IN_A_TICKET}
-        return Ticket(arrival=now - self.age_s, target=Target(self.weights, self.adapter), **given)
-
-
-_AS_IN_A_TICKET = set(Submit.__struct_fields__) - {"number", "age_s", "weights", "adapter", "running_on"}
 
 
 class Prefilled(_Message, tag="prefilled"):

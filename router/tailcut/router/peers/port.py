@@ -11,12 +11,9 @@ from tailcut.router.peers.mesh import Mesh
 
 
 def _party_for(meshes: list[Mesh], address: str, hello: Hello) -> Party | None:
-    """A hello that names no queue is the first release's. If none is like it, any says what differs."""
-    listed = [mesh for mesh in meshes if mesh.is_listed(address)]
-    if hello.queue:
-        found = [mesh for mesh in listed if mesh.hello.queue == hello.queue]
-    else:
-        found = [mesh for mesh in listed if mesh.hello.group == hello.group] or listed
+    """The queue that a hello is for. If none of that name is like it, any of them can say what differs."""
+    named = [mesh for mesh in meshes if mesh.is_listed(address) and mesh.hello.queue == hello.queue]
+    found = [mesh for mesh in named if mesh.hello.group == hello.group] or named
     return found[0].as_leader if found else None
 
 

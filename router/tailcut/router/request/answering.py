@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import time
 
+from msgspec.structs import replace
+
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import NoDescriptorError, TransportError
 from tailcut.core.spec.routing import RouterConfig
@@ -19,7 +21,7 @@ from tailcut.router.request.retry import Budget, Failure, Verdict
 from tailcut.router.request.unlike import Unlike
 from tailcut.router.schedule.lease import Lease
 from tailcut.router.schedule.rebalance import rest_of
-from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
 
@@ -67,13 +69,13 @@ class Answering:
             if so_far and so_far.is_at_cap and not self.asked.has_stops:
                 attempt.finish_at_cap(so_far)
                 return b""
-            ticket = dataclasses.replace(ticket, requeued=True, has_begun=has_begun)
+            ticket = replace(ticket, requeued=True, has_begun=has_begun)
             if attempt.stop is Stop.MISPLACED:
                 ticket = await self._elsewhere(ticket, attempt.lease.url)
             elif attempt.stop is Stop.RECALLED and ticket.flex and (so_far or not has_begun):
                 with_answer = prompt_tokens + (so_far.tokens if so_far else 0)
-                ticket.lost_s = 0 if with_answer > ticket.prompt_tokens else ticket.lost_s + attempt.ran_s
-                ticket.prompt_tokens = with_answer
+                lost_s = 0 if with_answer > ticket.prompt_tokens else ticket.lost_s + attempt.ran_s
+                ticket = replace(ticket, prompt_tokens=with_answer, lost_s=lost_s)
             elif attempt.stop is Stop.RECALLED and so_far:
                 ticket = rest_of(ticket, so_far.tokens or 1, self.config)
             elif not has_begun and (again := unlike.after_refusal(ticket, attempt.lease.url, failed)):
@@ -82,7 +84,7 @@ class Answering:
                 await self._back_off_or_raise(
                     failed, attempt.lease, can_restart=bool(so_far) or not has_begun
                 )
-                ticket.avoid = (*ticket.avoid, attempt.lease.url)
+                ticket = replace(ticket, avoid=(*ticket.avoid, attempt.lease.url))
             if ticket.may_go_back and not self.backend.workers.one_serving(ticket.target):
                 raise TurnedBackError
 
@@ -107,7 +109,7 @@ class Answering:
         if url in ticket.avoid or not self.backend.workers.any_serving(but=ticket.avoid):
             await asyncio.sleep(_WHEN_ALL_ARE_MISPLACED_S)
         avoided = {*ticket.avoid, url}
-        return dataclasses.replace(ticket, avoid=tuple(sorted(avoided)))
+        return replace(ticket, avoid=tuple(sorted(avoided)))
 
     async def _back_off_or_raise(
         self, error: TransportError | RequestError, lease: Lease, *, can_restart: bool

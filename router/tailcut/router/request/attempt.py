@@ -28,7 +28,7 @@ from tailcut.router.request.continuing import Continuing
 from tailcut.router.request.ending import error_for
 from tailcut.router.request.phrasing import Phrasing
 from tailcut.router.schedule.lease import Lease, Lessor, State
-from tailcut.router.schedule.ledger import Ledger
+from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.router.telemetry.record import Record
 

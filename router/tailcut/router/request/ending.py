@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.spec.router import Routing
 from tailcut.router.request.client import Client
-from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.telemetry.record import Record
 
 _NEAR_THE_DEADLINE_S = 0.05

@@ -6,10 +6,11 @@
 4. What the newcomer fails before the first token, the stable revision answers.
 """
 
-import dataclasses
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.spec.routing import RouterConfig
@@ -20,7 +21,7 @@ from tailcut.router.request.cpuwork import CpuWork
 from tailcut.router.request.headers import REVISION_HEADER, names_a_session
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.tickets import Tickets
-from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.overview import Overview
 from tailcut.router.telemetry.repeats import Repeats
@@ -116,8 +117,8 @@ class Service:
             return None
         for other in self.revisions[: 1 + (self.share > 0)]:
             is_own = ticket.may_go_back or ticket.target.base == revision.config.target
-            target = Target(other.config.target.weights, ticket.target.adapter) if is_own else ticket.target
-            if other is not revision and other.can_run(dataclasses.replace(ticket, target=target)):
+            weights = other.config.target.weights if is_own else ticket.weights
+            if other is not revision and other.can_run(replace(ticket, weights=weights)):
                 return other
         return None
 

@@ -85,7 +85,8 @@ class Tickets:
             target, may_go_back = config.target, False
         return Ticket(
             arrival=now,
-            target=target,
+            weights=target.weights,
+            adapter=target.adapter,
             home=home.name,
             predicted=prediction.tokens,
             p90=prediction.p90,

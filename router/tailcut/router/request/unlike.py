@@ -4,7 +4,7 @@ The router only estimates a prompt's size, and behind `tailcut route` it is not 
 So one worker's refusal is not the last word while another differs from it.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.client import TransportError
@@ -87,7 +87,7 @@ class Unlike:
     def _with_larger_window(self, ticket: Ticket, window: int) -> Ticket | None:
         """It may have to wait for a worker that is starting, or for one that has been ejected."""
         if ticket.may_go_back and self._workers.largest_context(ticket.target) <= window:
-            ticket = replace(ticket, target=self._config.target, may_go_back=False)
+            ticket = replace(ticket, weights=self._config.target.weights, may_go_back=False)
         if not self._has_more_than(ticket, window):
             return None
         home = home_among(self._pools_for(ticket, window + 1), ticket.p90)

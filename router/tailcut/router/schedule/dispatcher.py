@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from tailcut.core.spec.routing import RouterConfig
-from tailcut.router.schedule.flex import Flex
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.flex.tier import Flex
 from tailcut.router.schedule.rebalance import Rebalancer
+from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.shedding import Refusal
 from tailcut.router.schedule.ticket import Answer, Ticket
 
 TICK_S = 0.05
@@ -38,46 +39,55 @@ class Dispatcher:
         self._rebalancer = Rebalancer(config, scheduler)
         self._now = now
         self._call_later = call_later
-        self._holders: dict[Ticket, Holder] = {}
+        self._holders: dict[Booking, Holder] = {}
+        self._bookings: dict[Holder, Booking] = {}
         self._tick_is_due = False
         self._paused_until = 0.0
 
     def _tier_of(self, ticket: Ticket) -> Scheduler | Flex:
         return self.scheduler.flex if ticket.flex else self.scheduler
 
+    def _remember(self, holder: Holder, booking: Booking) -> None:
+        self._holders[booking] = holder
+        self._bookings[holder] = booking
+
+    def _forget(self, booking: Booking) -> Holder:
+        holder = self._holders.pop(booking)
+        del self._bookings[holder]
+        return holder
+
+    def _end(self, booking: Booking, answer: Answer | None = None) -> Holder:
+        self._tier_of(booking.ticket).finish(booking, self._now(), answer)
+        return self._forget(booking)
+
     def submit(self, holder: Holder) -> None:
-        """The holder may hear at once."""
+        """The holder may be granted a replica, or refused, before this returns."""
         ticket, now = holder.ticket, self._now()
         tier = self._tier_of(ticket)
-        self._holders[ticket] = holder
-        tier.submit(ticket, now)
+        self._remember(holder, booking := tier.submit(ticket, now))
         self.dispatch(flex_too=ticket.flex)
-        if ticket in tier.queue and (refusal := tier.refusal_on_arrival(ticket, now)):
-            self._refuse(*refusal)
+        if booking in tier.queue and (verdict := tier.refusal_on_arrival(booking, now)):
+            refused, refusal = verdict
+            self._end(refused).refused(refusal)
 
     def resume(self, holder: Holder, url: str) -> None:
         """Counts a lease that an earlier leader granted."""
-        self._holders[holder.ticket] = holder
-        self._tier_of(holder.ticket).resume(holder.ticket, url, self._now())
-
-    def _refuse(self, ticket: Ticket, refusal: Refusal) -> None:
-        self._tier_of(ticket).finish(ticket, self._now())
-        self._holders.pop(ticket).refused(refusal)
+        self._remember(holder, self._tier_of(holder.ticket).resume(holder.ticket, url, self._now()))
 
     def prefilled(self, holder: Holder) -> None:
-        self._tier_of(holder.ticket).prefilled(holder.ticket, self._now())
+        if booking := self._bookings.get(holder):
+            self._tier_of(holder.ticket).prefilled(booking, self._now())
         self.dispatch(flex_too=holder.ticket.flex)
 
     def finish(self, holder: Holder, answer: Answer | None) -> None:
-        if self._holders.pop(holder.ticket, None):
-            self._tier_of(holder.ticket).finish(holder.ticket, self._now(), answer)
+        if booking := self._bookings.get(holder):
+            self._end(booking, answer)
             self.dispatch(flex_too=holder.ticket.flex)
 
     def withdraw(self, holders: Iterable[Holder]) -> None:
-        """Ends them all before any slot is given out again."""
-        for holder in holders:
-            if self._holders.pop(holder.ticket, None):
-                self._tier_of(holder.ticket).finish(holder.ticket, self._now())
+        """Ends all of these leases before any of their slots is given out again."""
+        for booking in filter(None, map(self._bookings.get, holders)):
+            self._end(booking)
         self.dispatch()
 
     def pause(self, seconds: float) -> None:
@@ -89,16 +99,15 @@ class Dispatcher:
         if not (scheduler.queue or flex.is_active):
             return
         now = self._now()
-        started = scheduler.dispatch(now) if scheduler.queue and now >= self._paused_until else []
+        started = scheduler.dispatch(now) if scheduler.queue and now >= self._paused_until else {}
         if flex_too and not scheduler.queue and now >= self._paused_until:
-            started += flex.dispatch(now)
+            started |= flex.dispatch(now)
         # Recalls go first, so that an engine has room by the time that it gets the new request.
-        for ticket in flex.take_recalled():
-            if holder := self._holders.pop(ticket, None):
-                holder.recalled()
-        for ticket in started:
-            assert ticket.replica is not None
-            self._holders[ticket].granted(ticket.replica.url, ticket.replica.pool)
+        for booking in flex.take_recalled():
+            if booking in self._holders:
+                self._forget(booking).recalled()
+        for booking, replica in started.items():
+            self._holders[booking].granted(replica.url, replica.pool)
         if (scheduler.queue or flex.is_active) and not self._tick_is_due:
             self._tick_is_due = True
             self._call_later(TICK_S, self._tick)
@@ -106,7 +115,8 @@ class Dispatcher:
     def _tick(self) -> None:
         self._tick_is_due = False
         self.dispatch(flex_too=True)
-        for refusal in (*self.scheduler.expired(self._now()), *self.scheduler.flex.expired(self._now())):
-            self._refuse(*refusal)
-        for ticket in self._rebalancer.to_move(self._now()):
-            self._holders[ticket].recalled()
+        now = self._now()
+        for booking, refusal in (*self.scheduler.expired(now), *self.scheduler.flex.expired(now)):
+            self._end(booking).refused(refusal)
+        for booking in self._rebalancer.to_move(now):
+            self._holders[booking].recalled()

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Protocol
 
-from tailcut.router.schedule.ledger import Ledger
-from tailcut.router.schedule.shedding import Refusal
+from tailcut.router.schedule.refusal import Refusal
+from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.schedule.ticket import Answer, Ticket
 
 
@@ -50,7 +50,10 @@ class Lease:
     ) -> None:
         """`changed` is called when the scheduler has changed the state, which it may do inside `open`."""
         self.ticket = ticket
+        self._as_opened = ticket
+        """The ledger knows a stay by this, even after a change of leader has replaced `ticket`."""
         self.state = State.WAITING
+        self.granted_at = 0.0
         self.url = ""
         self.pool = ""
         self.refusal = Refusal.UNKNOWN
@@ -60,14 +63,15 @@ class Lease:
         self._changed: Callable[[Lease], None] | None = changed
 
     def open(self) -> None:
-        self._ledger.queued(self.ticket, self._now())
+        self._ledger.queued(self._as_opened, self._now())
         self._lessor.submit(self)
 
     def granted(self, url: str, pool: str) -> None:
         if self.state is State.WAITING:
             self.url = url
             self.pool = pool
-            self._ledger.started(self.ticket, self._now())
+            self.granted_at = self._now()
+            self._ledger.started(self._as_opened, self.granted_at)
             self._become(State.PREFILLING)
 
     def refused(self, refusal: Refusal) -> None:
@@ -87,14 +91,14 @@ class Lease:
     def prefilled(self) -> None:
         if self.state is State.PREFILLING:
             self.state = State.DECODING
-            self._ledger.prefilled(self.ticket, self._now())
+            self._ledger.prefilled(self._as_opened, self._now())
             self._lessor.prefilled(self)
 
     def complete(
         self, answer: Answer, first_token_at: float | None, engine_wait_s: float | None = None
     ) -> None:
         """Ends with a whole answer. After a retry, its tokens and first token cover earlier leases too."""
-        self._ledger.completed(self.ticket, self._now(), first_token_at, answer.tokens, engine_wait_s)
+        self._ledger.completed(self._as_opened, self._now(), first_token_at, answer.tokens, engine_wait_s)
         self._close(answer if answer.tokens and not self.ticket.requeued else None)
 
     def end(self) -> None:
@@ -105,5 +109,5 @@ class Lease:
     def _close(self, answer: Answer | None) -> None:
         self.state = State.ENDED
         self._changed = None  # it refers back to this object
-        self._ledger.stopped(self.ticket, self._now())
+        self._ledger.stopped(self._as_opened, self._now())
         self._lessor.finish(self, answer)

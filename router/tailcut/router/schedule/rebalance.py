@@ -4,9 +4,10 @@ The dispatcher recalls the lease of each answer that is named here. Its request 
 queues `rest_of` its ticket as it would after a worker's death.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from tailcut.core.spec.routing import RouterConfig
+from tailcut.router.schedule.booking import Booking
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.ticket import Ticket
 
@@ -32,37 +33,38 @@ class Rebalancer:
     def __init__(self, config: RouterConfig, scheduler: Scheduler) -> None:
         self._config = config
         self._scheduler = scheduler
-        self._named: set[Ticket] = set()
+        self._named: set[Booking] = set()
 
-    def _has_outrun(self, ticket: Ticket, now: float) -> bool:
-        tokens = (now - ticket.started) / self._scheduler.costs.token_s
+    def _has_outrun(self, booking: Booking, now: float) -> bool:
+        ticket = booking.ticket
+        tokens = (now - booking.started) / self._scheduler.costs.token_s
         short_tokens = self._config.shortest.up_to_tokens or 0
         return tokens > max(OUTRUN_FACTOR * ticket.predicted, ticket.p90, 2 * short_tokens)
 
-    def _can_move(self, ticket: Ticket) -> bool:
-        assert ticket.replica is not None
-        in_the_way = ticket.replica.pool == self._config.shortest.name and not ticket.home_only
+    def _can_move(self, ticket: Ticket, pool: str) -> bool:
+        in_the_way = pool == self._config.shortest.name and not ticket.home_only
         return in_the_way and ticket.continuable and ticket.target.base == self._config.target
 
-    def to_move(self, now: float) -> list[Ticket]:
+    def to_move(self, now: float) -> list[Booking]:
         """At most one answer for each waiting short request, and none of a higher priority than those."""
         config, scheduler = self._config, self._scheduler
         if not (
             config.routing.rebalance and len(config.pools) > 1 and scheduler.pools.slots[config.longest.name]
         ):
             return []
-        priorities = [ticket.priority for ticket in scheduler.queue if scheduler.pools.is_short(ticket)]
+        waiting = (booking.ticket for booking in scheduler.queue)
+        priorities = [ticket.priority for ticket in waiting if scheduler.pools.is_short(ticket)]
         if not priorities:
             return []
         self._named &= scheduler.running.keys()
         highest = min(priorities)
         found = [
-            ticket
-            for ticket in scheduler.running
-            if ticket not in self._named
-            and ticket.priority >= highest
-            and self._can_move(ticket)
-            and self._has_outrun(ticket, now)
+            booking
+            for booking, replica in scheduler.running.items()
+            if booking not in self._named
+            and booking.ticket.priority >= highest
+            and self._can_move(booking.ticket, replica.pool)
+            and self._has_outrun(booking, now)
         ][: len(priorities)]
         self._named.update(found)
         return found

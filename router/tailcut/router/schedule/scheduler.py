@@ -14,25 +14,27 @@ from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.stats import PoolStats
 from tailcut.core.target import Target
-from tailcut.router.schedule import choices
-from tailcut.router.schedule.affinity import Affinity
-from tailcut.router.schedule.checks import Report
-from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
-from tailcut.router.schedule.demand import Demand
-from tailcut.router.schedule.flex import Flex
-from tailcut.router.schedule.laggards import Laggards
-from tailcut.router.schedule.meter import Meter
-from tailcut.router.schedule.placement import Placement
-from tailcut.router.schedule.policy import Policy
-from tailcut.router.schedule.pools import Pools
-from tailcut.router.schedule.queue import Queue
-from tailcut.router.schedule.replica import MANY_WAITING, Replica
-from tailcut.router.schedule.rivals import RIVALS
-from tailcut.router.schedule.shedding import Refusal, Shedding
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.fits import DELAY_PER_PREFILL_SECOND, Costs
+from tailcut.router.schedule.costs.meter import Meter
+from tailcut.router.schedule.costs.trust import Trust
+from tailcut.router.schedule.flex.tier import Flex
+from tailcut.router.schedule.place.affinity import Affinity
+from tailcut.router.schedule.place.placement import Placement
+from tailcut.router.schedule.place.policy import Policy
+from tailcut.router.schedule.place.rivals import RIVALS
+from tailcut.router.schedule.queue.order import Queue
+from tailcut.router.schedule.queue.shedding import Shedding
+from tailcut.router.schedule.refusal import Refusal
+from tailcut.router.schedule.replicas import choices
+from tailcut.router.schedule.replicas.checks import Report
+from tailcut.router.schedule.replicas.laggards import Laggards
+from tailcut.router.schedule.replicas.pools import Pools
+from tailcut.router.schedule.replicas.replica import MANY_WAITING, Replica
+from tailcut.router.schedule.replicas.unseen import UnseenPrefills
+from tailcut.router.schedule.stats.demand import Demand
+from tailcut.router.schedule.stats.tiers import TierTime
 from tailcut.router.schedule.ticket import Answer, Ticket
-from tailcut.router.schedule.tiers import TierTime
-from tailcut.router.schedule.trust import Trust
-from tailcut.router.schedule.unseen import UnseenPrefills
 
 _DELAY_PER_DECODE_SECOND = 2.0
 
@@ -58,8 +60,8 @@ class Scheduler:
         self._laggards = Laggards(self.costs)
         self.trust = Trust()
         self.queue = Queue()
-        self.running: dict[Ticket, None] = {}
-        self._with_several_choices: dict[Ticket, None] = {}
+        self.running: dict[Booking, Replica] = {}
+        self._with_several_choices: dict[Booking, None] = {}
         """Those of the running requests that have more than one choice."""
         self._affinity = Affinity()
         self._policy: Policy
@@ -76,13 +78,13 @@ class Scheduler:
         """A replica that comes back keeps the count of what still runs on it."""
         self.remove_replica(replica.url)
         self.replicas[replica.url] = self._metered(replica)
-        for ticket in [t for t in self.running if t.replica and t.replica.url == replica.url]:
-            assert ticket.replica is not None
-            ticket.seen_from_start = False
-            was_prefilled = ticket not in ticket.replica.meter.prefills
-            replica.start(ticket, self.costs.timings[replica.pool], now)
+        for booking, before in [each for each in self.running.items() if each[1].url == replica.url]:
+            self.running[booking] = replica
+            booking.seen_from_start = False
+            was_prefilled = booking not in before.meter.prefills
+            replica.start(booking, self.costs.timings[replica.pool], now)
             if was_prefilled:
-                replica.prefilled(ticket, now)
+                replica.prefilled(booking, now)
         replica.serving = True
         self._note_kv(replica)
         self.flex.add_replica(replica)
@@ -120,13 +122,13 @@ class Scheduler:
         replica.kv_tokens = report.kv_tokens or replica.kv_tokens
         self._note_kv(replica)
         flex = self.flex.spares[url].flex
-        if several := [ticket for ticket in self._with_several_choices if ticket.replica is replica]:
+        if several := [booking for booking in self._with_several_choices if self.running[booking] is replica]:
             sequences = None if report.sequences is None else report.sequences - flex.in_flight
             choices.recount(replica, several, sequences, now)
         replica.take_report(report, flex, self._waiting_share, now)
         if replica.checks.prefill_belief < 1:
             for key, prefill in replica.meter.prefills.items():
-                if isinstance(key, Ticket) and not prefill.is_seen:
+                if isinstance(key, Booking) and not prefill.is_seen:
                     self._unseen_prefills.expect(key, replica.prefills_end_at(now))
         self.flex.take_report(url, report, now)
         self._set_limit(replica, now)
@@ -155,45 +157,50 @@ class Scheduler:
             pools[name].offered = offered
             pools[name].tier_seconds = dict(self._tier_time.seconds[name])
 
-    def _price(self, ticket: Ticket) -> None:
-        holders = self._affinity.holders(ticket.prefix)
+    def _price(self, booking: Booking) -> None:
+        holders = self._affinity.holders(booking.ticket.prefix)
         prefill_s = self.costs.price(
-            ticket, max([replica.cached_tokens(ticket) for replica in holders], default=0)
+            booking, max([replica.cached_tokens(booking) for replica in holders], default=0)
         )
-        ticket.shared_tokens = max([replica.cache.find_held(ticket.prefix) for replica in holders], default=0)
+        booking.shared_tokens = max(
+            [replica.cache.find_held(booking.ticket.prefix) for replica in holders], default=0
+        )
         decode_delay_s = min(
-            self._max_delay_s, _DELAY_PER_DECODE_SECOND * ticket.predicted * self.costs.token_s
+            self._max_delay_s, _DELAY_PER_DECODE_SECOND * booking.ticket.predicted * self.costs.token_s
         )
         delay_s = self.trust.value**2 * decode_delay_s + DELAY_PER_PREFILL_SECOND * prefill_s
-        ticket.due = ticket.arrival + min(self._max_delay_s, delay_s)
+        booking.due = booking.ticket.arrival + min(self._max_delay_s, delay_s)
 
-    def submit(self, ticket: Ticket, now: float) -> None:
-        self._price(ticket)
+    def submit(self, ticket: Ticket, now: float) -> Booking:
+        booking = Booking(ticket)
+        self._price(booking)
         # One that has outgrown a context window is new demand, for a pool that may have no replica.
-        if not ticket.requeued or ticket.too_small_context:
-            self.demand.arrived(ticket, now)
-            self.flex.standard_arrived(ticket, now)
-        self._policy.arrived(ticket, now)
-        self._enqueue(ticket)
-        self._shedding.watch(ticket, now)
+        if not booking.ticket.requeued or booking.ticket.too_small_context:
+            self.demand.arrived(booking, now)
+            self.flex.standard_arrived(booking, now)
+        self._policy.arrived(booking, now)
+        self._enqueue(booking)
+        self._shedding.watch(booking, now)
+        return booking
 
-    def resume(self, ticket: Ticket, url: str, now: float) -> None:
-        """Counts a ticket that already runs, perhaps on a replica that is leaving or not yet known."""
-        self._price(ticket)
-        self._policy.arrived(ticket, now)
-        ticket.seen_from_start = False
-        replica = self.replicas.get(url) or self._metered(Replica(url, ticket.home, 0, frozenset()))
-        self._start(ticket, replica, now)
+    def resume(self, ticket: Ticket, url: str, now: float) -> Booking:
+        """Counts a request that already runs, perhaps on a replica that is leaving or not yet known."""
+        booking = Booking(ticket, seen_from_start=False)
+        self._price(booking)
+        self._policy.arrived(booking, now)
+        replica = self.replicas.get(url) or self._metered(Replica(url, booking.ticket.home, 0, frozenset()))
+        self._start(booking, replica, now)
+        return booking
 
-    def refusal_on_arrival(self, ticket: Ticket, now: float) -> tuple[Ticket, Refusal] | None:
+    def refusal_on_arrival(self, booking: Booking, now: float) -> tuple[Booking, Refusal] | None:
         """For a ticket that `dispatch` has left waiting: whom to refuse, if anyone, and why."""
-        if ticket.requeued:
+        if booking.ticket.requeued:
             return None
-        if self._shedding.is_hopeless(ticket, now):
-            return ticket, Refusal.LATE
+        if self._shedding.is_hopeless(booking, now):
+            return booking, Refusal.LATE
         excess = len(self.queue) + self._queued_in_engines() - self._max_queue
         if excess > 0 and excess > self._slots_behind_prefills():
-            return self.queue.least_deserving() or ticket, Refusal.FULL
+            return self.queue.least_deserving() or booking, Refusal.FULL
         return None
 
     def _slots_behind_prefills(self) -> int:
@@ -202,103 +209,102 @@ class Scheduler:
             return 0
         return sum(r.limit - r.in_flight for r in self.replicas.values() if r.meter.prefills and r.room > 0)
 
-    def expired(self, now: float) -> list[tuple[Ticket, Refusal]]:
+    def expired(self, now: float) -> list[tuple[Booking, Refusal]]:
         """Waiting tickets that should now be refused, and why."""
         late = self._shedding.expired(now)
         if self.replicas or self._outage_s is None:
             self._last_served_at = now
         elif now - self._last_served_at > self._outage_s:
-            late |= {t: Refusal.OUTAGE for t in self.queue if now - t.arrival > self._outage_s}
+            late |= {t: Refusal.OUTAGE for t in self.queue if now - t.ticket.arrival > self._outage_s}
         return list(late.items())
 
-    def dispatch(self, now: float) -> list[Ticket]:
+    def dispatch(self, now: float) -> dict[Booking, Replica]:
         """Gives a replica to every waiting ticket that can have one now, and returns those tickets."""
         for replica in list(self._ramping):
             self._set_limit(replica, now)
-        for ticket in self._unseen_prefills.take_ended(now):
-            self.prefilled(ticket, now)
-        started: list[Ticket] = []
+        for booking in self._unseen_prefills.take_ended(now):
+            self.prefilled(booking, now)
+        started: dict[Booking, Replica] = {}
 
         def can_place_any() -> bool:
             return self._policy.can_place_any(now) and self._queued_in_engines(1) <= self._max_queue
 
-        def take(ticket: Ticket) -> bool:
-            replica = self._policy.choose(ticket, now)
+        def take(booking: Booking) -> bool:
+            replica = self._policy.choose(booking, now)
             if replica:
-                self._start(ticket, replica, now)
-                started.append(ticket)
+                self._start(booking, replica, now)
+                started[booking] = replica
             return replica is not None
 
         if self.queue and can_place_any():
             self.queue.offer(take, can_place_any, now)
         return started
 
-    def _start(self, ticket: Ticket, replica: Replica, now: float) -> None:
-        ticket.started = now
-        replica.start(ticket, self.costs.timings[replica.pool], now)
+    def _start(self, booking: Booking, replica: Replica, now: float) -> None:
+        booking.started = now
+        replica.start(booking, self.costs.timings[replica.pool], now)
         self._refresh(replica)
-        self.running[ticket] = None
-        if ticket.choices > 1:
-            self._with_several_choices[ticket] = None
+        self.running[booking] = replica
+        if booking.ticket.choices > 1:
+            self._with_several_choices[booking] = None
         self.flex.standard_started(replica, now)
-        self._policy.started(ticket)
-        self._affinity.remember(replica, ticket.prefix)
-        if not ticket.shows_first_token:
-            self._unseen_prefills.expect(ticket, replica.prefills_end_at(now))
+        self._policy.started(booking)
+        self._affinity.remember(replica, booking.ticket.prefix)
+        if not booking.shows_first_token:
+            self._unseen_prefills.expect(booking, replica.prefills_end_at(now))
 
-    def prefilled(self, ticket: Ticket, now: float) -> None:
-        if (replica := ticket.replica) and ticket in replica.meter.prefills:
-            replica.prefilled(ticket, now)
+    def prefilled(self, booking: Booking, now: float) -> None:
+        if (replica := self.running.get(booking)) and booking in replica.meter.prefills:
+            replica.prefilled(booking, now)
             self._refresh(replica)
 
-    def finish(self, ticket: Ticket, now: float, answer: Answer | None = None) -> None:
+    def finish(self, booking: Booking, now: float, answer: Answer | None = None) -> None:
         """Ends a ticket, waiting or running. Only a whole answer has an `answer` to learn from."""
-        if ticket in self.queue:
-            self.queue.remove(ticket)
-            self._policy.ended(ticket)
-        elif ticket in self.running:
-            replica = ticket.replica
-            assert replica is not None
-            if ticket.seen_from_start:
-                more_tokens = answer.tokens / ticket.choices - ticket.expected if answer else 0
-                used_s = ticket.work_s + more_tokens * ticket.token_work_s
-                self.queue.settle(ticket, used_s if answer else min(used_s, now - ticket.started))
-            if answer and ticket.seen_from_start:
-                self.prefilled(ticket, now)
-                self._learn(ticket, replica, now, answer)
-            del self.running[ticket]
-            self._with_several_choices.pop(ticket, None)
-            self._policy.ended(ticket)
-            replica.stop(ticket, now)
+        if booking in self.queue:
+            self.queue.remove(booking)
+            self._policy.ended(booking, had_started=False)
+        elif replica := self.running.get(booking):
+            if booking.seen_from_start:
+                more_tokens = answer.tokens / booking.ticket.choices - booking.expected if answer else 0
+                used_s = booking.work_s + more_tokens * booking.token_work_s
+                self.queue.settle(booking, used_s if answer else min(used_s, now - booking.started))
+            if answer and booking.seen_from_start:
+                self.prefilled(booking, now)
+                self._learn(booking, replica, now, answer)
+            del self.running[booking]
+            self._with_several_choices.pop(booking, None)
+            self._policy.ended(booking, had_started=True)
+            replica.stop(booking, now)
             self.flex.standard_ended(replica, now)
             self._refresh(replica)
 
-    def _learn(self, ticket: Ticket, replica: Replica, now: float, answer: Answer) -> None:
-        assert ticket.reading is not None
+    def _learn(self, booking: Booking, replica: Replica, now: float, answer: Answer) -> None:
         tokens, cached_share = answer.tokens, answer.cached_share
-        length = max(1, tokens // ticket.choices)
-        if answer.reads and ticket.choices == 1:
+        length = max(1, tokens // booking.ticket.choices)
+        if answer.reads and booking.ticket.choices == 1:
             replica.tokens_at_once.observe(tokens, answer.reads)
-        if not ticket.ended_choices:  # otherwise it lasted as long as its longest choice, which is unknown
-            replica.meter.answered(ticket.reading, length, now, streamed=ticket.shows_first_token)
-            self.costs.answered(ticket, now - ticket.started, tokens)
-        self.trust.observe(ticket.predicted, length)
-        cached_tokens = ticket.cached_tokens * replica.cache_belief
+        if not booking.ended_choices:  # otherwise it lasted as long as its longest choice, which is unknown
+            replica.answered(booking, length, now)
+            self.costs.answered(booking.ticket, now - booking.started, tokens)
+        self.trust.observe(booking.ticket.predicted, length)
+        cached_tokens = booking.cached_tokens * replica.cache_belief
         if cached_share is not None:
-            cached_tokens = cached_share * ticket.prompt_tokens
-            replica.take_cache_report(ticket, cached_share)
-        self.demand.answered(ticket, tokens, cached_tokens)
-        self.flex.standard_answered(ticket, cached_tokens, now)
+            cached_tokens = cached_share * booking.ticket.prompt_tokens
+            replica.take_cache_report(booking, cached_share)
+        self.demand.answered(booking, tokens, cached_tokens)
+        self.flex.standard_answered(booking, cached_tokens, now)
 
-    def _enqueue(self, ticket: Ticket) -> None:
-        self.pools.allow(ticket)
+    def _enqueue(self, booking: Booking) -> None:
+        self.pools.allow(booking)
         # Tickets share a lane when they are of one kind and size, and have their cache in the same place.
-        kind = self.pools.is_short(ticket), self.pools.has_long_prompt(ticket)
-        sizes = _size_class(ticket.kv_tokens), _size_class(ticket.prompt_tokens) // 2
+        kind = self.pools.is_short(booking.ticket), self.pools.has_long_prompt(booking.ticket)
+        sizes = _size_class(booking.kv_tokens), _size_class(booking.ticket.prompt_tokens) // 2
         holders = (
-            self._affinity.holders(ticket.prefix) if ticket.cached_tokens > ticket.prompt_tokens / 2 else ()
+            self._affinity.holders(booking.ticket.prefix)
+            if booking.cached_tokens > booking.ticket.prompt_tokens / 2
+            else ()
         )
-        self.queue.push(ticket, (kind, sizes, holders, ticket.places))
+        self.queue.push(booking, (kind, sizes, holders, booking.places))
 
     def _queued_in_engines(self, more: int = 0) -> int:
         if self._policy.keeps_to_slots:
@@ -318,6 +324,6 @@ class Scheduler:
     def _fleet_changed(self) -> None:
         self.pools.recount()
         self.flex.fleet_changed()
-        for ticket in list(filter(self.pools.is_outdated, self.queue)):
-            self.queue.remove(ticket)
-            self._enqueue(ticket)
+        for booking in list(filter(self.pools.is_outdated, self.queue)):
+            self.queue.remove(booking)
+            self._enqueue(booking)

@@ -11,8 +11,8 @@ from tailcut.router.fleet.workers import Workers
 from tailcut.router.peers.mesh import Mesh
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
-from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.telemetry.outcomes import OutcomeBook
 
 

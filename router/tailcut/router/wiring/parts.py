@@ -20,11 +20,11 @@ from tailcut.router.request.cpuwork import CpuWork
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.service import Revision, Service
 from tailcut.router.request.tickets import Tickets
-from tailcut.router.schedule.checks import Report
 from tailcut.router.schedule.dispatcher import Dispatcher
-from tailcut.router.schedule.ledger import Ledger
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replicas.checks import Report
+from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.telemetry.overview import Overview
 
 

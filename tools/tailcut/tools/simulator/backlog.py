@@ -6,10 +6,12 @@ Flex prompts share nothing with each other, though each takes room in a cache.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from tailcut.core.spec.routing import RouterConfig
-from tailcut.router.schedule.flex import Flex
+from tailcut.router.schedule.flex.tier import Flex
 from tailcut.router.schedule.lease import Lease, State
 from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.tools.simulator.fleet import Fleet
@@ -77,7 +79,7 @@ class Backlog:
         else:
             job.lease.end()
             ticket = job.lease.ticket
-            self._open(job, replace(ticket, requeued=True, lost_s=ticket.lost_s + now - ticket.started))
+            self._open(job, replace(ticket, requeued=True, lost_s=ticket.lost_s + now - job.lease.granted_at))
 
     def totals(self) -> dict[str, float]:
         if self._is_empty:

@@ -11,10 +11,10 @@ from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.spec.service import Spec
 from tailcut.core.stats import ReplicaStats, RouterStats
 from tailcut.core.target import Target
-from tailcut.router.schedule.checks import Report
-from tailcut.router.schedule.ledger import Ledger
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replicas.checks import Report
+from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.tools.simulator.engines import Batching, Continuous, Padded, World
 from tailcut.workers.sim.profile import profile_of
 

@@ -14,9 +14,9 @@ from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.service import Spec
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
-from tailcut.router.schedule.ledger import Ledger
 from tailcut.router.schedule.rebalance import rest_of
 from tailcut.router.schedule.scheduler import Scheduler
+from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.schedule.ticket import Answer, Ticket
 from tailcut.tools.simulator.backlog import Backlog, Job
 from tailcut.tools.simulator.engines import Batching
@@ -186,7 +186,7 @@ class Simulation:
         if isinstance(sequence.owner, Job):
             return
         flight: _Flight = sequence.owner
-        flight.engine_wait_s = self.now - flight.lease.ticket.started
+        flight.engine_wait_s = self.now - flight.lease.granted_at
         if not flight.generated:
             self._started_at[flight.index] = self.now
             self._cached_tokens += sequence.cached_tokens

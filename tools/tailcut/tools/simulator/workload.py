@@ -51,12 +51,12 @@ def ticket_for(request: Request, config: RouterConfig, now: float) -> Ticket:
     targets = [pool.target for pool in config.pools]
     home = home_among(config.pools_for(request.prompt_tokens + request.p90, targets), request.predicted)
     return Ticket(
-        now,
-        home.target,
-        home.name,
-        request.predicted,
-        request.p90,
-        request.prompt_tokens,
+        arrival=now,
+        weights=home.target.weights,
+        home=home.name,
+        predicted=request.predicted,
+        p90=request.p90,
+        prompt_tokens=request.prompt_tokens,
         prefix=request.prefix if config.routing.policy == "tailcut" else request.blocks,
         continuable=True,
         tenant=request.tenant,

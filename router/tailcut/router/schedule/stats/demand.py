@@ -13,9 +13,9 @@ import heapq
 from collections.abc import Iterable
 
 from tailcut.core.stats import Offered, observe
-from tailcut.router.schedule.costs import Costs, Ratio
-from tailcut.router.schedule.pools import Pools
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.fits import Costs, Ratio
+from tailcut.router.schedule.replicas.pools import Pools
 
 _CORRECTION_MEMORY = 500
 """Answers."""
@@ -49,23 +49,27 @@ class Demand:
         self._corrections = {pool: Ratio(1.0, _CORRECTION_MEMORY) for pool in pools.names}
         self._loads = {route.target: _Load() for route in pools.routes.values()}
 
-    def _work_s(self, ticket: Ticket, cached_tokens: float, tokens: float) -> tuple[float, float]:
+    def _work_s(self, booking: Booking, cached_tokens: float, tokens: float) -> tuple[float, float]:
         """Of its prompt, and of its answer."""
-        prefill_s = ticket.prefill_s(self._costs.timings[ticket.home], cached_tokens)
-        return prefill_s, self._costs.decode_s(ticket, tokens, self._pools.kv_tokens.get(ticket.home))
+        prefill_s = self._costs.timings[booking.ticket.home].prefill_s_of(booking.ticket, cached_tokens)
+        return prefill_s, self._costs.decode_s(
+            booking, tokens, self._pools.kv_tokens.get(booking.ticket.home)
+        )
 
-    def arrived(self, ticket: Ticket, now: float) -> None:
+    def arrived(self, booking: Booking, now: float) -> None:
         """Takes a ticket that has just been priced."""
-        offered, route = self._offered[ticket.home], self._pools.routes[ticket.home]
-        correction = self._corrections[ticket.home].value
-        prefill_s, decode_s = self._work_s(ticket, ticket.cached_tokens, ticket.expected)
-        ticket.hoped_cached_tokens = ticket.cached_tokens
-        ticket.offered_s = correction * (prefill_s + decode_s)
-        offered.seconds += ticket.offered_s
-        for pool in self._pools.could_serve(ticket):
-            offered.fitting_seconds[pool] = offered.fitting_seconds.get(pool, 0.0) + ticket.offered_s
+        offered, route = self._offered[booking.ticket.home], self._pools.routes[booking.ticket.home]
+        correction = self._corrections[booking.ticket.home].value
+        prefill_s, decode_s = self._work_s(booking, booking.cached_tokens, booking.expected)
+        booking.hoped_cached_tokens = booking.cached_tokens
+        booking.offered_s = correction * (prefill_s + decode_s)
+        offered.seconds += booking.offered_s
+        for pool in self._pools.could_serve(booking.ticket):
+            offered.fitting_seconds[pool] = offered.fitting_seconds.get(pool, 0.0) + booking.offered_s
 
-        answer_s = ticket.expected * self._costs.timings[ticket.home].step_s(1, ticket.context_tokens)
+        answer_s = booking.expected * self._costs.timings[booking.ticket.home].step_s(
+            1, booking.context_tokens
+        )
         load = self._loads[route.target]
         before = load.replicas(now)
         load.add(correction * prefill_s, max(prefill_s, self._objective_s), now)
@@ -74,20 +78,22 @@ class Demand:
         observe(offered.load, (before + load.replicas(now)) / 2)
 
         if self._measure != "queue_wait" and self._costs.is_sure:
-            first_token_s = self._costs.first_token_alone_s(ticket, ticket.cached_tokens, route.step_tokens)
+            first_token_s = self._costs.first_token_alone_s(
+                booking.ticket, booking.cached_tokens, route.step_tokens
+            )
             observe(offered.alone, first_token_s + (answer_s if self._measure == "total" else 0.0))
 
-    def answered(self, ticket: Ticket, tokens: int, cached_tokens: float) -> None:
+    def answered(self, booking: Booking, tokens: int, cached_tokens: float) -> None:
         """Both prices are by today's timing, so that a change in that is not taken for an error in sizes."""
-        if ticket.offered_s:
-            true_s = sum(self._work_s(ticket, cached_tokens, tokens / ticket.choices))
-            priced_s = sum(self._work_s(ticket, ticket.hoped_cached_tokens, ticket.expected))
-            self._corrections[ticket.home].observe(true_s, priced_s)
+        if booking.offered_s:
+            true_s = sum(self._work_s(booking, cached_tokens, tokens / booking.ticket.choices))
+            priced_s = sum(self._work_s(booking, booking.hoped_cached_tokens, booking.expected))
+            self._corrections[booking.ticket.home].observe(true_s, priced_s)
 
-    def snapshot(self, waiting: Iterable[Ticket]) -> dict[str, Offered]:
+    def snapshot(self, waiting: Iterable[Booking]) -> dict[str, Offered]:
         pools = copy.deepcopy(self._offered)
-        for ticket in waiting:
-            pools[ticket.home].backlog_seconds += ticket.offered_s
+        for booking in waiting:
+            pools[booking.ticket.home].backlog_seconds += booking.offered_s
         if self._costs.is_sure:
             for name, offered in pools.items():
                 offered.least_token_s = self._costs.timings[name].step_s(1, 0)

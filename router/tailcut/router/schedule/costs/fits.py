@@ -12,8 +12,9 @@ from collections.abc import Mapping
 
 from tailcut.core.fit import Fit
 from tailcut.core.kvcache import USABLE_KV
-from tailcut.router.schedule.ticket import MOST_EXPECTED_TOKENS, Ticket
-from tailcut.router.schedule.timing import PRIOR, Timing
+from tailcut.router.schedule.booking import MOST_EXPECTED_TOKENS, Booking
+from tailcut.router.schedule.costs.timing import PRIOR, Timing
+from tailcut.router.schedule.ticket import Ticket
 
 DELAY_PER_PREFILL_SECOND = 8.0
 """How long a request gives way for each second of its prefill, which holds up every answer beside it."""
@@ -83,43 +84,43 @@ class Costs:
         """The median relative error of the pool's timing, on what it had not yet learned from."""
         return self._fit_of(pool).error
 
-    def price(self, ticket: Ticket, cached_tokens: float) -> float:
+    def price(self, booking: Booking, cached_tokens: float) -> float:
         """Writes a ticket's expected length, GPU time and weight. Returns the time of its prefill."""
-        timing = self.timings[ticket.home]
-        ticket.cached_tokens = cached_tokens
-        ticket.expected = min(
-            self.expected_tokens(max(1, ticket.predicted)),
-            ticket.max_tokens or math.inf,
+        timing = self.timings[booking.ticket.home]
+        booking.cached_tokens = cached_tokens
+        booking.expected = min(
+            self.expected_tokens(max(1, booking.ticket.predicted)),
+            booking.ticket.max_tokens or math.inf,
             MOST_EXPECTED_TOKENS,
         )
-        prefill_s = ticket.prefill_s(timing, cached_tokens)
-        added_s = timing.answer * ticket.choices + timing.context * ticket.context_tokens
+        prefill_s = timing.prefill_s_of(booking.ticket, cached_tokens)
+        added_s = timing.answer * booking.ticket.choices + timing.context * booking.context_tokens
         # With its slots' share of the steps, which is all that it takes from an engine that is short of
         # slots.
-        slots_s = timing.step * ticket.choices / self._slots[ticket.home]
-        ticket.token_work_s = added_s + slots_s
-        ticket.work_s = prefill_s + ticket.expected * ticket.token_work_s
-        uncached_s = ticket.prefill_s(timing, 0)
-        ticket.weight = 1 / (GRACE_S + uncached_s + ticket.predicted * (timing.step + added_s))
+        slots_s = timing.step * booking.ticket.choices / self._slots[booking.ticket.home]
+        booking.token_work_s = added_s + slots_s
+        booking.work_s = prefill_s + booking.expected * booking.token_work_s
+        uncached_s = timing.prefill_s_of(booking.ticket, 0)
+        booking.weight = 1 / (GRACE_S + uncached_s + booking.ticket.predicted * (timing.step + added_s))
         return prefill_s
 
-    def decode_s(self, ticket: Ticket, tokens: float, kv_per_replica: int | None) -> float:
+    def decode_s(self, booking: Booking, tokens: float, kv_per_replica: int | None) -> float:
         """A replica's time for `tokens` of each choice: what they add to steps, and their share of the steps.
 
         The share is that of its slots or of its KV, whichever would fill a replica first.
         """
-        timing, context_tokens = self.timings[ticket.home], ticket.context_after(tokens / 2)
-        own_kv = max(0.0, context_tokens - ticket.shared_tokens)
+        timing, context_tokens = self.timings[booking.ticket.home], booking.ticket.context_after(tokens / 2)
+        own_kv = max(0.0, context_tokens - booking.shared_tokens)
         by_kv = own_kv / (USABLE_KV * kv_per_replica) if kv_per_replica else 0.0
-        share = min(1.0, max(ticket.choices / self._slots[ticket.home], by_kv))
+        share = min(1.0, max(booking.ticket.choices / self._slots[booking.ticket.home], by_kv))
         return tokens * (
-            timing.answer * ticket.choices + timing.context * context_tokens + timing.step * share
+            timing.answer * booking.ticket.choices + timing.context * context_tokens + timing.step * share
         )
 
     def first_token_alone_s(self, ticket: Ticket, cached_tokens: float, step_tokens: int) -> float:
         timing = self.timings[ticket.home]
         steps = math.ceil((ticket.prompt_tokens - cached_tokens) / step_tokens)
-        return timing.overhead + ticket.prefill_s(timing, cached_tokens) + steps * timing.step
+        return timing.overhead + timing.prefill_s_of(ticket, cached_tokens) + steps * timing.step
 
     def answered(self, ticket: Ticket, seconds: float, tokens: int) -> None:
         """Learns from a whole answer that this router's scheduler placed."""

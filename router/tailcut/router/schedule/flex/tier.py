@@ -17,16 +17,18 @@ from tailcut.core.kvcache import KvCache
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.target import Target
-from tailcut.router.schedule.checks import Report
-from tailcut.router.schedule.costs import Costs
-from tailcut.router.schedule.lending import Lending
-from tailcut.router.schedule.pools import Pools
-from tailcut.router.schedule.queue import Queue
-from tailcut.router.schedule.replica import ASSUMED_KV_TOKENS, Replica
-from tailcut.router.schedule.shedding import Refusal, Shedding
-from tailcut.router.schedule.spare import Spare, is_starved
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.fits import Costs
+from tailcut.router.schedule.flex.lending import Lending
+from tailcut.router.schedule.flex.spare import Spare, is_starved
+from tailcut.router.schedule.queue.order import Queue
+from tailcut.router.schedule.queue.shedding import Shedding
+from tailcut.router.schedule.refusal import Refusal
+from tailcut.router.schedule.replicas.checks import Report
+from tailcut.router.schedule.replicas.pools import Pools
+from tailcut.router.schedule.replicas.replica import ASSUMED_KV_TOKENS, Replica
+from tailcut.router.schedule.replicas.unseen import UnseenPrefills
 from tailcut.router.schedule.ticket import Answer, Ticket
-from tailcut.router.schedule.unseen import UnseenPrefills
 
 
 class Flex:
@@ -44,13 +46,13 @@ class Flex:
         self._refresh = refresh
         self.queue = Queue()
         self._shedding = Shedding(self.queue, pools, costs, seconds(settings.queue_timeout))
-        self.running: dict[Ticket, Spare] = {}
+        self.running: dict[Booking, Spare] = {}
         self.spares: dict[str, Spare] = {}
         """By URL."""
         self._lendings = {pool.target: Lending(self._slowdown) for pool in config.pools}
         self._unflushed = KvCache()
         self._waiting: Counter[Target] = Counter()
-        self._recalled: list[Ticket] = []
+        self._recalled: list[Booking] = []
         self.recalls = 0
         self._unseen_prefills = UnseenPrefills()
 
@@ -65,23 +67,23 @@ class Flex:
     def remove_replica(self, replica: Replica) -> None:
         spare = self.spares.pop(replica.url)
         self._set_lent(replica, False)
-        for ticket in spare.running:
-            del self.running[ticket]
-            self._recalled.append(ticket)
+        for booking in spare.running:
+            del self.running[booking]
+            self._recalled.append(booking)
 
     def fleet_changed(self) -> None:
-        for ticket in list(filter(self._pools.is_outdated, self.queue)):
-            self.queue.remove(ticket)
-            self._enqueue(ticket)
+        for booking in list(filter(self._pools.is_outdated, self.queue)):
+            self.queue.remove(booking)
+            self._enqueue(booking)
 
     def take_report(self, url: str, report: Report, now: float) -> None:
         self.spares[url].take_report(report, now)
         self._make_way(self.spares[url], now, for_a_prompt=False)
 
-    def standard_arrived(self, ticket: Ticket, now: float) -> None:
-        kv_tokens = self._pools.kv_tokens.get(ticket.home, ASSUMED_KV_TOKENS)
-        cache_share = (ticket.kv_tokens - ticket.cached_tokens) / kv_tokens
-        self._lending_of(ticket.home).arrived(ticket.offered_s, cache_share, now)
+    def standard_arrived(self, booking: Booking, now: float) -> None:
+        kv_tokens = self._pools.kv_tokens.get(booking.ticket.home, ASSUMED_KV_TOKENS)
+        cache_share = (booking.kv_tokens - booking.cached_tokens) / kv_tokens
+        self._lending_of(booking.ticket.home).arrived(booking.offered_s, cache_share, now)
         if self._pools.lent:
             self._lend(now)
 
@@ -90,19 +92,19 @@ class Flex:
             spare.standard_started(now)
             self._make_way(spare, now, for_a_prompt=True)
 
-    def standard_answered(self, ticket: Ticket, cached_tokens: float, now: float) -> None:
+    def standard_answered(self, booking: Booking, cached_tokens: float, now: float) -> None:
         if self.is_active:
-            cached_tokens = max(cached_tokens, self._cached_but_for_flex(ticket))
-        timing = self._costs.timings[ticket.home]
-        saved_s = ticket.prefill_s(timing, 0) - ticket.prefill_s(timing, cached_tokens)
-        self._lending_of(ticket.home).answered(saved_s, now - ticket.started)
+            cached_tokens = max(cached_tokens, self._cached_but_for_flex(booking))
+        timing = self._costs.timings[booking.ticket.home]
+        saved_s = timing.prefill_s_of(booking.ticket, 0) - timing.prefill_s_of(booking.ticket, cached_tokens)
+        self._lending_of(booking.ticket.home).answered(saved_s, now - booking.started)
 
-    def _cached_but_for_flex(self, ticket: Ticket) -> int:
+    def _cached_but_for_flex(self, booking: Booking) -> int:
         """Flex work that has flushed the caches must not make them look worthless."""
-        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(ticket.home, ASSUMED_KV_TOKENS)
-        found = cache.find(ticket.prefix)
-        cache.hold(ticket.prefix)
-        cache.release(ticket.prefix)
+        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(booking.ticket.home, ASSUMED_KV_TOKENS)
+        found = cache.find(booking.ticket.prefix)
+        cache.hold(booking.ticket.prefix)
+        cache.release(booking.ticket.prefix)
         cache.evict_to(kv_tokens * len(self.spares))
         return found
 
@@ -111,13 +113,13 @@ class Flex:
             spare.standard_ended(now)
 
     def _make_way(self, spare: Spare, now: float, *, for_a_prompt: bool) -> None:
-        while ticket := spare.next_to_leave(for_a_prompt=for_a_prompt):
-            self.running.pop(ticket).stop(ticket, now)
-            self._recalled.append(ticket)
+        while booking := spare.next_to_leave(for_a_prompt=for_a_prompt):
+            self.running.pop(booking).stop(booking, now)
+            self._recalled.append(booking)
 
     # What the dispatcher asks of it.
 
-    def take_recalled(self) -> list[Ticket]:
+    def take_recalled(self) -> list[Booking]:
         recalled, self._recalled = self._recalled, []
         self.recalls += len(recalled)
         return recalled
@@ -126,66 +128,69 @@ class Flex:
     def is_active(self) -> bool:
         return bool(self.queue or self.running or self._recalled or self._pools.lent)
 
-    def submit(self, ticket: Ticket, now: float) -> None:
-        self._costs.price(ticket, 0)
-        ticket.due = ticket.arrival
-        if is_starved(ticket):
-            ticket.held_until = now + 2 * ticket.lost_s
-        self._enqueue(ticket)
-        self._waiting[ticket.target.base] += 1
-        self._shedding.watch(ticket, now)
+    def submit(self, ticket: Ticket, now: float) -> Booking:
+        booking = Booking(ticket)
+        self._costs.price(booking, 0)
+        booking.due = booking.ticket.arrival
+        if is_starved(booking):
+            booking.held_until = now + 2 * booking.ticket.lost_s
+        self._enqueue(booking)
+        self._waiting[booking.target.base] += 1
+        self._shedding.watch(booking, now)
+        return booking
 
-    def _enqueue(self, ticket: Ticket) -> None:
-        self._pools.allow(ticket)
-        size = int(math.log2(max(256, ticket.kv_tokens)))
-        self.queue.push(ticket, (size, ticket.places, is_starved(ticket)))
+    def _enqueue(self, booking: Booking) -> None:
+        self._pools.allow(booking)
+        size = int(math.log2(max(256, booking.kv_tokens)))
+        self.queue.push(booking, (size, booking.places, is_starved(booking)))
 
-    def resume(self, ticket: Ticket, url: str, now: float) -> None:
-        """Counts a ticket that an earlier leader started."""
-        self._costs.price(ticket, 0)
-        ticket.seen_from_start = False
+    def resume(self, ticket: Ticket, url: str, now: float) -> Booking:
+        """Counts a request that an earlier leader started."""
+        booking = Booking(ticket, seen_from_start=False)
+        self._costs.price(booking, 0)
         if spare := self.spares.get(url):
-            self._start(ticket, spare, now)
+            self._start(booking, spare, now)
         else:
-            self._recalled.append(ticket)
+            self._recalled.append(booking)
+        return booking
 
-    def refusal_on_arrival(self, ticket: Ticket, now: float) -> tuple[Ticket, Refusal] | None:
-        if ticket.requeued or len(self.queue) <= self._max_queue:
+    def refusal_on_arrival(self, booking: Booking, now: float) -> tuple[Booking, Refusal] | None:
+        if booking.ticket.requeued or len(self.queue) <= self._max_queue:
             return None
-        return self.queue.least_deserving() or ticket, Refusal.FULL
+        return self.queue.least_deserving() or booking, Refusal.FULL
 
-    def expired(self, now: float) -> list[tuple[Ticket, Refusal]]:
+    def expired(self, now: float) -> list[tuple[Booking, Refusal]]:
         return list(self._shedding.expired(now).items())
 
-    def prefilled(self, ticket: Ticket, now: float) -> None:
-        if spare := self.running.get(ticket):
-            spare.prefilled(ticket, now)
+    def prefilled(self, booking: Booking, now: float) -> None:
+        if spare := self.running.get(booking):
+            spare.prefilled(booking, now)
 
-    def finish(self, ticket: Ticket, now: float, answer: Answer | None = None) -> None:
-        if ticket in self.queue:
-            self.queue.remove(ticket)
-            self._waiting[ticket.target.base] -= 1
-        elif spare := self.running.pop(ticket, None):
-            if answer and ticket.seen_from_start:
-                spare.answered(ticket, answer, now)
-            spare.stop(ticket, now)
+    def finish(self, booking: Booking, now: float, answer: Answer | None = None) -> None:
+        if booking in self.queue:
+            self.queue.remove(booking)
+            self._waiting[booking.target.base] -= 1
+        elif spare := self.running.pop(booking, None):
+            if answer and booking.seen_from_start:
+                spare.answered(booking, answer, now)
+            spare.stop(booking, now)
 
-    def dispatch(self, now: float) -> list[Ticket]:
+    def dispatch(self, now: float) -> dict[Booking, Replica]:
         """Starts every ticket that there is spare time for, and returns them. Mind rule 1 before calling."""
-        for ticket in self._unseen_prefills.take_ended(now):
-            self.prefilled(ticket, now)
+        for booking in self._unseen_prefills.take_ended(now):
+            self.prefilled(booking, now)
         hosts = self._lend(now)
         opened = [spare for spare in hosts if spare.is_open(now)] if self.queue else []
-        started: list[Ticket] = []
+        started: dict[Booking, Replica] = {}
 
-        def take(ticket: Ticket) -> bool:
-            fitting = [s for s in opened if ticket.may_run_on(s.replica) and s.admits(ticket, now)]
+        def take(booking: Booking) -> bool:
+            fitting = [s for s in opened if s.replica.may_run(booking) and s.admits(booking, now)]
             if not fitting:
                 return False
             spare = min(fitting, key=lambda s: (not s.is_quiet(now), s.flex.in_flight))
-            self._start(ticket, spare, now)
-            self._waiting[ticket.target.base] -= 1
-            started.append(ticket)
+            self._start(booking, spare, now)
+            self._waiting[booking.target.base] -= 1
+            started[booking] = spare.replica
             if not spare.is_open(now):
                 opened.remove(spare)
             return True
@@ -193,12 +198,12 @@ class Flex:
         self.queue.offer(take, lambda: bool(opened), now)
         return started
 
-    def _start(self, ticket: Ticket, spare: Spare, now: float) -> None:
-        ticket.started = now
-        spare.start(ticket, now)
-        self.running[ticket] = spare
-        if not ticket.shows_first_token:
-            self._unseen_prefills.expect(ticket, spare.flex.meter.prefill_until)
+    def _start(self, booking: Booking, spare: Spare, now: float) -> None:
+        booking.started = now
+        spare.start(booking, now)
+        self.running[booking] = spare
+        if not booking.shows_first_token:
+            self._unseen_prefills.expect(booking, spare.flex.meter.prefill_until)
 
     def _lend(self, now: float) -> list[Spare]:
         """Lends replicas or takes them back, and returns those that flex work may start on."""

@@ -18,12 +18,13 @@ import itertools
 import math
 
 from tailcut.core.kvcache import USABLE_KV
-from tailcut.router.schedule.checks import Report
-from tailcut.router.schedule.costs import Costs
-from tailcut.router.schedule.meter import Meter
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.ticket import Answer, Ticket
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.fits import Costs
+from tailcut.router.schedule.costs.meter import Meter
+from tailcut.router.schedule.costs.timing import Timing
+from tailcut.router.schedule.replicas.checks import Report
+from tailcut.router.schedule.replicas.replica import Replica
+from tailcut.router.schedule.ticket import Answer
 
 _QUIET_AFTER_S = 1.0
 """Work that is started sooner would often be recalled before it had got anywhere."""
@@ -31,8 +32,8 @@ _STARVED_AFTER_S = 6.0
 """The time that a request may lose to recalls before it is favoured. Less may be plain bad luck."""
 
 
-def is_starved(ticket: Ticket) -> bool:
-    return ticket.lost_s >= _STARVED_AFTER_S
+def is_starved(booking: Booking) -> bool:
+    return booking.ticket.lost_s >= _STARVED_AFTER_S
 
 
 class Spare:
@@ -44,17 +45,17 @@ class Spare:
         self._slowdown = slowdown
         self.flex = Replica(replica.url, replica.pool, replica.slots, replica.serves)
         self.flex.meter = Meter(replica.meter.step_tokens, self._observe)
-        self.running: dict[Ticket, None] = {}
+        self.running: dict[Booking, None] = {}
         """Oldest first."""
         self._now = 0.0
         self._standard_at = -math.inf
         """When standard work was last seen here."""
         self._credit_since = -math.inf
         self._is_crowded = False
-        self._unbegun: set[Ticket] = set()
+        self._unbegun: set[Booking] = set()
         """Prompts that should be done by now, and that the engine's queue shows it has not begun."""
         self._behind_until = 0.0
-        self._favoured: Ticket | None = None
+        self._favoured: Booking | None = None
         self._favours_from = -math.inf if slowdown else math.inf
 
     @property
@@ -84,11 +85,13 @@ class Spare:
         prefills = self.flex.meter.prefills
         more = max(0, waiting - len(prefills) - len(self.replica.meter.prefills))
         self._unbegun = set(itertools.islice((t for t in reversed(self.running) if t not in prefills), more))
-        behind_s = sum(ticket.prefill_s(self._timing, ticket.cached_tokens) for ticket in self._unbegun)
+        behind_s = sum(
+            self._timing.prefill_s_of(booking.ticket, booking.cached_tokens) for booking in self._unbegun
+        )
         self._behind_until = max(now, self.flex.meter.prefill_until) + behind_s if self._unbegun else 0.0
 
-    def _share_of_step(self, more: Ticket | None = None) -> float:
-        answers = self.flex.in_flight + (more.choices if more else 0)
+    def _share_of_step(self, more: Booking | None = None) -> float:
+        answers = self.flex.in_flight + (more.ticket.choices if more else 0)
         context = self.flex.running_context + (more.context_tokens if more else 0)
         return self._timing.step_s(answers, context) / max(1e-6, self._timing.step) - 1
 
@@ -111,64 +114,61 @@ class Spare:
     def _may_favour(self, now: float) -> bool:
         return self._favoured is None and now >= self._favours_from
 
-    def admits(self, ticket: Ticket, now: float) -> bool:
+    def admits(self, booking: Booking, now: float) -> bool:
         """For an open replica. A quiet one takes any size, or small requests would starve a large one."""
-        if now < ticket.held_until and not self._may_favour(now):
+        if now < booking.held_until and not self._may_favour(now):
             return False
         if self.is_quiet(now):
             return True
-        if ticket.choices > self._free_slots() or ticket.kv_tokens > self._free_kv():
+        if booking.ticket.choices > self._free_slots() or booking.kv_tokens > self._free_kv():
             return False
-        share_left = (self._slowdown - self._share_of_step(ticket)) / (1 + self._slowdown)
-        prefill_s = ticket.prefill_s(self._timing, self.flex.cached_tokens(ticket))
+        share_left = (self._slowdown - self._share_of_step(booking)) / (1 + self._slowdown)
+        prefill_s = self._timing.prefill_s_of(booking.ticket, self.flex.cached_tokens(booking))
         return share_left > 0 and prefill_s <= share_left * (now - self._credit_since)
 
-    def next_to_leave(self, *, for_a_prompt: bool) -> Ticket | None:
+    def next_to_leave(self, *, for_a_prompt: bool) -> Booking | None:
         """The flex request that is most in the way of standard work. The newest has least to lose."""
         if not (self.running and self.replica.in_flight):
             return None
         lacks_room = self._free_slots() < 0 or self._free_kv() < 0
         stalls_a_prompt = for_a_prompt and bool(self.flex.meter.prefills or self._unbegun)
-        newest = next((ticket for ticket in reversed(self.running) if ticket is not self._favoured), None)
+        newest = next((booking for booking in reversed(self.running) if booking is not self._favoured), None)
         if newest is None:
             return self._favoured if lacks_room or stalls_a_prompt else None
         if stalls_a_prompt:
             return newest
         return newest if lacks_room or self._is_crowded or self._share_of_step() > self._slowdown else None
 
-    def start(self, ticket: Ticket, now: float) -> None:
+    def start(self, booking: Booking, now: float) -> None:
         self._credit_since = now
-        self.running[ticket] = None
-        if is_starved(ticket) and self._may_favour(now):
-            self._favoured = ticket
+        self.running[booking] = None
+        if is_starved(booking) and self._may_favour(now):
+            self._favoured = booking
         self.flex.kv_tokens = self.replica.kv_tokens
-        self.flex.start(ticket, self._timing, now)
+        self.flex.start(booking, self._timing, now)
         # An engine's cache is nearly always full, so this takes the place of something there.
-        self.replica.cache.evict_to(self.replica.cache.tokens - (ticket.kv_tokens - ticket.cached_tokens))
+        self.replica.cache.evict_to(self.replica.cache.tokens - (booking.kv_tokens - booking.cached_tokens))
 
-    def prefilled(self, ticket: Ticket, now: float) -> None:
-        if prefill := self.flex.meter.prefills.get(ticket):
+    def prefilled(self, booking: Booking, now: float) -> None:
+        if prefill := self.flex.meter.prefills.get(booking):
             self._now = now
-            self.flex.prefilled(ticket, now)
+            self.flex.prefilled(booking, now)
             self.replica.meter.add_prompt(prefill)
-            self.replica.meter.add_answers(ticket.choices, ticket.context_tokens, now)
+            self.replica.meter.add_answers(booking.ticket.choices, booking.context_tokens, now)
 
-    def answered(self, ticket: Ticket, answer: Answer, now: float) -> None:
-        self.prefilled(ticket, now)
-        assert ticket.reading is not None
+    def answered(self, booking: Booking, answer: Answer, now: float) -> None:
+        self.prefilled(booking, now)
         self._now = now
-        self.flex.meter.answered(
-            ticket.reading, max(1, answer.tokens // ticket.choices), now, streamed=ticket.shows_first_token
-        )
+        self.flex.answered(booking, max(1, answer.tokens // booking.ticket.choices), now)
         if answer.cached_share is not None:
-            self.flex.take_cache_report(ticket, answer.cached_share)
+            self.flex.take_cache_report(booking, answer.cached_share)
 
-    def stop(self, ticket: Ticket, now: float) -> None:
-        del self.running[ticket]
-        if ticket is self._favoured:
+    def stop(self, booking: Booking, now: float) -> None:
+        del self.running[booking]
+        if booking is self._favoured:
             self._favoured = None
-            self._favours_from = now + (now - ticket.started) / self._slowdown
-        self._unbegun.discard(ticket)
-        if ticket not in self.flex.meter.prefills:
-            self.replica.meter.add_answers(-ticket.choices, -ticket.context_tokens, now)
-        self.flex.stop(ticket, now)
+            self._favours_from = now + (now - booking.started) / self._slowdown
+        self._unbegun.discard(booking)
+        if booking not in self.flex.meter.prefills:
+            self.replica.meter.add_answers(-booking.ticket.choices, -booking.context_tokens, now)
+        self.flex.stop(booking, now)

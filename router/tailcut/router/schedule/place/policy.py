@@ -1,8 +1,8 @@
 """What the scheduler asks of a policy."""
 
-from tailcut.router.schedule.pools import Pools
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.replicas.pools import Pools
+from tailcut.router.schedule.replicas.replica import Replica
 
 
 class Policy:
@@ -14,20 +14,20 @@ class Policy:
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
 
-    def choose(self, ticket: Ticket, now: float) -> Replica | None:
+    def choose(self, booking: Booking, now: float) -> Replica | None:
         """None leaves the request waiting."""
         raise NotImplementedError
 
     def can_place_any(self, now: float) -> bool:
         return True
 
-    def arrived(self, ticket: Ticket, now: float) -> None:
+    def arrived(self, booking: Booking, now: float) -> None:
         pass
 
-    def started(self, ticket: Ticket) -> None:
+    def started(self, booking: Booking) -> None:
         pass
 
-    def ended(self, ticket: Ticket) -> None:
+    def ended(self, booking: Booking, *, had_started: bool) -> None:
         pass
 
     def refresh(self, replica: Replica) -> None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tailcut.core.prompt import pairs_in
+from tailcut.router.schedule.ticket import Ticket
 
 _ENOUGH_PREFILL_AHEAD_S = 0.15
 
@@ -34,6 +35,10 @@ class Timing(NamedTuple):
     def prefill_s(self, new_tokens: float, cached_tokens: float = 0) -> float:
         """What a prompt adds to the steps, and so to every answer beside it."""
         return self.prompt * new_tokens + self.pair * pairs_in(new_tokens, cached_tokens)
+
+    def prefill_s_of(self, ticket: Ticket, cached_tokens: float) -> float:
+        """The same for a request, which may have several prompts."""
+        return self.prompt * (ticket.prompt_tokens - cached_tokens) + self.pair * ticket.pairs(cached_tokens)
 
 
 PRIOR = Timing(step=6.5e-3, answer=20e-6, context=44e-9, prompt=20e-6, pair=1e-9, overhead=3e-3)

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.costs.timing import Timing
 
 _LEAST_STEPS = 4
 _GRACE_S = 0.1

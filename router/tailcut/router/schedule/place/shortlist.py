@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from operator import attrgetter
 
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replicas.replica import Replica
 
 _ALL_UP_TO = 16
 _IN_TURN = 2

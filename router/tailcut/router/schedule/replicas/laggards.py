@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from tailcut.router.schedule.costs import Costs
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.costs.fits import Costs
+from tailcut.router.schedule.costs.timing import Timing
+from tailcut.router.schedule.replicas.replica import Replica
 
 _TIMES_SLOWER = 5.0
 _SECONDS_OF_EVIDENCE = 3

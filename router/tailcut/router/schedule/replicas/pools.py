@@ -5,7 +5,8 @@ import math
 from collections.abc import Mapping
 
 from tailcut.core.spec.routing import RouterConfig
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.ticket import Ticket
 
 _AWAIT_RETURN_S = 30.0
@@ -99,15 +100,16 @@ class Pools:
         too_small = bisect.bisect_left(self._replicas_windows, needed)
         return pools, self._replicas_windows[too_small - 1] + 1 if too_small else 0
 
-    def allow(self, ticket: Ticket) -> None:
-        """Writes where a ticket may run."""
-        ticket.pools, ticket.least_context = self.places_for(ticket)
-        if ticket.avoid and not any(map(ticket.may_run_on, self.replicas.values())):
-            ticket.avoid = ()  # or it would wait for ever
+    def allow(self, booking: Booking) -> None:
+        """Notes where a request may run. One that avoids every replica is made to avoid none."""
+        booking.pools, booking.least_context = self.places_for(booking.ticket)
+        if booking.avoid and not any(replica.may_run(booking) for replica in self.replicas.values()):
+            booking.avoid = ()
 
-    def is_outdated(self, ticket: Ticket) -> bool:
-        """Whether a change in the fleet may have changed where a waiting ticket can run."""
-        return bool(ticket.avoid) or (ticket.pools, ticket.least_context) != self.places_for(ticket)
+    def is_outdated(self, booking: Booking) -> bool:
+        """Whether a change in the fleet may have changed where a waiting request can run."""
+        noted = booking.pools, booking.least_context
+        return bool(booking.avoid) or noted != self.places_for(booking.ticket)
 
     def can_run(self, ticket: Ticket) -> bool:
         """Whether some replica has its target and room for its context, however busy that is."""

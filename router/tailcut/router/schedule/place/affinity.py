@@ -1,7 +1,7 @@
 """Which replicas may hold a prompt's prefix, so that a large fleet's caches need not all be searched."""
 
 from tailcut.core.prompt import Prefix
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replicas.replica import Replica
 
 _EVERY = 4
 """Only so many-th a key is indexed."""

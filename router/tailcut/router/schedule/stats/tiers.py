@@ -8,10 +8,10 @@ from collections.abc import Iterable
 
 from tailcut.core.kvcache import USABLE_KV
 from tailcut.core.tiers import TIERS
-from tailcut.router.schedule.costs import Costs
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.spare import Spare
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.costs.fits import Costs
+from tailcut.router.schedule.costs.timing import Timing
+from tailcut.router.schedule.flex.spare import Spare
+from tailcut.router.schedule.replicas.replica import Replica
 
 
 def _shares(spare: Spare, timing: Timing, now: float) -> tuple[float, float]:

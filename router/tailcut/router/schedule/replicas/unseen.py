@@ -4,19 +4,19 @@ import heapq
 import itertools
 from collections.abc import Iterator
 
-from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.schedule.booking import Booking
 
 
 class UnseenPrefills:
     """A ticket stays here until its time has come, even if it has ended meanwhile."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Ticket]] = []
+        self._heap: list[tuple[float, int, Booking]] = []
         self._order = itertools.count()
 
-    def expect(self, ticket: Ticket, ends_at: float) -> None:
-        heapq.heappush(self._heap, (ends_at, next(self._order), ticket))
+    def expect(self, booking: Booking, ends_at: float) -> None:
+        heapq.heappush(self._heap, (ends_at, next(self._order), booking))
 
-    def take_ended(self, now: float) -> Iterator[Ticket]:
+    def take_ended(self, now: float) -> Iterator[Booking]:
         while self._heap and self._heap[0][0] <= now:
             yield heapq.heappop(self._heap)[2]

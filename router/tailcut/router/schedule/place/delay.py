@@ -15,9 +15,9 @@ and by its recent share of time in prefill. Without that, like requests pile up 
 import math
 from typing import NamedTuple
 
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.ticket import Ticket
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.timing import Timing
+from tailcut.router.schedule.replicas.replica import Replica
 
 _PREFILL_SHARE_GROWTH = 2.5
 """A replica that has lately spent 30% of its time on prompts costs twice as much as one that has spent
@@ -40,18 +40,18 @@ def busyness(step_s: float, timing: Timing, prefill_share: float) -> float:
     )
 
 
-def delay_on(replica: Replica, ticket: Ticket, timing: Timing, now: float) -> Delay:
-    meter, tokens, others = replica.meter, ticket.expected, replica.weight
-    cached = replica.cached_tokens(ticket)
-    new_tokens = ticket.prompt_tokens - cached
-    prefill_s = ticket.prefill_s(timing, cached)
+def delay_on(replica: Replica, booking: Booking, timing: Timing, now: float) -> Delay:
+    meter, tokens, others = replica.meter, booking.expected, replica.weight
+    cached = replica.cached_tokens(booking)
+    new_tokens = booking.ticket.prompt_tokens - cached
+    prefill_s = timing.prefill_s_of(booking.ticket, cached)
     step_s = timing.step_s(replica.in_flight, replica.running_context)
-    added_s = timing.answer * ticket.choices + timing.context * ticket.context_tokens
+    added_s = timing.answer * booking.ticket.choices + timing.context * booking.context_tokens
     prefill_share = meter.prefill_share(now)
 
     # Prompts that come later will stretch its steps, as they have lately stretched others'.
     steps_s = (new_tokens / meter.step_tokens + tokens) * (step_s + added_s) * math.exp(prefill_share)
-    own = ticket.weight * (meter.prefill_ahead_s(now) + prefill_s + steps_s)
+    own = booking.weight * (meter.prefill_ahead_s(now) + prefill_s + steps_s)
     # Lengths are so uncertain that what is left of an answer is about its expected length, however old it is.
     their_tokens = replica.weighted_tokens / others if others > 0 else 0.0
     shared_steps = tokens * their_tokens / (tokens + their_tokens)

@@ -8,7 +8,7 @@ import msgspec
 
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.stats import PoolStats, observe
-from tailcut.router.schedule.costs import Costs
+from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.ticket import Ticket
 
 _AT_ONCE_S = 0.02

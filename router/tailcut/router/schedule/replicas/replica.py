@@ -14,11 +14,11 @@ from tailcut.core.kvcache import KvCache
 from tailcut.core.prompt import Prefix
 from tailcut.core.spec.service import ADAPTERS_AT_ONCE
 from tailcut.core.target import Target
-from tailcut.router.schedule.checks import Checks, Report
-from tailcut.router.schedule.costs import Ratio
-from tailcut.router.schedule.meter import Meter, Prefill
-from tailcut.router.schedule.ticket import Ticket
-from tailcut.router.schedule.timing import Timing
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.fits import Ratio
+from tailcut.router.schedule.costs.meter import Meter, Prefill, Reading
+from tailcut.router.schedule.costs.timing import Timing
+from tailcut.router.schedule.replicas.checks import Checks, Report
 
 RAMP_S = 4.0
 MANY_WAITING = 0.04
@@ -95,6 +95,8 @@ class Replica:
     """KV tokens that one more request may take."""
     load: float = 0.0
     """How busy it was when its counts last changed."""
+    _readings: dict[Booking, Reading] = field(default_factory=dict)
+    """The meter's totals at each request's first token, or at its start if that token will not be seen."""
     _latest_starts: deque[float] = field(default_factory=lambda: deque(maxlen=16))
 
     @property
@@ -106,8 +108,13 @@ class Replica:
         """Whether nothing but estimates says that it could not start another request."""
         return self.in_flight < self.slots and not self.checks.is_confirmed_busy
 
-    def cached_tokens(self, ticket: Ticket) -> float:
-        return self.cache.find(ticket.prefix) * self.cache_belief
+    def may_run(self, booking: Booking) -> bool:
+        if booking.least_context and (self.context_tokens or math.inf) < booking.least_context:
+            return False
+        return self.pool in booking.pools and booking.target in self.serves and self.url not in booking.avoid
+
+    def cached_tokens(self, booking: Booking) -> float:
+        return self.cache.find(booking.ticket.prefix) * self.cache_belief
 
     def opens_at(self, timing: Timing) -> float:
         """When it will have so little prefill ahead that it should be sent another prompt."""
@@ -117,63 +124,71 @@ class Replica:
         """When to take its prompts for done, if no first token will show it."""
         return self.meter.prefill_until - (1 - self.checks.prefill_belief) * (self.meter.prefill_until - now)
 
-    def has_room_for(self, ticket: Ticket) -> bool:
-        kv_tokens = ticket.kv_tokens
-        return self.room >= kv_tokens or self.room >= kv_tokens - self.cache.find_held(ticket.prefix)
+    def has_room_for(self, booking: Booking) -> bool:
+        kv_tokens = booking.kv_tokens
+        return self.room >= kv_tokens or self.room >= kv_tokens - self.cache.find_held(booking.ticket.prefix)
 
-    def start(self, ticket: Ticket, timing: Timing, now: float) -> None:
-        ticket.replica = self
+    def start(self, booking: Booking, timing: Timing, now: float) -> None:
         self._latest_starts.append(now)
-        if adapter := ticket.target.adapter:
+        if adapter := booking.target.adapter:
             if adapter in self.adapters_in_use:
                 self.adapters_in_use.remove(adapter)
             self.adapters_in_use.append(adapter)
-        ticket.cached_tokens = self.cache.find(ticket.prefix)
-        cached = ticket.cached_tokens * self.cache_belief
-        tokens, pairs = max(1.0, ticket.prompt_tokens - cached), ticket.pairs(cached)
+        booking.cached_tokens = self.cache.find(booking.ticket.prefix)
+        cached = booking.cached_tokens * self.cache_belief
+        tokens, pairs = max(1.0, booking.ticket.prompt_tokens - cached), booking.ticket.pairs(cached)
         steps_s = tokens / self.meter.step_tokens * timing.step_s(self.in_flight, self.running_context)
         work_s = timing.prompt * tokens + timing.pair * pairs
-        is_seen = ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
-        ticket.shows_first_token = is_seen
-        ticket.reading = None if is_seen else self.meter.read(now, with_unfinished=True)
-        self.meter.sent(ticket, Prefill(tokens, pairs, work_s, work_s + steps_s, is_seen), now)
-        self.cache.hold(ticket.prefix)
-        self._count(ticket, 1)
+        is_seen = booking.ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
+        booking.shows_first_token = is_seen
+        if not is_seen:
+            self._readings[booking] = self.meter.read(now, with_unfinished=True)
+        self.meter.sent(booking, Prefill(tokens, pairs, work_s, work_s + steps_s, is_seen), now)
+        self.cache.hold(booking.ticket.prefix)
+        self._count(booking, 1)
         self.cache.evict_to((self.kv_tokens or ASSUMED_KV_TOKENS) - self.unshared_kv, _MAX_UNUSED_BLOCKS)
 
-    def prefilled(self, ticket: Ticket, now: float) -> None:
-        self.meter.prefilled(ticket, ticket.open_choices, ticket.context_tokens, now)
-        ticket.reading = ticket.reading or self.meter.read(now)
+    def prefilled(self, booking: Booking, now: float) -> None:
+        self.meter.prefilled(booking, booking.open_choices, booking.context_tokens, now)
+        if booking not in self._readings:
+            self._readings[booking] = self.meter.read(now)
 
-    def stop(self, ticket: Ticket, now: float) -> None:
-        if ticket in self.meter.prefills:
-            self.meter.dropped(ticket, now)
+    def answered(self, booking: Booking, tokens: int, now: float) -> None:
+        """Lets the meter learn from a whole answer, each of whose choices had `tokens`."""
+        self.meter.answered(self._readings[booking], tokens, now, streamed=booking.shows_first_token)
+
+    def stop(self, booking: Booking, now: float) -> None:
+        if booking in self.meter.prefills:
+            self.meter.dropped(booking, now)
         else:
-            self.meter.add_answers(-ticket.open_choices, -ticket.context_tokens, now)
-        self.cache.release(ticket.prefix)
-        self._count(ticket, -1)
+            self.meter.add_answers(-booking.open_choices, -booking.context_tokens, now)
+        self._readings.pop(booking, None)
+        self.cache.release(booking.ticket.prefix)
+        self._count(booking, -1)
 
-    def set_ended_choices(self, ticket: Ticket, ended: int, now: float) -> None:
-        context_before, more_ended = ticket.context_tokens, ended - ticket.ended_choices
-        self._count(ticket, -1)
-        ticket.ended_choices = ended
-        self._count(ticket, 1)
-        if ticket not in self.meter.prefills:
-            self.meter.add_answers(-more_ended, ticket.context_tokens - context_before, now)
+    def set_ended_choices(self, booking: Booking, ended: int, now: float) -> None:
+        context_before, more_ended = booking.context_tokens, ended - booking.ended_choices
+        self._count(booking, -1)
+        booking.ended_choices = ended
+        self._count(booking, 1)
+        if booking not in self.meter.prefills:
+            self.meter.add_answers(-more_ended, booking.context_tokens - context_before, now)
 
-    def _count(self, ticket: Ticket, sign: int) -> None:
-        self.in_flight += sign * ticket.open_choices
-        self.running_context += sign * ticket.context_tokens
-        self.weight += sign * ticket.weight
-        self.weighted_tokens += sign * ticket.weight * ticket.expected
-        self.unshared_kv += sign * (ticket.kv_tokens - (ticket.prefix[-1][1] if ticket.prefix else 0))
+    def _count(self, booking: Booking, sign: int) -> None:
+        self.in_flight += sign * booking.open_choices
+        self.running_context += sign * booking.context_tokens
+        self.weight += sign * booking.weight
+        self.weighted_tokens += sign * booking.weight * booking.expected
+        self.unshared_kv += sign * (
+            booking.kv_tokens - (booking.ticket.prefix[-1][1] if booking.ticket.prefix else 0)
+        )
         if not self.in_flight:  # or rounding would leave a trace
             self.running_context = self.weight = self.weighted_tokens = 0.0
 
-    def take_cache_report(self, ticket: Ticket, cached_share: float) -> None:
+    def take_cache_report(self, booking: Booking, cached_share: float) -> None:
         """Takes the share of a prompt that the engine says was cached."""
-        if ticket.cached_tokens >= _LEAST_BELIEVED_TOKENS:
-            borne_out = min(1.0, cached_share * ticket.prompt_tokens / ticket.cached_tokens)
+        if booking.cached_tokens >= _LEAST_BELIEVED_TOKENS:
+            borne_out = min(1.0, cached_share * booking.ticket.prompt_tokens / booking.cached_tokens)
             self.cache_belief += (borne_out - self.cache_belief) / _BELIEF_MEMORY
 
     def update_room(self) -> None:

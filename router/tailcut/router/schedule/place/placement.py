@@ -19,16 +19,16 @@ from collections import Counter
 
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
-from tailcut.router.schedule.affinity import Affinity
-from tailcut.router.schedule.costs import DELAY_PER_PREFILL_SECOND, Costs
-from tailcut.router.schedule.delay import busyness, delay_on
-from tailcut.router.schedule.policy import Policy
-from tailcut.router.schedule.pools import Pools
-from tailcut.router.schedule.replica import Replica
-from tailcut.router.schedule.reserve import Reserve
-from tailcut.router.schedule.shortlist import Shortlist
-from tailcut.router.schedule.ticket import Ticket
-from tailcut.router.schedule.trust import Trust
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.fits import DELAY_PER_PREFILL_SECOND, Costs
+from tailcut.router.schedule.costs.trust import Trust
+from tailcut.router.schedule.place.affinity import Affinity
+from tailcut.router.schedule.place.delay import busyness, delay_on
+from tailcut.router.schedule.place.policy import Policy
+from tailcut.router.schedule.place.reserve import Reserve
+from tailcut.router.schedule.place.shortlist import Shortlist
+from tailcut.router.schedule.replicas.pools import Pools
+from tailcut.router.schedule.replicas.replica import Replica
 
 # Shares by which a replica counts as dearer. Larger ones act as walls, and lengthen the tail.
 _AWAY_FROM_HOME = 0.02
@@ -74,20 +74,20 @@ class Placement(Policy):
     def can_place_any(self, now: float) -> bool:
         return self._shortlist.any_open(now)
 
-    def arrived(self, ticket: Ticket, now: float) -> None:
-        self._priorities[ticket.priority] += 1
-        if self.pools.is_short(ticket):
-            self._reserve.arrived(ticket.predicted, now)
+    def arrived(self, booking: Booking, now: float) -> None:
+        self._priorities[booking.ticket.priority] += 1
+        if self.pools.is_short(booking.ticket):
+            self._reserve.arrived(booking.ticket.predicted, now)
 
-    def started(self, ticket: Ticket) -> None:
-        self._reserve.running += self.pools.is_short(ticket)
+    def started(self, booking: Booking) -> None:
+        self._reserve.running += self.pools.is_short(booking.ticket)
 
-    def ended(self, ticket: Ticket) -> None:
-        self._priorities[ticket.priority] -= 1
-        if not self._priorities[ticket.priority]:
-            del self._priorities[ticket.priority]
-        if ticket.replica:
-            self._reserve.running -= self.pools.is_short(ticket)
+    def ended(self, booking: Booking, *, had_started: bool) -> None:
+        self._priorities[booking.ticket.priority] -= 1
+        if not self._priorities[booking.ticket.priority]:
+            del self._priorities[booking.ticket.priority]
+        if had_started:
+            self._reserve.running -= self.pools.is_short(booking.ticket)
 
     def refresh(self, replica: Replica) -> None:
         if replica.pool == self.pools.shortest:
@@ -105,110 +105,117 @@ class Placement(Policy):
     def _takes_another_prompt(self, replica: Replica) -> bool:
         return len(replica.meter.prefills) < self.pools.routes[replica.pool].prefills_at_once
 
-    def choose(self, ticket: Ticket, now: float) -> Replica | None:
-        if now - ticket.lane_since >= self._max_delay_s:
-            return self._cheapest(ticket, self._candidates(ticket, ticket.pools), now, overdue=True)[0]
+    def choose(self, booking: Booking, now: float) -> Replica | None:
+        if now - booking.lane_since >= self._max_delay_s:
+            return self._cheapest(booking, self._candidates(booking, booking.pools), now, overdue=True)[0]
         # A quick first look, so that requests which wait for KV cost little.
-        if now < ticket.held_until or ticket.kv_tokens - ticket.cached_tokens > self._shortlist.most_room():
+        if (
+            now < booking.held_until
+            or booking.kv_tokens - booking.cached_tokens > self._shortlist.most_room()
+        ):
             return None
-        candidates = self._candidates(ticket, self._without_reserve(ticket, now))
+        candidates = self._candidates(booking, self._without_reserve(booking, now))
         lent = self.pools.lent
-        if lent and (replica := self._to_start_on(ticket, [r for r in candidates if r not in lent], now)):
+        if lent and (replica := self._to_start_on(booking, [r for r in candidates if r not in lent], now)):
             return replica
-        return self._to_start_on(ticket, candidates, now)
+        return self._to_start_on(booking, candidates, now)
 
-    def _to_start_on(self, ticket: Ticket, candidates: list[Replica], now: float) -> Replica | None:
+    def _to_start_on(self, booking: Booking, candidates: list[Replica], now: float) -> Replica | None:
         """The cheapest, unless the request should wait for it."""
-        replica, prefill_s = self._cheapest(ticket, candidates, now, overdue=False)
-        if replica is None or not replica.has_room_for(ticket):
+        replica, prefill_s = self._cheapest(booking, candidates, now, overdue=False)
+        if replica is None or not replica.has_room_for(booking):
             return None
         is_behind = replica.opens_at(self._costs.timings[replica.pool]) > now
         if is_behind and not self._takes_another_prompt(replica):
             return None
         prefill_s *= replica.checks.prefill_belief
         stalls_many = prefill_s * replica.weight > _MOST_STALL
-        outranks_some = ticket.priority < max(self._priorities) if stalls_many else False
+        outranks_some = booking.ticket.priority < max(self._priorities) if stalls_many else False
         if (
             stalls_many
             and not outranks_some
-            and now - ticket.arrival < self._longest_hold_s(ticket, prefill_s)
+            and now - booking.ticket.arrival < self._longest_hold_s(booking, prefill_s)
         ):
-            ticket.held_until = now + _LOOK_AGAIN_S
+            booking.held_until = now + _LOOK_AGAIN_S
             replica.held_a_prompt = True
             return None
         return replica
 
-    def _longest_hold_s(self, ticket: Ticket, prefill_s: float) -> float:
+    def _longest_hold_s(self, booking: Booking, prefill_s: float) -> float:
         """A prompt that could meet an objective for first tokens keeps half of its slack for the engine.
 
         One with a deadline keeps three quarters of that, which is the most that shedding asks of it.
         """
         slack_s = self._first_token_within_s - prefill_s
-        limits_s = slack_s / 2 if slack_s > 0 else math.inf, ticket.deadline_s / 4 or math.inf
+        limits_s = slack_s / 2 if slack_s > 0 else math.inf, booking.ticket.deadline_s / 4 or math.inf
         return min(DELAY_PER_PREFILL_SECOND * prefill_s, *limits_s)
 
-    def _without_reserve(self, ticket: Ticket, now: float) -> tuple[str, ...]:
-        pools, shortest = ticket.pools, self.pools.shortest
-        if len(pools) == 1 or shortest not in pools or self.pools.is_short(ticket):
+    def _without_reserve(self, booking: Booking, now: float) -> tuple[str, ...]:
+        pools, shortest = booking.pools, self.pools.shortest
+        if len(pools) == 1 or shortest not in pools or self.pools.is_short(booking.ticket):
             return pools
         if self._reserve.can_lend(now, self.pools.slots[shortest], self._costs.token_s * self._trust.value):
             return pools
         return tuple(pool for pool in pools if pool != shortest)
 
-    def _candidates(self, ticket: Ticket, pools: tuple[str, ...]) -> list[Replica]:
+    def _candidates(self, booking: Booking, pools: tuple[str, ...]) -> list[Replica]:
         shortlist = self._shortlist
         # From the longest pool down, so that a tie among lenders spares the short pool.
-        if shortlist.is_small() or ticket.avoid or ticket.target.adapter or ticket.least_context:
+        if shortlist.is_small() or booking.avoid or booking.target.adapter or booking.least_context:
             found = shortlist.everything(reversed(pools))
         else:
             found = shortlist.of(reversed(pools))
             found += [
-                r for r in self._affinity.holders(ticket.prefix) if r.pool in pools and shortlist.is_free(r)
+                r
+                for r in self._affinity.holders(booking.ticket.prefix)
+                if r.pool in pools and shortlist.is_free(r)
             ]
-        return [r for r in found if ticket.may_run_on(r)]
+        return [r for r in found if r.may_run(booking)]
 
-    def _is_session_turn(self, ticket: Ticket) -> bool:
+    def _is_session_turn(self, booking: Booking) -> bool:
         """A prefix that running requests hold is shared, like a system prompt, and worth having in more
         places."""
-        if ticket.cached_tokens <= _SESSION_SHARE * ticket.prompt_tokens:
+        if booking.cached_tokens <= _SESSION_SHARE * booking.ticket.prompt_tokens:
             return False
-        holders = self._affinity.holders(ticket.prefix)
-        return all(replica.cache.find_held(ticket.prefix) < ticket.cached_tokens / 2 for replica in holders)
+        holders = self._affinity.holders(booking.ticket.prefix)
+        return all(
+            replica.cache.find_held(booking.ticket.prefix) < booking.cached_tokens / 2 for replica in holders
+        )
 
     def _cheapest(
-        self, ticket: Ticket, candidates: list[Replica], now: float, *, overdue: bool
+        self, booking: Booking, candidates: list[Replica], now: float, *, overdue: bool
     ) -> tuple[Replica | None, float]:
         """With the request's prefill there. One without KV room comes last, unless it has the session's
         cache."""
-        is_turn = self._is_session_turn(ticket)
-        spared = self.pools.shortest if self.pools.has_long_prompt(ticket) else None
+        is_turn = self._is_session_turn(booking)
+        spared = self.pools.shortest if self.pools.has_long_prompt(booking.ticket) else None
         best, least, best_prefill_s = None, math.inf, 0.0
         for replica in candidates:
             timing = self._costs.timings[replica.pool]
-            weighted, prefill_s = delay_on(replica, ticket, timing, now)
+            weighted, prefill_s = delay_on(replica, booking, timing, now)
             cost = (
                 weighted
                 * replica.slowness
                 * (
                     1
-                    + _AWAY_FROM_HOME * (replica.pool != ticket.home)
-                    + _OTHER_ZONE * (replica.zone != ticket.zone)
+                    + _AWAY_FROM_HOME * (replica.pool != booking.ticket.home)
+                    + _OTHER_ZONE * (replica.zone != booking.ticket.zone)
                     + _LONG_PROMPT_IN_SHORT_POOL * (replica.pool == spared)
                     + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
                 )
             )
-            if (adapter := ticket.target.adapter) and adapter not in replica.adapters_in_use:
+            if (adapter := booking.target.adapter) and adapter not in replica.adapters_in_use:
                 cost *= 1 + _ADAPTER_NOT_IN_USE
             if is_turn:
                 cost += _SESSION_MISS * prefill_s
-            if not replica.has_room_for(ticket):
+            if not replica.has_room_for(booking):
                 if overdue and replica.room <= 0:
                     continue
-                if is_turn and replica.cached_tokens(ticket) > ticket.prompt_tokens / 2:
+                if is_turn and replica.cached_tokens(booking) > booking.ticket.prompt_tokens / 2:
                     step_s = timing.step_s(replica.in_flight, replica.running_context)
-                    cost += ticket.weight * ticket.expected * step_s  # until an answer there ends
+                    cost += booking.weight * booking.expected * step_s  # until an answer there ends
                 else:
-                    cost += _NO_ROOM * (2 - replica.room / ticket.kv_tokens)
+                    cost += _NO_ROOM * (2 - replica.room / booking.kv_tokens)
             if cost < least:
                 best, least, best_prefill_s = replica, cost, prefill_s
         return best, best_prefill_s

@@ -7,7 +7,7 @@ An answer on a replica that spends the share u of its time on others takes 1 / (
 
 import math
 
-from tailcut.router.schedule.costs import GRACE_S, Ratio
+from tailcut.router.schedule.costs.fits import GRACE_S, Ratio
 
 _MEMORIES_S = (2.0, 15.0)
 """Load is the higher of two means: one follows a burst at once, and the other outlasts it."""

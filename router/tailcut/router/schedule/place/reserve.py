@@ -2,7 +2,7 @@
 
 import math
 
-from tailcut.router.schedule.replica import Replica
+from tailcut.router.schedule.replicas.replica import Replica
 
 RESERVE_SHARE = 0.25
 """The most of the pool's slots that is kept."""

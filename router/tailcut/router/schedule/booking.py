@@ -1,0 +1,92 @@
+"""The scheduler's private notes on one stay of a request, in the queue and then on a replica."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tailcut.core.target import Target
+from tailcut.router.schedule.ticket import Ticket
+
+MOST_EXPECTED_TOKENS = 32_768
+"""No answer is planned for beyond this length, so that a client's wild hint cannot claim all of the KV."""
+
+
+@dataclass(slots=True, eq=False)
+class Booking:
+    """It is made when a ticket is submitted, and forgotten when its lease ends."""
+
+    ticket: Ticket
+
+    # Its price, which is set when it arrives.
+    expected: float = 0.0
+    """The mean length expected of each choice, in tokens."""
+    weight: float = 0.0
+    """How much a second of delay hurts it."""
+    work_s: float = 0.0
+    """The GPU time that it takes from others."""
+    token_work_s: float = 0.0
+    """What each token of its answer adds to `work_s`."""
+    cached_tokens: float = 0.0
+    """How much of its prompt should be cached: on the best replica while it waits, and then on its own."""
+    shared_tokens: int = 0
+    """How much of its prompt's KV other requests were holding when it arrived."""
+    offered_s: float = 0.0
+    """The GPU time for which it was counted in demand."""
+    hoped_cached_tokens: float = 0.0
+    """The cache hit that `offered_s` assumed."""
+
+    # Where it may run, which changes with the fleet.
+    target: Target = field(init=False)
+    pools: tuple[str, ...] = ()
+    least_context: float = 0
+    """The smallest context window that it may run in. It is 0 where every replica's would do."""
+    avoid: tuple[str, ...] = field(init=False)
+    """The replicas that its ticket avoids, unless that would leave it none."""
+
+    # While it waits.
+    due: float = 0.0
+    """The time by which the queue orders it. A larger request is due later."""
+    times_out_at: float = 0.0
+    lane_since: float = 0.0
+    """When the oldest request of its lane arrived, which may be itself."""
+    held_until: float = -math.inf
+
+    # Once it runs.
+    started: float = 0.0
+    ended_choices: int = 0
+    """How many of its choices the engine no longer counts. They hold no slot and no KV."""
+    shows_first_token: bool = True
+    """Whether its first token will reach the router when its prefill ends."""
+    seen_from_start: bool = True
+    """It is false after a change of leader or a replica's return. Its times then teach nothing."""
+
+    def __post_init__(self) -> None:
+        self.target = self.ticket.target
+        self.avoid = self.ticket.avoid
+
+    @property
+    def open_choices(self) -> int:
+        return self.ticket.choices - self.ended_choices
+
+    @property
+    def context_tokens(self) -> float:
+        """How many tokens its choices read in one step, halfway through their answers."""
+        ticket = self.ticket
+        each = (ticket.longest_tokens or ticket.prompt_tokens) + self.expected / 2
+        return each * (ticket.choices - self.ended_choices)
+
+    @property
+    def kv_tokens(self) -> int:
+        """The KV that it should come to hold. Texts that get no answer hold theirs one after another."""
+        ticket = self.ticket
+        prompt_tokens, open_choices = ticket.prompt_tokens, ticket.choices - self.ended_choices
+        if ticket.longest_tokens and ticket.max_tokens == 1:
+            return ticket.longest_tokens
+        if ticket.longest_tokens and self.ended_choices:
+            prompt_tokens = min(prompt_tokens, ticket.longest_tokens * open_choices)
+        return prompt_tokens + min(ticket.predicted, MOST_EXPECTED_TOKENS) * open_choices
+
+    @property
+    def places(self) -> Hashable:
+        """A value that is equal for requests which may run on the same replicas."""
+        return self.pools, self.least_context, self.avoid, self.target.adapter

@@ -1,0 +1,1 @@
+"""Work that runs only on time that standard requests leave. Start at `tier.py`."""

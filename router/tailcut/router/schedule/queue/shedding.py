@@ -1,0 +1,96 @@
+"""Which waiting requests to refuse: those past the queue's length, and those that cannot start in time.
+
+An estimate alone refuses nobody. A request is late only while every replica that could run it is known to be
+busy, because its slots are taken or its engine has a queue.
+"""
+
+import heapq
+import itertools
+
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.costs.fits import Costs
+from tailcut.router.schedule.queue.order import Queue
+from tailcut.router.schedule.refusal import Refusal
+from tailcut.router.schedule.replicas.pools import Pools
+
+_LOOK_AGAIN_S = 0.25
+"""For a request that seems late while a replica may be underused."""
+
+
+class Shedding:
+    """Follows the latest time at which each waiting request could usefully start."""
+
+    def __init__(self, queue: Queue, pools: Pools, costs: Costs, queue_timeout_s: float) -> None:
+        self._pools = pools
+        self._queue = queue
+        self._costs = costs
+        self._timeout_s = queue_timeout_s
+        self._limits: list[tuple[float, int, Booking]] = []
+        self._order = itertools.count()
+
+    def _start_by(self, booking: Booking) -> float:
+        """The latest start that leaves time to finish. A prediction claims at most 3/4 of a deadline."""
+        if not booking.ticket.deadline_s:
+            return booking.times_out_at
+        needed_s = min(
+            self._slot_s(booking.ticket.p90) * self._costs.confirmed_share, 0.75 * booking.ticket.deadline_s
+        )
+        return min(booking.times_out_at, booking.ticket.arrival + booking.ticket.deadline_s - needed_s)
+
+    def watch(self, booking: Booking, now: float) -> None:
+        """A retry may wait as long again. Flex work that keeps losing its progress may not."""
+        starts_afresh = booking.ticket.requeued and not booking.ticket.lost_s
+        booking.times_out_at = (now if starts_afresh else booking.ticket.arrival) + self._timeout_s
+        if len(self._limits) > 64 + 2 * len(self._queue):
+            self._limits = sorted(entry for entry in self._limits if entry[2] in self._queue)
+        heapq.heappush(self._limits, (self._start_by(booking), next(self._order), booking))
+
+    def _slot_s(self, predicted: float) -> float:
+        return self._costs.expected_tokens(predicted) * self._costs.token_s
+
+    def _may_yet_start(self, booking: Booking) -> bool:
+        replicas = self._pools.replicas.values()
+        return any(replica.may_be_underused and replica.may_run(booking) for replica in replicas)
+
+    def is_hopeless(self, booking: Booking, now: float) -> bool:
+        """Whether the work that is sure to go first outlasts the time that `ticket` has."""
+        slots, replicas = sum(self._pools.slots.values()), len(self._pools.replicas)
+        left_s, confirmed = self._start_by(booking) - now, self._costs.confirmed_share
+
+        def outlasts(predicted: int, work_s: float) -> bool:
+            return confirmed * max(self._slot_s(predicted) / slots, work_s / replicas) > left_s
+
+        if not (replicas and confirmed and outlasts(self._queue.predicted_tokens, self._queue.work_s)):
+            return False
+        if self._may_yet_start(booking):
+            return False
+        ahead = [
+            other
+            for other in self._queue
+            if other.ticket.priority < booking.ticket.priority
+            or (
+                other.ticket.priority == booking.ticket.priority
+                and other.ticket.tenant == booking.ticket.tenant
+                and other.due < booking.due
+            )
+        ]
+        return outlasts(
+            sum(t.ticket.predicted * t.ticket.choices for t in ahead), sum(t.work_s for t in ahead)
+        )
+
+    def expired(self, now: float) -> dict[Booking, Refusal]:
+        """Each is judged again by what is known now, which may leave it more time."""
+        late = {}
+        while self._limits and self._limits[0][0] <= now:
+            if (booking := heapq.heappop(self._limits)[2]) not in self._queue:
+                continue
+            start_by = self._start_by(booking)
+            if start_by <= now < booking.times_out_at and self._may_yet_start(booking):
+                start_by = now + _LOOK_AGAIN_S
+            if start_by > now:
+                heapq.heappush(self._limits, (start_by, next(self._order), booking))
+            else:
+                late[booking] = (
+                    Refusal.TIMED_OUT if now - booking.ticket.arrival >= self._timeout_s else Refusal.LATE
+                )
+        return late
