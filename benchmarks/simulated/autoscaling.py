@@ -12,16 +12,16 @@ import numpy as np
 from scipy.optimize import brentq
 
 from benchmarks.support.baselines import EVERY_S, METRICS, Hpa, Rule
-from benchmarks.support.day import HOURS, STARTUP_S, TRAFFIC, Day, Result, spec_for
+from benchmarks.support.day import FIRST_REPLICAS, HOURS, STARTUP_S, TRAFFIC, Day, Result, spec_for
 from benchmarks.support.inputs import Inputs, print_table
 from benchmarks.support.traffics import source_of
 from tailcut.core.scaling.autoscaler import Autoscaler, Decision
+from tailcut.core.scaling.loop import ScalingLoop
 from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window
 from tailcut.tools.simulator import sources
 from tailcut.tools.simulator.fleet import Scaling
 
-FIRST_REPLICAS = [2, 1, 1]
 SHAPES = [(16, 300), (120, 900)]
 """Seconds averaged, and seconds before a fall."""
 _NEAR = 0.03
@@ -52,7 +52,7 @@ class Race:
                     self._samples[metric].append(sum(map(of, windows.values())))
             return scaler.decide(now, counts, windows)
 
-        return self._day.run(spec, FIRST_REPLICAS, Scaling(decide, STARTUP_S))
+        return self._day.run(spec, FIRST_REPLICAS, Scaling(ScalingLoop(spec, decide), STARTUP_S))
 
     def fixed(self) -> dict[int, Result]:
         """Sizes on both sides of the smallest that misses no more than Tailcut."""
@@ -75,7 +75,7 @@ class Race:
         return math.exp(brentq(overspent, -12, 20, xtol=1e-3))
 
     def _run(self, rule: Rule) -> tuple[Rule, Result]:
-        scaling = Scaling(Hpa(rule).decide, STARTUP_S, EVERY_S)
+        scaling = Scaling(ScalingLoop(self._one_pool, Hpa(rule).decide), STARTUP_S, EVERY_S)
         return rule, self._day.run(self._one_pool, [sum(FIRST_REPLICAS)], scaling)
 
     def _first(self, rule: Rule) -> tuple[Rule, Result]:

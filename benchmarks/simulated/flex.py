@@ -14,7 +14,6 @@ import numpy as np
 from benchmarks.support.day import STARTUP_S, TRAFFIC, spec_for
 from benchmarks.support.inputs import Inputs, print_table
 from benchmarks.support.traffics import source_of
-from tailcut.core.scaling.autoscaler import Autoscaler
 from tailcut.core.spec.service import Spec
 from tailcut.tools.simulator import setup, sources, workload
 from tailcut.tools.simulator.fleet import Scaling
@@ -53,7 +52,7 @@ def beside(name: str, source: sources.Source, *, flex: bool) -> Figures:
     arrivals = arrivals[arrivals < SPAN_S]
     requests = source.stream(len(arrivals), 0)
     counts = setup.shared_out(FIRST_REPLICAS[name], setup.work_by_pool(spec, requests))
-    scaling = Scaling(Autoscaler(spec).decide, STARTUP_S)
+    scaling = Scaling.of(spec, STARTUP_S)
     simulation = Simulation(spec, counts, scaling=scaling, flex=source.requests if flex else ())
     run = simulation.run(requests, arrivals)
     gpu_hours = run.more["gpu_hours"]

@@ -13,10 +13,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from benchmarks.support.day import STARTUP_S, TRAFFIC, Day, Result, spec_for
 from benchmarks.support.inputs import Inputs, print_table
 from benchmarks.support.traffics import source_of
-from tailcut.core.scaling import budget
-from tailcut.core.scaling.autoscaler import Autoscaler, Decision
+from tailcut.core.scaling.loop import Round, ScalingLoop, share_budget
 from tailcut.core.scaling.pools import Count
-from tailcut.core.scaling.windows import Window
+from tailcut.core.stats import RouterStats
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
 
@@ -39,24 +38,23 @@ def _smallest_fixed(day: Day, size: int) -> tuple[int, Result]:
 def _shared(days: dict[str, Day], gpus: int) -> tuple[list[Result], int]:
     """Each model's result, and the most GPUs ever in use. The runs wait for each other at every decision."""
     specs = {name: spec_for(day.profile, pools=False) for name, day in days.items()}
-    scalers = {name: Autoscaler(spec) for name, spec in specs.items()}
     in_use: list[int] = []
 
     def share_out() -> None:
-        claims = {name: scalers[name].counts.claim(run.fleet.gpus) for name, run in runs.items()}
-        in_use.append(sum(claim.held for claim in claims.values()))
-        for name, allowance in budget.shares(gpus, claims).items():
-            scalers[name].counts.allowance = allowance
+        held = {loops[name]: run.fleet.gpus for name, run in runs.items()}
+        in_use.append(sum(held.values()))
+        share_budget(gpus, held)
 
     together = threading.Barrier(len(days), share_out)
 
-    def decide(
-        name: str, now: float, counts: Mapping[str, Count], windows: Mapping[str, Window] | None
-    ) -> Mapping[str, Decision]:
-        decisions = scalers[name].decide(now, counts, windows)
-        with contextlib.suppress(threading.BrokenBarrierError):  # another model's day is over
-            together.wait()
-        return decisions
+    class InStep(ScalingLoop):
+        def step(self, now: float, counts: Mapping[str, Count], reports: Sequence[RouterStats]) -> Round:
+            latest = super().step(now, counts, reports)
+            with contextlib.suppress(threading.BrokenBarrierError):  # another model's day is over
+                together.wait()
+            return latest
+
+    loops: dict[str, ScalingLoop] = {name: InStep(spec) for name, spec in specs.items()}
 
     def run_one(name: str) -> Result:
         try:
@@ -65,9 +63,7 @@ def _shared(days: dict[str, Day], gpus: int) -> tuple[list[Result], int]:
             together.abort()
 
     runs = {
-        name: Simulation(
-            spec, [gpus // len(days)], scaling=Scaling(functools.partial(decide, name), STARTUP_S)
-        )
+        name: Simulation(spec, [gpus // len(days)], scaling=Scaling(loops[name], STARTUP_S))
         for name, spec in specs.items()
     }
     with ThreadPoolExecutor(len(days)) as threads:

@@ -19,6 +19,7 @@ from tailcut.tools.traffic.arrivals import Floats, replayed
 
 HOURS = 6
 STARTUP_S = 180
+FIRST_REPLICAS = [2, 1, 1]
 TRAFFIC = {
     "Azure code": (12, "h100-8b-served"),
     "Azure conversation": (12, "h200-70b-fp8"),

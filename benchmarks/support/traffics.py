@@ -76,7 +76,7 @@ def _agents(inputs: Inputs) -> sources.Source | None:
 
 @dataclass(frozen=True)
 class Race:
-    """Some traffic, and a fleet of like engines: 256 slots, and 2,048 tokens a step."""
+    """Some traffic, and a fleet of like engines that compute 2,048 tokens a step."""
 
     source: sources.Source
     load: float
@@ -84,9 +84,10 @@ class Race:
     profile: str = "h100-8b-served"
     count: int | None = None
     seed: int = 0
+    slots: int = 256
 
     def spec(self, policy: str, **changes: Any) -> Spec:
-        engine = {"slots": 256, "batchTokens": 2048, "sim": {"profile": self.profile}}
+        engine = {"slots": self.slots, "batchTokens": 2048, "sim": {"profile": self.profile}}
         return parse_spec(
             {"model": "m", "engine": engine, "router": {"policy": policy, "maxQueue": 10**6}} | changes
         )

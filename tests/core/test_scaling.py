@@ -8,6 +8,7 @@ import pytest
 
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.scaling.autoscaler import Autoscaler, Decision
+from tailcut.core.scaling.loop import ScalingLoop
 from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.stats import PoolStats, RouterStats, merged, observe, quantile_s
@@ -30,7 +31,7 @@ def spec_of(minimum=1, most=50, short=None, **fields):
 
 def window(replicas=0.0, wait_s=0.0, peak=None, **fields):
     """GPU time is offered, and no slot is seen to be held."""
-    made = Window(replicas=replicas, is_priced=True, requests=round(100 * replicas), **fields)
+    made = Window(replicas=replicas, requests=round(100 * replicas), **fields)
     observe(made.queue_wait, wait_s, made.requests)
     observe(made.load, peak or replicas, made.requests)
     return made
@@ -95,11 +96,6 @@ def test_the_gpu_budget_goes_where_it_is_needed_and_status_says_that_it_binds():
     loop = Loop(spec_of(scaling={"gpuBudget": 8}), 7, 1)
     short, long = loop.run(200, window(2), window(12, wait_s=5))
     assert (short + long, short <= 2, loop.decisions["long"].limited_by) == (8, True, "gpuBudget 8")
-
-
-def test_the_first_releases_routers_are_sized_by_their_slots():
-    busy = Window(slots=8 * SLOTS, served_slots=8 * SLOTS)
-    assert sum(Loop(spec_of()).run(120, Window(), busy)) == 11
 
 
 def test_headroom_follows_the_bursts_that_were_measured():
@@ -191,10 +187,28 @@ def test_the_histograms_of_routers_are_merged_and_a_new_router_is_no_fall_in_dem
         return RouterStats(router, clock_s, {"p": pool}, [])
 
     windows = Windows()
-    assert windows.advance([report("a", 1, {}), report("b", 1, {})]) is None
-    merged = windows.advance([report("a", 3, {0: 90}), report("b", 3, {80: 10})])["p"]
+    assert windows.advance([report("a", 1, {}), report("b", 1, {})], ["p"]) is None
+    merged = windows.advance([report("a", 3, {0: 90}), report("b", 3, {80: 10})], ["p"])["p"]
     assert (merged.slots, quantile_s(merged.queue_wait, 0.95)) == (2, pytest.approx(1, rel=0.1))
-    assert windows.advance([report("a", 5, {0: 90}), report("c", 5, {})]) is None
+    assert windows.advance([report("a", 5, {0: 90}), report("c", 5, {})], ["p"]) is None
+
+
+def test_the_loop_counts_a_removed_pools_demand_for_the_last_and_warns_once_of_missing_gpus():
+    loop, warnings = ScalingLoop(spec_of()), []
+    counts = {"short": Count(1, 1), "long": Count(2, 0, stuck=2)}
+    for now in range(2, 20, 2):
+        gone = msgspec.structs.replace(PoolStats.at_start(), slot_seconds=5 * SLOTS * now)
+        pools = {"short": PoolStats.at_start(), "gone": gone}
+        latest = loop.step(now, counts, [RouterStats("a", now, pools, [])])
+        warnings += latest.warnings
+    assert latest.decisions["long"].demand == 5
+    assert warnings == ["long is held by a lack of GPUs, so its demand goes to short"]
+
+
+def test_in_recommend_mode_the_loop_decides_and_changes_no_size():
+    loop = ScalingLoop(spec_of(minimum=3, scaling={"mode": "recommend"}))
+    latest = loop.step(0, {"short": Count(1, 1), "long": Count(0, 0)}, [])
+    assert (latest.decisions["short"].replicas, latest.sizes["short"]) == (3, 1)
 
 
 def simulated(spec, replicas, rates, startup_s):
@@ -202,7 +216,7 @@ def simulated(spec, replicas, rates, startup_s):
     rng = np.random.default_rng(0)
     arrivals = np.concatenate([60 * np.sort(m + rng.random(round(60 * r))) for m, r in enumerate(rates)])
     lengths = rng.integers(300, 700, len(arrivals)).tolist()
-    simulation = Simulation(spec, replicas, scaling=Scaling(Autoscaler(spec).decide, startup_s))
+    simulation = Simulation(spec, replicas, scaling=Scaling.of(spec, startup_s))
     run = simulation.run([workload.Request(50, n, 500, 700, [], []) for n in lengths], arrivals)
     return [sum(counts) for counts in simulation.fleet.history], run
 
@@ -230,7 +244,7 @@ def test_with_every_pool_at_zero_a_request_waits_and_wakes_one():
 def test_long_prompts_with_short_answers_raise_default_engines_and_let_them_fall():
     spec = parse_spec({"model": "m", "pools": [{"name": "all", "minReplicas": 1, "maxReplicas": 24}]})
     arrivals = np.append(poisson(4000, 10, 0, bursts=False), 1500)
-    simulation = Simulation(spec, [1], scaling=Scaling(Autoscaler(spec).decide, 30))
+    simulation = Simulation(spec, [1], scaling=Scaling.of(spec, 30))
     run = simulation.run([workload.Request(16_000, 5, 5, 5, [], [])] * len(arrivals), arrivals)
     assert np.mean(run.queue_wait[run.arrival > 180] > 0.25) < 0.05
     assert (5 <= max(simulation.fleet.history)[0] <= 9, simulation.fleet.history[-1]) == (True, (1,))
@@ -244,14 +258,16 @@ def test_waiting_inside_an_engine_shows_in_the_p95():
         return {name: Decision(count.replicas, None) for name, count in counts.items()}
 
     requests = [workload.Request(16_000, 5, 5, 5, [], [])] * 100
-    run = Simulation(spec, [0, 0, 1], scaling=Scaling(decide, 30)).run(requests, np.arange(100) / 10)
+    run = Simulation(spec, [0, 0, 1], scaling=Scaling(ScalingLoop(spec, decide), 30)).run(
+        requests, np.arange(100) / 10
+    )
     assert quantile_s(merged(seen), 0.95) == pytest.approx(np.quantile(run.queue_wait, 0.95), rel=0.2)
     assert quantile_s(merged(seen), 0.95) > 10
 
 
 def test_a_few_very_long_answers_buy_no_more_replicas_than_they_can_use():
     spec = spec_of(engine={"slots": 1})
-    simulation = Simulation(spec, [1, 0], scaling=Scaling(Autoscaler(spec).decide, 4))
+    simulation = Simulation(spec, [1, 0], scaling=Scaling.of(spec, 4))
     simulation.run([workload.Request(50, 9000, 9000, 9000, [], [])] * 4, np.full(4, 3.0))
     assert 4 <= max(map(sum, simulation.fleet.history)) <= 8
 

@@ -44,7 +44,9 @@ class Cluster:
 
     async def report(self, pod, service):
         pool = msgspec.structs.replace(PoolStats.at_start(), **self.figures(self.now))
-        return self.unreadable or [RouterStats("r", self.now, {"all": pool}, self.replicas)]
+        [stable, *_] = json.loads(annotation(self.get(SERVICES, "chat-router"), LINEUP))["revisions"]
+        stats = RouterStats("r", self.now, {"all": pool}, self.replicas, revision=stable["name"])
+        return self.unreadable or [stats]
 
     async def reconcile(self, after_s=2):
         """Returns what was written."""
@@ -141,7 +143,7 @@ async def test_a_pod_that_gets_no_gpu_is_not_taken_for_one_that_loads(cluster):
     metadata = {"namespace": "ns", "name": "p", "labels": cluster.worker_labels}
     unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
     cluster.put(PODS, {"metadata": metadata, "status": {"conditions": [unplaced]}})
-    cluster.figures = lambda now: {"offered": Offered(seconds=2.5 * now)}
+    cluster.figures = lambda now: {"offered": Offered(seconds=2.5 * now, load={96: int(now)})}
     for _ in range(9):
         await cluster.reconcile()
     assert "all is held by a lack of GPUs" in json.dumps(cluster.kube.objects[PATH]["status"])

@@ -4,7 +4,6 @@ import pytest
 
 from tailcut.core.kube.resources import (
     DEPLOYMENTS,
-    ENGINE_HASH,
     INFERENCE_ENDPOINTS,
     ROSTER,
     SERVICES,
@@ -158,29 +157,10 @@ async def test_a_first_spec_that_never_served_is_replaced_at_once(empty):
     empty.apply(model="crashes", pools=pools(1))
     await empty.settles("Failed")
     empty.apply(model="new")
+    await empty.tick()
+    assert [revision.config.target.weights for revision in empty.lineup().revisions] == ["new"]
     await empty.until(lambda: empty.serving() == ["new"], most_s=40)
-
-
-@pytest.mark.parametrize("model", ["old", "new"], ids=["as it is", "edited meanwhile"])
-async def test_a_service_of_the_first_release_is_adopted_with_no_engine_restarted(started, model):
-    cluster = await started()
-    cluster.of(SERVICES)["chat-router"]["metadata"]["annotations"] = {}
-    deployment = cluster.of(DEPLOYMENTS)["chat-all"]
-    for labels in (
-        deployment["spec"]["selector"]["matchLabels"],
-        *(pod["labels"] for pod in cluster.pods.values()),
-    ):
-        labels.pop(ENGINE_HASH, None)
-    before = set(cluster.pods)
-    cluster.apply(model=model)
-    cluster.restart_operator()
-    await cluster.tick()
-    assert (cluster.of(DEPLOYMENTS)["chat-all"]["spec"] == deployment["spec"], set(cluster.pods)) == (
-        True,
-        before,
-    )
-    assert cluster.lineup().names == list(dict.fromkeys(["old", model]))
-    await cluster.settles("Done", keeps(cluster, 3))
+    assert "RolloutStarted" not in empty.events()
 
 
 async def test_an_endpoint_lists_its_services_oldest_first_and_reports_a_name_that_two_claim(empty):

@@ -8,7 +8,7 @@ from aiohttp import web
 from stack import until
 
 from tailcut.core.kube import client as kube
-from tailcut.core.kube.resources import ENGINE_HASH, POOL_LABEL
+from tailcut.core.kube.resources import POOL_LABEL
 from tailcut.router.fleet import discovery
 
 
@@ -67,14 +67,3 @@ async def test_a_pod_deleted_while_the_watch_is_broken_is_gone_after_one_resync(
         await asyncio.wait([watching])
     await runner.cleanup()
     assert seen[:2] == [1, 0]
-
-
-def test_a_pod_that_the_first_releases_service_also_selects_belongs_to_its_own_group():
-    old, new = (
-        piece(("10.0.0.1", {}), ("10.0.0.2", {}), ("10.0.0.3", {})),
-        piece(("10.0.0.2", {}), ("10.0.0.3", {"ready": False})),
-    )
-    old["metadata"]["labels"]["kubernetes.io/service-name"] = "old"
-    new["metadata"]["labels"] |= {"kubernetes.io/service-name": "new", ENGINE_HASH: "1"}
-    found = {address.url: address.group for address in discovery.workers_in([old, new])}
-    assert found == {"http://10.0.0.1:8000": "old", "http://10.0.0.2:8000": "new"}

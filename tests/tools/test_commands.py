@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -45,6 +46,20 @@ def test_up_raises_the_pool_that_waits(tmp_path):
         for stream in streams:
             stream.close()
         assert ("long 1→" in raised, streams[-1].headers["x-tailcut-pool"]) == (True, "long")
+
+
+def test_up_says_when_a_pool_cannot_grow_for_lack_of_gpus(tmp_path):
+    pools = [{"name": "all", "minReplicas": 1, "maxReplicas": 3}]
+    spec = {"model": "m", "engine": {"type": "sim", "slots": 1, "gpus": 1}, "pools": pools}
+    kind = {"apiVersion": "serving.tailcut.dev/v1alpha1", "kind": "InferenceService"}
+    (path := tmp_path / "s.yaml").write_text(json.dumps(kind | {"metadata": {"name": "s"}, "spec": spec}))
+    one_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "0"}
+    with serving("up", "-f", path, *ANY_PORTS, stderr=subprocess.PIPE, env=one_gpu) as up:
+        essay = chat("Write a detailed essay of 9000 words on lighthouses.", stream=True)
+        held = post(up.ports[0], essay)
+        said = next(line for line in up.stderr if "is held by" in line)
+        held.close()
+    assert "all is held by a lack of GPUs" in said
 
 
 def test_route_learns_the_model_and_logs_requests_without_their_text(tmp_path):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tailcut.core.files.spec import parse_spec
-from tailcut.core.scaling.autoscaler import Autoscaler
 from tailcut.tools.simulator import setup
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
@@ -42,7 +41,7 @@ def test_alone_it_fills_the_engines_and_a_question_is_still_answered_at_once():
 def test_it_buys_no_replica_and_holds_none():
     spec = spec_of()
     spec.scaling.scale_down_after = "20s"
-    simulation = Simulation(spec, [3], scaling=Scaling(Autoscaler(spec).decide, 5), flex=BACKLOG)
+    simulation = Simulation(spec, [3], scaling=Scaling.of(spec, 5), flex=BACKLOG)
     run = simulation.run([Request(50, 30, 30, 30, [], [])], np.array([100.0]))
     assert (max(simulation.fleet.history), simulation.fleet.history[-1]) == ((3,), (1,))
     assert run.more["gpu_hours"] * 3600 < 100 + 2 * 30

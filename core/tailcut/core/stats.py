@@ -85,6 +85,11 @@ class PoolStats(msgspec.Struct):
     queue_wait: Histogram
     first_token: Histogram
     total: Histogram
+    refused: int
+    """Requests that were turned away at once, and so have no queue wait."""
+    tier_seconds: dict[str, float]
+    """The time of this pool's replicas, by what it went to. Only the router that leads counts it."""
+    offered: Offered
     # The rest describe the present moment.
     running: int
     waiting_ages: Histogram
@@ -92,11 +97,6 @@ class PoolStats(msgspec.Struct):
     """As predicted."""
     slot_seconds_per_token: float
     """What a predicted token has lately turned out to cost."""
-    offered: Offered | None = None
-    refused: int | None = None
-    """A total: requests that were turned away at once, and so have no queue wait."""
-    tier_seconds: dict[str, float] | None = None
-    """Totals: the time of this pool's replicas, by what it went to. Only the router that leads counts it."""
 
     @classmethod
     def at_start(cls) -> "PoolStats":

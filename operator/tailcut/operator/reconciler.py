@@ -11,9 +11,8 @@ from tailcut.core.files.spec import parse_spec
 from tailcut.core.kube import resources
 from tailcut.core.kube.client import KubeError
 from tailcut.core.kube.resources import POOL_LABEL, annotation, label
-from tailcut.core.scaling.autoscaler import Autoscaler
+from tailcut.core.scaling.loop import ScalingLoop
 from tailcut.core.scaling.pools import Count
-from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.service import Spec
 from tailcut.core.spec.status import Status
 from tailcut.operator import keys
@@ -50,7 +49,8 @@ class Reconciler(Loop):
         self._accepted: tuple[Spec, int] | None = None
         """The latest spec that was, and its generation."""
         self._parsed = 0
-        self._parts: tuple[Revisions, Autoscaler] | None = None
+        self._parts: tuple[Revisions, ScalingLoop] | None = None
+        self._sizes: dict[str, int] = {}
         self._written: object = None
         self._key_secrets: list[str] = []
 
@@ -70,21 +70,21 @@ class Reconciler(Loop):
         deployments = {name: each for name, each in every.items() if label(each, POOL_LABEL)}
         return Scene(deployments, self._pods("worker"), self._signals, time.time())
 
-    def _follow(self, spec: Spec, generation: int) -> tuple[Revisions, Autoscaler]:
+    def _follow(self, spec: Spec, generation: int) -> tuple[Revisions, ScalingLoop]:
         if self._parts is None:
             stored = self._cache.of(resources.SERVICES, self.key).get(names.child(self.owner.name, "router"))
             kind = Borrowed if spec.existing_pods else Revisions
-            self._parts = kind(self.owner, self._installation, stored), Autoscaler(spec)
-        revisions, scaler = self._parts
+            self._parts = kind(self.owner, self._installation, stored), ScalingLoop(spec)
+        revisions, scaling = self._parts
         if revisions.follow(spec, generation, self._scene().deployments):
-            scaler.configure(revisions.spec)
+            scaling.configure(revisions.spec)
         return self._parts
 
     async def reconcile(self) -> None:
         self._parse()
         seen = self._seen
         if self._accepted is None:
-            await self._read_routers([])
+            await self._read_routers()
             await self._report(of_refused(seen, self._signals, self._status, self._parsed, timestamp()))
             return
         spec, generation = self._accepted
@@ -92,9 +92,9 @@ class Reconciler(Loop):
         if self._key_secrets and not spec.existing_pods:
             spec = keys.with_worker_key(spec)
             await self._hold_worker_key()
-        revisions, scaler = self._follow(spec, generation)
+        revisions, scaling = self._follow(spec, generation)
         if time.monotonic() - self._scaled_at >= EVERY_S - SETTLE_S:
-            await self._scale(revisions, scaler)
+            await self._scale(revisions, scaling)
         await self._write_children(revisions)
         while revisions.news:
             await self._announce(*revisions.news.pop(0))
@@ -102,11 +102,10 @@ class Reconciler(Loop):
         new = status_of(revisions, seen, self._signals, self._status, self._parsed, timestamp())
         await self._report(new | {"endpoint": self._host_name})
 
-    async def _read_routers(self, pools: list[str]) -> dict[str, Window] | None:
+    async def _read_routers(self) -> None:
         owners = {self.owner.name, *self._neighbours.endpoints_of(self._name)}
         routers = [pod for owner in owners for pod in self._pods("router", owner)]
-        windows, self._seen.no_signal = await self._signals.read(routers, self.key[1], pools)
-        return windows
+        self._seen.no_signal = await self._signals.read(routers, self.key[1])
 
     def _counts(self, revisions: Revisions, scene: Scene) -> dict[str, Count]:
         """Over both revisions. A newcomer that waits for a GPU is no sign that the pool could not grow."""
@@ -132,25 +131,28 @@ class Reconciler(Loop):
             orphans = [pod for pod in orphans if pod not in pods]
         return held + sum(by_pool.get(label(pod, POOL_LABEL), 0) for pod in orphans)
 
-    async def _scale(self, revisions: Revisions, scaler: Autoscaler) -> None:
+    async def _scale(self, revisions: Revisions, scaling: ScalingLoop) -> None:
         seen, spec = self._seen, revisions.spec
-        windows = await self._read_routers([pool.name for pool in spec.pools])
+        await self._read_routers()
         scene = self._scene()
         counts = self._counts(revisions, scene)
         for pool in self._status.get("pools", ()):
             if (name := pool["name"]) in counts:
-                scaler.resume(name, counts[name].replicas, pool.get("margin"), pool.get("startupSeconds"))
+                scaling.autoscaler.resume(
+                    name, counts[name].replicas, pool.get("margin"), pool.get("startupSeconds")
+                )
                 seen.reasons.setdefault(name, pool.get("reason"))
         self._scaled_at = time.monotonic()
-        if windows:
-            self._gpu_time.add(
-                self._scaled_at, windows, {pool.name: spec.gpus_of(pool) for pool in spec.pools}
-            )
-            seen.gpu_time = self._gpu_time.shares()
         if seen.decisions:  # it has a claim only once it has decided
-            scaler.counts.allowance = self._neighbours.allowance(self._name)[0]
-        seen.decisions = scaler.decide(self._scaled_at, counts, windows)
-        self._neighbours.claims[self._name] = scaler.counts.claim(self._held_gpus(revisions, scene))
+            scaling.allowance = self._neighbours.allowance(self._name)[0]
+        latest = scaling.step(self._scaled_at, counts, [] if seen.no_signal else self._signals.reports)
+        seen.decisions = latest.decisions
+        self._sizes = latest.sizes
+        if latest.windows:
+            gpus = {pool.name: spec.gpus_of(pool) for pool in spec.pools}
+            self._gpu_time.add(self._scaled_at, latest.windows, gpus)
+            seen.gpu_time = self._gpu_time.shares()
+        self._neighbours.claims[self._name] = scaling.claim(self._held_gpus(revisions, scene))
         for name, decision in seen.decisions.items():
             if decision.reason:
                 seen.reasons[name] = decision.reason
@@ -160,8 +162,9 @@ class Reconciler(Loop):
 
     async def _write_children(self, revisions: Revisions) -> None:
         scene, spec = self._scene(), revisions.spec
-        counts, acts = self._counts(revisions, scene), spec.scaling.mode == "auto"
-        sizes = {p: d.replicas if acts else counts[p].replicas for p, d in self._seen.decisions.items()}
+        counts = self._counts(revisions, scene)
+        # In recommend mode, a user may have changed a count since the last decision.
+        sizes = self._sizes if spec.scaling.mode == "auto" else {p: c.replicas for p, c in counts.items()}
         most_gpus = min(self._neighbours.allowance(self._name)[1], spec.scaling.gpu_budget or math.inf)
         new_groups = set(revisions.wanted.groups.values()) - set(revisions.stable.groups.values())
         if revisions.is_rolling and (

@@ -88,7 +88,6 @@ def simulate(
     import numpy as np
 
     from tailcut.core.files.spec import load_spec, parse_spec, with_changes
-    from tailcut.core.scaling.autoscaler import Autoscaler
     from tailcut.tools.simulator import hardware, setup, sources
     from tailcut.tools.simulator.engines import Batching
     from tailcut.tools.simulator.fleet import Scaling
@@ -134,7 +133,7 @@ def simulate(
     with progress() as bar:
         for name, each in specs.items():
             task = bar.add_task(name, total=len(stream))
-            scaling = Scaling(Autoscaler(each).decide, startup_s) if autoscale else None
+            scaling = Scaling.of(each, startup_s) if autoscale else None
             runs[name] = run = Simulation(each, counts, engines, scaling).run(
                 stream,
                 times,

@@ -7,7 +7,7 @@ import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from rich.console import Console
@@ -16,10 +16,8 @@ from tailcut.core.errors import InputError
 from tailcut.core.files.spec import Manifest, load_manifest, with_changes
 from tailcut.core.lifetime import background
 from tailcut.core.ports import WORKER_KEY_VARIABLE
-from tailcut.core.scaling import budget
-from tailcut.core.scaling.autoscaler import Autoscaler
+from tailcut.core.scaling.loop import ScalingLoop, share_budget
 from tailcut.core.scaling.pools import Count
-from tailcut.core.scaling.windows import Windows
 from tailcut.core.spec.lineup import Lineup, RevisionRoute
 from tailcut.core.spec.router import RouterPods
 from tailcut.core.spec.service import DEFAULT_POOLS, Spec
@@ -79,16 +77,16 @@ def _download(model: str) -> None:
 
 
 class _Pools:
-    """One service's."""
+    """Scales the workers of one service."""
 
     def __init__(self, spec: Spec, fleet: Fleet, hosted: Hosted) -> None:
         self._spec = spec
         self._fleet = fleet
         self._hosted = hosted
         [self._parts] = hosted.parts.values()
-        self.scaler, self._windows = Autoscaler(spec), Windows()
-        self._counts = {pool.name: pool.min_replicas for pool in spec.pools}
-        self._unreachable = False
+        self.scaling = ScalingLoop(spec)
+        self._sizes = {pool.name: pool.min_replicas for pool in spec.pools}
+        self._without_gpus: Mapping[str, int] = {}
 
     @property
     def ready(self) -> int:
@@ -97,29 +95,28 @@ class _Pools:
         smaller = {pool.name for pool in self._spec.pools if not self._spec.takes_adapters(pool)}
         return sum(r.serving and (r.pool in smaller or len(r.adapters) == adapters) for r in replicas)
 
-    def claim(self) -> budget.Claim:
-        return self.scaler.counts.claim(
-            sum(self._counts[p.name] * self._spec.gpus_of(p) for p in self._spec.pools)
-        )
+    @property
+    def held_gpus(self) -> int:
+        return sum(self._sizes[pool.name] * self._spec.gpus_of(pool) for pool in self._spec.pools)
 
     async def step(self) -> Members:
-        stats, acts = self._parts.overview.stats(), self._spec.scaling.mode == "auto"
+        stats = self._parts.overview.stats()
         serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
-        counts = {name: Count(count, min(count, serving[name])) for name, count in self._counts.items()}
-        decisions = self.scaler.decide(time.monotonic(), counts, self._windows.advance([stats]))
-        unreachable = next((each.unreachable for each in decisions.values() if each.unreachable), None)
-        if unreachable and not self._unreachable:
-            log.warning("no number of replicas would meet the objective: %s", unreachable)
-        self._unreachable = bool(unreachable)
-        for name, decision in decisions.items():
-            if decision.reason:
-                service = self._hosted.service.name and f"{self._hosted.service.name}: "
-                log.info("%s%s%s", "" if acts else "recommended: ", service, decision.reason)
-            if acts:
-                self._counts[name] = decision.replicas
+        counts = {
+            pool: Count(size, min(size, serving[pool]), self._without_gpus.get(pool, 0))
+            for pool, size in self._sizes.items()
+        }
+        latest = self.scaling.step(time.monotonic(), counts, [stats])
+        self._sizes = latest.sizes
+        service = self._hosted.service.name and f"{self._hosted.service.name}: "
+        for warning in latest.warnings:
+            log.warning("%s%s", service, warning)
+        for reason in filter(None, (decision.reason for decision in latest.decisions.values())):
+            log.info("%s%s%s", "recommended: " * (self._spec.scaling.mode != "auto"), service, reason)
         members = await self._fleet.scale(
-            self._counts, {r.url: r.in_flight for r in stats.replicas if r.serving}
+            self._sizes, {r.url: r.in_flight for r in stats.replicas if r.serving}
         )
+        self._without_gpus = members.without_gpus
         self._hosted.set_workers(
             Address(url, pool, may_be_loading=True) for url, pool in members.pools.items()
         )
@@ -128,9 +125,7 @@ class _Pools:
 
 async def _step(services: list[_Pools], gpu_budget: int | None) -> list[Members]:
     if gpu_budget:
-        granted = budget.shares(gpu_budget, {str(n): each.claim() for n, each in enumerate(services)})
-        for each, gpus in zip(services, granted.values(), strict=True):
-            each.scaler.counts.allowance = gpus
+        share_budget(gpu_budget, {each.scaling: each.held_gpus for each in services})
     return [await each.step() for each in services]
 
 
@@ -184,6 +179,8 @@ async def running(
     if files.keys:
         _lock_workers()
     gpus = None if ray else Gpus(list(specs.values()))
+    if gpus and gpus.are_wanted and not gpus.all:
+        console.print("The pools ask for GPUs, and this machine shows none: engines start without them")
     fleets: dict[str, Fleet] = {
         name: LocalFleet(spec, gpus) if gpus else RayFleet(spec, name, str(ray))
         for name, spec in specs.items()

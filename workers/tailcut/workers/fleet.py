@@ -1,7 +1,7 @@
 """What hosts a service's workers outside Kubernetes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 UNROUTE_S = 2.5
@@ -18,6 +18,8 @@ class Members:
     crashes: list[str]
     expected: int
     """Workers that there will be, once all have started."""
+    without_gpus: Mapping[str, int] = field(default_factory=dict)
+    """How many workers of each pool could not be started for lack of a GPU."""
 
 
 class Fleet(Protocol):

@@ -5,6 +5,7 @@ import contextlib
 import os
 import subprocess
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from tailcut.core.errors import InputError
@@ -29,7 +30,8 @@ class Gpus:
 
     def __init__(self, specs: list[Spec]) -> None:
         pools = [(pool.min_replicas, spec.gpus_of(pool)) for spec in specs for pool in spec.pools]
-        self.all = _visible_gpus() if any(gpus for _, gpus in pools) else []
+        self.are_wanted = any(gpus for _, gpus in pools)
+        self.all = _visible_gpus() if self.are_wanted else []
         self.taken: dict[EngineProcess, list[str]] = {}
         self.least_replicas = sum(replicas for replicas, _ in pools)
         needed = sum(replicas * gpus for replicas, gpus in pools)
@@ -74,20 +76,22 @@ class LocalFleet:
 
     async def scale(self, replicas: Mapping[str, int], in_flight: Mapping[str, int]) -> Members:
         crashes = self._reap()
+        without_gpus: Counter[str] = Counter()
         for pool in self._spec.pools:
             members = sorted(self._members(pool.name), key=lambda p: -in_flight.get(p.url, -1))
             if time.monotonic() - self._crashed_at.get(pool.name, -_RESTART_AFTER_S) >= _RESTART_AFTER_S:
                 for _ in range(replicas[pool.name] - len(members)):
-                    self._start(pool)
+                    if self._gpus.all and len(self._gpus.free) < self._spec.gpus_of(pool):
+                        without_gpus[pool.name] += 1
+                    else:
+                        self._start(pool)
             for emptiest in members[replicas[pool.name] :]:
                 self._leaving.add(emptiest)
                 asyncio.get_running_loop().call_later(UNROUTE_S, emptiest.stop)
-        return Members({p.url: p.pool for p in self._members()}, crashes, len(self._members()))
+        return Members({p.url: p.pool for p in self._members()}, crashes, len(self._members()), without_gpus)
 
     def _start(self, pool: Pool) -> None:
         gpus = self._gpus.free[: self._spec.gpus_of(pool)]
-        if self._gpus.all and len(gpus) < self._spec.gpus_of(pool):
-            return
         # Replicas share the cores, and more threads than cores makes torch many times slower.
         threads = max(1, (os.cpu_count() or 1) // max(2, self._gpus.least_replicas))
         env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}

@@ -129,7 +129,7 @@ class Autoscaler:
             pool.miss = miss
             pool.ceiling = sizing.ceiling
             pool.is_out_of_reach = bool(sizing.margin.unreachable)
-            to_drain = pool.history.to_drain(self._pools.slots[name], DRAIN_STARTS * start_s)
+            to_drain = pool.history.to_drain(DRAIN_STARTS * start_s)
             at_least = pool.demand + max(LEAST_HEADROOM * pool.demand, to_drain)
             pool.own_need = max(at_least, sizing.need * sizing.forecast.shares.get(name, 0.0))
         if (demand := sum(pool.demand for pool in pools.values())) >= LEAST_DEMAND:

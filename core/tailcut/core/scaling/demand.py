@@ -34,11 +34,9 @@ class History:
         most = max(window.most_at_once(slots) for _, _, window in self._windows)
         return max(0.0, min(most, work_s / sum(span_s for _, span_s, _ in self._windows)))
 
-    def to_drain(self, slots: int, within_s: float) -> float:
+    def to_drain(self, within_s: float) -> float:
         """The replicas that would clear the backlog in that time. No request can use more than one."""
-        latest = self.latest
-        backlog_s = latest.backlog_s if latest.is_priced else latest.backlog_slot_seconds / slots
-        return min(backlog_s / within_s, sum(latest.waiting_ages.values()))
+        return min(self.latest.backlog_s / within_s, sum(self.latest.waiting_ages.values()))
 
     def queue_wait_p95_s(self) -> float | None:
         """Requests that still wait count with their age, or a stuck pool would show nothing."""

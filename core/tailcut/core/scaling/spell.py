@@ -9,8 +9,6 @@ from tailcut.core.stats import Histogram, merged, quantile_s
 _PEAK_QUANTILE = 0.8
 """Of the load that arrivals found. With that many replicas, about 95% of them start within the objective,
 since most of the rest wait only briefly. It held within 15% on all the traces of docs/performance.md."""
-_UNMEASURED_PEAK = 1.25
-"""Times the mean, where routers do not report the load."""
 
 
 @dataclass
@@ -23,7 +21,6 @@ class Spell:
     most_at_once: dict[str, float] = field(default_factory=dict)
     """Both by pool."""
     load: Histogram = field(default_factory=dict)
-    is_priced: bool = False
     requests: int = 0
     refused: int = 0
     measured: Histogram = field(default_factory=dict)
@@ -47,7 +44,6 @@ class Spell:
             self.work_s[pool] = self.work_s.get(pool, 0.0) + span_s * window.demand(slots[pool])
             self.most_at_once[pool] = max(self.most_at_once.get(pool, 0.0), window.most_at_once(slots[pool]))
             self.load = merged((self.load, window.load))
-            self.is_priced = self.is_priced or window.is_priced
             self.requests += window.requests
             self.refused += window.refused
             self.measured = merged((self.measured, getattr(window, measure)))
@@ -65,8 +61,6 @@ class Spell:
     @property
     def peak(self) -> float:
         """The replicas that its bursts needed."""
-        if not self.is_priced:
-            return _UNMEASURED_PEAK * self.mean
         return max(self.mean, quantile_s(self.load, _PEAK_QUANTILE) or 0.0)
 
     def p95_s(self, times: Histogram) -> float:

@@ -3,14 +3,13 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 import msgspec
 
 from tailcut.core.http.client import Origin, TransportError
 from tailcut.core.kube.resources import Json
 from tailcut.core.ports import ADMIN_PORT, url_of
-from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.stats import Outcomes, PredictorStats, ReplicaStats, RouterStats, merged
 from tailcut.operator.cluster.podstates import is_leaving, pod_is_ready
 
@@ -23,10 +22,7 @@ async def _report(pod: Json, service: str) -> list[RouterStats] | str:
     origin = Origin(url_of(pod["status"]["podIP"], ADMIN_PORT))
     try:
         reply = await origin.fetch(b"/revisions?service=%b" % service.encode(), timeout_s=_TIMEOUT_S)
-        if reply.status != 404:
-            return msgspec.json.decode(reply.body, type=list[RouterStats])
-        reply = await origin.fetch(b"/stats", timeout_s=_TIMEOUT_S)  # of the first release
-        return [msgspec.json.decode(reply.body, type=RouterStats)]
+        return msgspec.json.decode(reply.body, type=list[RouterStats])
     except (TransportError, ValueError) as error:
         return [] if is_leaving(pod) else f"cannot read router {pod['metadata']['name']}: {error}"
     finally:
@@ -51,21 +47,10 @@ async def keys_problem(routers: Iterable[Json]) -> str | None:
     return max((problem for problem in said if problem is not None), default=None)
 
 
-def _by_known_pools(report: RouterStats, pools: Sequence[str]) -> Iterator[RouterStats]:
-    """The demand of a pool that is leaving the spec goes to the longest."""
-    yield msgspec.structs.replace(
-        report, pools={name: s for name, s in report.pools.items() if name in pools}
-    )
-    for name in report.pools.keys() - pools:
-        yield RouterStats(f"{report.router} {name}", report.clock_s, {pools[-1]: report.pools[name]}, [])
-
-
 class Signals:
     """What the routers last said of demand, workers, revisions and the predictor."""
 
     def __init__(self) -> None:
-        self._windows = Windows()
-        self._read_for: Sequence[str] = ()
         self.reports: list[RouterStats] = []
         self.in_flight: Counter[str] = Counter()
         """By worker URL."""
@@ -83,10 +68,7 @@ class Signals:
         )
 
     def _replicas(self, revision: str) -> list[ReplicaStats]:
-        """The first release's routers name no revision."""
-        return [
-            each for report in self.reports if report.revision in (revision, "") for each in report.replicas
-        ]
+        return [each for report in self.reports if report.revision == revision for each in report.replicas]
 
     def replica(self, url: str, revision: str) -> ReplicaStats | None:
         """As the router that has used it longest sees it."""
@@ -107,10 +89,8 @@ class Signals:
             total, **{name: sum(getattr(o, name) for o in each) for name in counts}
         )
 
-    async def read(
-        self, routers: Iterable[Json], service: str, pools: Sequence[str]
-    ) -> tuple[dict[str, Window] | None, str | None]:
-        """The windows since the last call, and why a router could not be read."""
+    async def read(self, routers: Iterable[Json], service: str) -> str | None:
+        """Asks every router for its reports. Returns why one could not be read, if that is so."""
         pods = [p for p in routers if (pod_is_ready(p) or is_leaving(p)) and p.get("status", {}).get("podIP")]
         results = await asyncio.gather(*(_report(pod, service) for pod in pods))
         reports = self.reports = [
@@ -133,7 +113,4 @@ class Signals:
             ),
         )
         self.predictor = ranked[-1].predictor if ranked else self.predictor
-        if pools != self._read_for:
-            self._windows, self._read_for = Windows(), pools
-        known = [each for report in reports for each in _by_known_pools(report, pools)] if pools else []
-        return self._windows.advance([] if failure else known), failure
+        return failure

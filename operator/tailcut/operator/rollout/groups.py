@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tailcut.core.kube.resources import ENGINE_HASH, POOL_LABEL, Json, label
+from tailcut.core.kube.resources import Json
 from tailcut.core.ports import WORKER_PORT, url_of
 from tailcut.core.spec.lineup import RevisionRoute
 from tailcut.core.stats import Outcomes
@@ -29,15 +29,10 @@ def url_of_pod(pod: Json) -> str:
 
 
 def pods_of(deployment: Json | None, pods: Iterable[Json]) -> list[Json]:
-    """The first release's pods and selectors have no engine hash."""
     if deployment is None:
         return []
     selector = deployment["spec"]["selector"]["matchLabels"]
-    return [
-        pod
-        for pod in pods
-        if all(label(pod, key) == selector.get(key, "") for key in (POOL_LABEL, ENGINE_HASH))
-    ]
+    return [pod for pod in pods if selector.items() <= pod["metadata"]["labels"].items()]
 
 
 def _lacks_room(deployment: Json, pods: list[Json], now: float) -> bool:

@@ -69,11 +69,7 @@ class Revisions:
             return False
         self._followed, self._generation = seen, generation
         self._want(spec, deployments)
-        if not self.lineup.revisions:
-            found = running.adopted(spec, deployments)
-            self.progress.has_served = found is not None
-            is_same = not found or found.groups.items() <= self.wanted.groups.items()
-            self.lineup.revisions = [found if found and not is_same else self.wanted]
+        self.lineup.revisions = self.lineup.revisions or [self.wanted]
         self._line_up(deployments)
         return True
 

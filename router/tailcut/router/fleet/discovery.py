@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from tailcut.core.kube.client import Kube
-from tailcut.core.kube.resources import COMPONENT_LABEL, ENGINE_HASH, POOL_LABEL, Json, label
+from tailcut.core.kube.resources import COMPONENT_LABEL, POOL_LABEL, Json, label
 from tailcut.core.ports import WORKER_PORT, url_of
 from tailcut.router.fleet.workers import Address
 
@@ -11,14 +11,10 @@ RESYNC_S = 60
 
 
 def workers_in(slices: Iterable[Json]) -> list[Address]:
-    """Workers that may be sent work. A pod can be in two slices at once, and leaving in only one of them.
-
-    The first release's Services select every pod of their pool, so one with an engine hash goes before them.
-    """
+    """Workers that may be sent work. A pod can be in two slices at once, and leaving in only one of them."""
     found: dict[str, Address] = {}
     leaving = set()
-    groups: dict[str, str] = {}
-    for piece in sorted(slices, key=lambda piece: (not label(piece, ENGINE_HASH), piece["addressType"])):
+    for piece in sorted(slices, key=lambda piece: piece["addressType"]):
         pool, group = label(piece, POOL_LABEL), label(piece, "kubernetes.io/service-name")
         port = next((each["port"] for each in piece.get("ports") or ()), WORKER_PORT)
         for entry in (piece.get("endpoints") or ()) if pool else ():
@@ -26,7 +22,7 @@ def workers_in(slices: Iterable[Json]) -> list[Address]:
             pod, conditions = entry.get("targetRef", {}).get("uid", url), entry.get("conditions", {})
             if conditions.get("terminating"):
                 leaving.add(pod)
-            elif groups.setdefault(pod, group) == group and conditions.get("ready") is not False:
+            elif conditions.get("ready") is not False:
                 found.setdefault(pod, Address(url, pool, entry.get("zone", ""), group=group))
     return [address for pod, address in found.items() if pod not in leaving]
 

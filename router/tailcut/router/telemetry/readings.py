@@ -18,8 +18,8 @@ def of_revision(overview: Overview) -> Iterator[Reading]:
     for route in overview.config.pools:
         pool, labels = stats.pools[route.name], {"pool": route.name}
         yield "demand.slot_seconds", pool.slot_seconds + pool.shed_slot_seconds, labels
-        yield "demand.replica_seconds", pool.offered.seconds if pool.offered else None, labels
-        for tier, seconds in (pool.tier_seconds or {}).items():
+        yield "demand.replica_seconds", pool.offered.seconds, labels
+        for tier, seconds in pool.tier_seconds.items():
             yield "replica.seconds", seconds, labels | {"tier": tier}
         yield "waiting_requests", sum(pool.waiting_ages.values()), labels
         yield "busy_slots", pool.running, labels

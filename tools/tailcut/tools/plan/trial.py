@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tailcut.core.scaling.autoscaler import Autoscaler
 from tailcut.core.spec.section import seconds
 from tailcut.core.spec.service import Spec
 from tailcut.tools.simulator.fleet import Scaling
@@ -82,7 +81,7 @@ class Traffic:
         return Traffic(self.requests, np.minimum(np.diff(self.arrivals, prepend=0), _LONGEST_LULL_S).cumsum())
 
     def run(self, spec: Spec, counts: list[int], *, autoscale: bool = False) -> Fleet:
-        scaling = Scaling(Autoscaler(spec).decide, STARTUP_S) if autoscale else None
+        scaling = Scaling.of(spec, STARTUP_S) if autoscale else None
         simulation = Simulation(spec, counts, scaling=scaling)
         outcomes = simulation.run(self.requests, self.arrivals)
         summary, (measure, _) = report.summarise(outcomes), spec.objective.goal()

@@ -2,14 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tailcut.core.scaling.autoscaler import Decision
+from tailcut.core.files.spec import with_changes
+from tailcut.core.scaling.loop import ScalingLoop
 from tailcut.core.scaling.pools import Count
-from tailcut.core.scaling.windows import Window, Windows
 from tailcut.core.spec.service import Spec
-from tailcut.core.stats import ReplicaStats, RouterStats
+from tailcut.core.stats import RouterStats
 from tailcut.core.target import Target
 from tailcut.router.schedule.replicas.checks import Report
 from tailcut.router.schedule.replicas.replica import Replica
@@ -21,11 +21,16 @@ from tailcut.workers.sim.profile import profile_of
 
 @dataclass(frozen=True)
 class Scaling:
-    """An autoscaling rule, and how long its replicas take to start."""
+    """A service's scaling loop, and how long its replicas take to start."""
 
-    decide: Callable[[float, Mapping[str, Count], Mapping[str, Window] | None], Mapping[str, Decision]]
+    loop: ScalingLoop
     startup_s: float
     every_s: int = 2
+
+    @classmethod
+    def of(cls, spec: Spec, startup_s: float) -> "Scaling":
+        """Decisions are applied even in recommend mode, since their effect is what is being asked about."""
+        return cls(ScalingLoop(with_changes(spec, {"scaling": {"mode": "auto"}})), startup_s)
 
 
 @dataclass(eq=False)
@@ -50,7 +55,7 @@ class Fleet:
         ledger: Ledger,
     ) -> None:
         self._world, self._batching, self._scaling = world, batching, scaling
-        self._scheduler, self._ledger, self._windows = scheduler, ledger, Windows()
+        self._scheduler, self._ledger = scheduler, ledger
         self._spec = spec
         self._slots = {pool.name: spec.slots_of(pool) for pool in spec.pools}
         self._pools = {pool.name: pool for pool in spec.pools}
@@ -115,12 +120,10 @@ class Fleet:
         asked = Counter(pod.replica.pool for pod in staying)
         ready = Counter(pod.replica.pool for pod in staying if pod.replica.serving)
         counts = {pool: Count(asked[pool], ready[pool]) for pool in self._pools}
-        kinds = [ReplicaStats("", n, 0, 0, True, p.kv_tokens) for n, p in self._profiles.items()]
         pools = self._ledger.snapshot(now)
         self._scheduler.add_figures(pools)
-        windows = self._windows.advance([RouterStats("", now, pools, kinds)])
-        wanted = tuple(decision.replicas for decision in scaling.decide(now, counts, windows).values())
-        for pool, count in zip(self._pools, wanted, strict=True):
+        sizes = scaling.loop.step(now, counts, [RouterStats("", now, pools, [])]).sizes
+        for pool, count in sizes.items():
             for _ in range(count - asked[pool]):
                 self._add(pool, now + scaling.startup_s)
             if count < asked[pool]:
@@ -129,7 +132,7 @@ class Fleet:
                 for pod in members[: asked[pool] - count]:
                     pod.leaving = True
                     self._scheduler.remove_replica(pod.replica.url)
-        self.history.append(wanted)
+        self.history.append(tuple(sizes.values()))
 
     def totals(self) -> dict[str, float]:
         """A replica is paid for while it loads and while it drains."""
