@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 SIMULATED = (
-    "profiles rivals pools costs scheduling batching tuning autoscaling flex sharing learning overload misled"
+    "profiles rivals pools costs scheduling batching tuning autoscaling flex sharing learning overload "
+    "misled rules"
 )
 LIVE = "real latency cost routers cutoff"
 MODULES = {name: f"benchmarks.simulated.{name}" for name in SIMULATED.split()}
