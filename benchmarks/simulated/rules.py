@@ -3,8 +3,9 @@
 For the scheduler, a cell is the change in short p99 / in the number late / in the p99 of all. The first row
 only moves every arrival by a hundredth of a percent, so it shows how much of a change is chance.
 
-For the autoscaler, the routers' reports of one day are played again. A cell is the share of decisions that
-come out differently / the change in replicas asked for. Where none differs, the day would be just the same.
+For the autoscaler, the routers' reports of three hours of the `autoscaling` traffic, at half its rate, are
+played again. A cell is the share of decisions that come out differently / the change in replicas asked for.
+Where none differs, the run would be just the same.
 """
 
 import math
@@ -85,7 +86,8 @@ def _scheduling(source: Source, load: float, slots: int) -> list[str]:
 
 
 def _autoscaling(name: str, source: Source) -> list[str]:
-    day = Day.of(source, *TRAFFIC[name])
+    rate, profile = TRAFFIC[name]
+    day = Day.of(source, rate / 2, profile, hours=3)
     spec, recorded = spec_for(day.profile, pools=True), list[Any]()
     autoscaler = Autoscaler(spec)
 

@@ -63,10 +63,12 @@ class Day:
     profile: str
 
     @classmethod
-    def of(cls, source: sources.Source, mean_rate: float, profile: str, later: float = 0.0) -> "Day":
+    def of(
+        cls, source: sources.Source, mean_rate: float, profile: str, later: float = 0.0, hours: int = HOURS
+    ) -> "Day":
         """`later` moves the peak by that share of the day."""
         assert source.times is not None
-        clock = np.arange(HOURS * 3600.0)
+        clock = np.arange(hours * 3600.0)
         due = (mean_rate * (1 - 0.6 * np.cos(2 * np.pi * (clock / len(clock) - later)))).cumsum()
         own = replayed(source.times, int(due[-1]), 1)
         own = own[own < due[-1]]
