@@ -30,7 +30,7 @@ class State(Enum):
 
 
 class Lessor(Protocol):
-    """What grants leases: a dispatcher, or the way to whichever router's dispatcher leads."""
+    """What grants leases: this router's dispatcher, or a link to the dispatcher of the router that leads."""
 
     def submit(self, lease: "Lease", /) -> None: ...
     def prefilled(self, lease: "Lease", /) -> None: ...

@@ -12,6 +12,8 @@ from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.ticket import Ticket
 
 OUTRUN_FACTOR = 4
+"""An answer this many times its prediction is past the predictor's usual error, and worth a second
+prefill."""
 
 
 def rest_of(ticket: Ticket, tokens: int, config: RouterConfig) -> Ticket:

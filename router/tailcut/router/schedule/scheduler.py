@@ -1,7 +1,7 @@
 """Keeps the queue and the count of what runs where, and asks a policy where each request should go.
 
-A ticket is priced when it arrives: its weight, its GPU time, and when it is due. It is due later the larger
-it is, by at most `maxDelay`, and that bounds how far later requests can pass it.
+A request is priced when it arrives: its weight, its GPU time, and when it is due. A larger one is due later,
+by at most `maxDelay`, and that bounds how far its tenant's later requests can pass it.
 
 After any call that could free or claim a slot, call `dispatch`. While requests wait, call it on a timer too.
 """
@@ -37,10 +37,12 @@ from tailcut.router.schedule.stats.tiers import TierTime
 from tailcut.router.schedule.ticket import Answer, Ticket
 
 _DELAY_PER_DECODE_SECOND = 2.0
+"""A request is due this many seconds later for each second of its predicted answer. On engines of few slots,
+this is nearly all of the gain for short requests."""
 
 
 def _size_class(tokens: float) -> int:
-    """One of two in each doubling."""
+    """Sizes within a factor of 1.4 share a class, and so do all under 256 tokens."""
     return int(2 * math.log2(max(256.0, tokens)))
 
 
@@ -158,18 +160,13 @@ class Scheduler:
             pools[name].tier_seconds = dict(self._tier_time.seconds[name])
 
     def _price(self, booking: Booking) -> None:
-        holders = self._affinity.holders(booking.ticket.prefix)
-        prefill_s = self.costs.price(
-            booking, max([replica.cached_tokens(booking) for replica in holders], default=0)
-        )
-        booking.shared_tokens = max(
-            [replica.cache.find_held(booking.ticket.prefix) for replica in holders], default=0
-        )
-        decode_delay_s = min(
-            self._max_delay_s, _DELAY_PER_DECODE_SECOND * booking.ticket.predicted * self.costs.token_s
-        )
-        delay_s = self.trust.value**2 * decode_delay_s + DELAY_PER_PREFILL_SECOND * prefill_s
-        booking.due = booking.ticket.arrival + min(self._max_delay_s, delay_s)
+        ticket = booking.ticket
+        holders = self._affinity.holders(ticket.prefix)
+        prefill_s = self.costs.price(booking, max([r.cached_tokens(booking) for r in holders], default=0))
+        booking.shared_tokens = max([r.cache.find_held(ticket.prefix) for r in holders], default=0)
+        decode_s = min(self._max_delay_s, _DELAY_PER_DECODE_SECOND * ticket.predicted * self.costs.token_s)
+        delay_s = self.trust.value**2 * decode_s + DELAY_PER_PREFILL_SECOND * prefill_s
+        booking.due = ticket.arrival + min(self._max_delay_s, delay_s)
 
     def submit(self, ticket: Ticket, now: float) -> Booking:
         booking = Booking(ticket)
@@ -193,7 +190,7 @@ class Scheduler:
         return booking
 
     def refusal_on_arrival(self, booking: Booking, now: float) -> tuple[Booking, Refusal] | None:
-        """For a ticket that `dispatch` has left waiting: whom to refuse, if anyone, and why."""
+        """Says whom to refuse, if anyone, and why, now that `dispatch` has left this new request waiting."""
         if booking.ticket.requeued:
             return None
         if self._shedding.is_hopeless(booking, now):
@@ -210,7 +207,7 @@ class Scheduler:
         return sum(r.limit - r.in_flight for r in self.replicas.values() if r.meter.prefills and r.room > 0)
 
     def expired(self, now: float) -> list[tuple[Booking, Refusal]]:
-        """Waiting tickets that should now be refused, and why."""
+        """The waiting requests that should now be refused, and why."""
         late = self._shedding.expired(now)
         if self.replicas or self._outage_s is None:
             self._last_served_at = now
@@ -219,7 +216,7 @@ class Scheduler:
         return list(late.items())
 
     def dispatch(self, now: float) -> dict[Booking, Replica]:
-        """Gives a replica to every waiting ticket that can have one now, and returns those tickets."""
+        """Starts every waiting request that can have a replica now. Returns them, with their replicas."""
         for replica in list(self._ramping):
             self._set_limit(replica, now)
         for booking in self._unseen_prefills.take_ended(now):
@@ -259,7 +256,7 @@ class Scheduler:
             self._refresh(replica)
 
     def finish(self, booking: Booking, now: float, answer: Answer | None = None) -> None:
-        """Ends a ticket, waiting or running. Only a whole answer has an `answer` to learn from."""
+        """Ends a request, waiting or running. Only a whole one has an `answer` to learn from."""
         if booking in self.queue:
             self.queue.remove(booking)
             self._policy.ended(booking, had_started=False)
@@ -279,30 +276,30 @@ class Scheduler:
             self._refresh(replica)
 
     def _learn(self, booking: Booking, replica: Replica, now: float, answer: Answer) -> None:
+        ticket = booking.ticket
         tokens, cached_share = answer.tokens, answer.cached_share
-        length = max(1, tokens // booking.ticket.choices)
-        if answer.reads and booking.ticket.choices == 1:
+        length = max(1, tokens // ticket.choices)
+        if answer.reads and ticket.choices == 1:
             replica.tokens_at_once.observe(tokens, answer.reads)
         if not booking.ended_choices:  # otherwise it lasted as long as its longest choice, which is unknown
             replica.answered(booking, length, now)
-            self.costs.answered(booking.ticket, now - booking.started, tokens)
-        self.trust.observe(booking.ticket.predicted, length)
+            self.costs.answered(ticket, now - booking.started, tokens)
+        self.trust.observe(ticket.predicted, length)
         cached_tokens = booking.cached_tokens * replica.cache_belief
         if cached_share is not None:
-            cached_tokens = cached_share * booking.ticket.prompt_tokens
+            cached_tokens = cached_share * ticket.prompt_tokens
             replica.take_cache_report(booking, cached_share)
         self.demand.answered(booking, tokens, cached_tokens)
         self.flex.standard_answered(booking, cached_tokens, now)
 
     def _enqueue(self, booking: Booking) -> None:
+        ticket = booking.ticket
         self.pools.allow(booking)
-        # Tickets share a lane when they are of one kind and size, and have their cache in the same place.
-        kind = self.pools.is_short(booking.ticket), self.pools.has_long_prompt(booking.ticket)
-        sizes = _size_class(booking.kv_tokens), _size_class(booking.ticket.prompt_tokens) // 2
+        # Requests share a lane when they are of one kind and size, and have their cache in the same place.
+        kind = self.pools.is_short(ticket), self.pools.has_long_prompt(ticket)
+        sizes = _size_class(booking.kv_tokens), _size_class(ticket.prompt_tokens) // 2
         holders = (
-            self._affinity.holders(booking.ticket.prefix)
-            if booking.cached_tokens > booking.ticket.prompt_tokens / 2
-            else ()
+            self._affinity.holders(ticket.prefix) if booking.cached_tokens > ticket.prompt_tokens / 2 else ()
         )
         self.queue.push(booking, (kind, sizes, holders, booking.places))
 

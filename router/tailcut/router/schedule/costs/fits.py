@@ -21,19 +21,24 @@ DELAY_PER_PREFILL_SECOND = 8.0
 GRACE_S = 0.5
 """Nobody minds a delay this small, however small the request."""
 _LEAD_MEMORY = 100
+"""Rows over which a pool's own fit is compared with the shared one. Fewer would let chance decide."""
 _CLEARLY_BETTER = 0.03
+"""The share of a row's time by which a pool's own fit must be nearer. Smaller leads come by chance."""
+_ASSUMED_TOKEN_S = 0.02
+"""The time of a token on a busy GPU. The first answer replaces it."""
 _ANSWERS_TO_REFUSE_BY = 20
+"""Until this many answers have been seen, too little is known to refuse a request on an estimate."""
 _LATEST_ANSWERS = 16
 """How many answers show the present pace. They must be few, so that a pause is soon forgotten."""
 
 
 def _plausible(ticket: Ticket, tokens: int) -> int:
-    """Its predicted length, cut where one wild hint would outweigh hundreds of other answers."""
+    """Its predicted length, limited so that one wild hint does not outweigh hundreds of other answers."""
     return max(1, min(ticket.predicted, 2048 + 4 * tokens))
 
 
 class Ratio:
-    """One recent sum over another."""
+    """The ratio of two sums, each of which mostly forgets an observation after `memory` more."""
 
     def __init__(self, at_first: float, memory: int) -> None:
         self.value = at_first
@@ -48,20 +53,19 @@ class Ratio:
 
 
 class Costs:
-    """Sane from the first request: until there are rows, the prior stands."""
+    """Each pool's timing, and the usual length of answers. Until there are rows, it goes by `PRIOR`."""
 
     def __init__(self, slots: Mapping[str, int]) -> None:
-        """`slots` are those of one replica, by pool."""
+        """`slots` gives the slots of one replica of each pool."""
         self._slots = slots
         self.timings = dict.fromkeys(slots, PRIOR)
-        """By pool."""
         self._shared = Fit(PRIOR)
         self._own = {pool: Fit(PRIOR) for pool in self.timings}
         self._leads = dict.fromkeys(self.timings, 0.0)
         """How much nearer each pool's own fit has lately been than the shared one, as a share."""
-        self._token_s = Ratio(0.02, 100)
+        self._token_s = Ratio(_ASSUMED_TOKEN_S, 100)
         self._length = Ratio(1.0, 300)
-        self._slot_s = {pool: Ratio(0.02, 500) for pool in self.timings}
+        self._slot_s = {pool: Ratio(_ASSUMED_TOKEN_S, 500) for pool in self.timings}
         self._answers = 0
         self._latest_token_s: deque[float] = deque(maxlen=_LATEST_ANSWERS)
         self._latest_length = Ratio(1.0, _LATEST_ANSWERS // 4)
@@ -85,23 +89,23 @@ class Costs:
         return self._fit_of(pool).error
 
     def price(self, booking: Booking, cached_tokens: float) -> float:
-        """Writes a ticket's expected length, GPU time and weight. Returns the time of its prefill."""
-        timing = self.timings[booking.ticket.home]
+        """Notes a request's expected length, GPU time and weight. Returns the seconds of its prefill."""
+        ticket = booking.ticket
+        timing = self.timings[ticket.home]
         booking.cached_tokens = cached_tokens
         booking.expected = min(
-            self.expected_tokens(max(1, booking.ticket.predicted)),
-            booking.ticket.max_tokens or math.inf,
+            self.expected_tokens(max(1, ticket.predicted)),
+            ticket.max_tokens or math.inf,
             MOST_EXPECTED_TOKENS,
         )
-        prefill_s = timing.prefill_s_of(booking.ticket, cached_tokens)
-        added_s = timing.answer * booking.ticket.choices + timing.context * booking.context_tokens
-        # With its slots' share of the steps, which is all that it takes from an engine that is short of
-        # slots.
-        slots_s = timing.step * booking.ticket.choices / self._slots[booking.ticket.home]
+        prefill_s = timing.prefill_s_of(ticket, cached_tokens)
+        added_s = timing.answer * ticket.choices + timing.context * booking.context_tokens
+        # An engine that is short of slots loses mostly the slot, so count that slot's share of each step.
+        slots_s = timing.step * ticket.choices / self._slots[ticket.home]
         booking.token_work_s = added_s + slots_s
         booking.work_s = prefill_s + booking.expected * booking.token_work_s
-        uncached_s = timing.prefill_s_of(booking.ticket, 0)
-        booking.weight = 1 / (GRACE_S + uncached_s + booking.ticket.predicted * (timing.step + added_s))
+        uncached_s = timing.prefill_s_of(ticket, 0)
+        booking.weight = 1 / (GRACE_S + uncached_s + ticket.predicted * (timing.step + added_s))
         return prefill_s
 
     def decode_s(self, booking: Booking, tokens: float, kv_per_replica: int | None) -> float:
@@ -109,12 +113,13 @@ class Costs:
 
         The share is that of its slots or of its KV, whichever would fill a replica first.
         """
-        timing, context_tokens = self.timings[booking.ticket.home], booking.ticket.context_after(tokens / 2)
+        ticket = booking.ticket
+        timing, context_tokens = self.timings[ticket.home], ticket.context_after(tokens / 2)
         own_kv = max(0.0, context_tokens - booking.shared_tokens)
         by_kv = own_kv / (USABLE_KV * kv_per_replica) if kv_per_replica else 0.0
-        share = min(1.0, max(booking.ticket.choices / self._slots[booking.ticket.home], by_kv))
+        share = min(1.0, max(ticket.choices / self._slots[ticket.home], by_kv))
         return tokens * (
-            timing.answer * booking.ticket.choices + timing.context * context_tokens + timing.step * share
+            timing.answer * ticket.choices + timing.context * context_tokens + timing.step * share
         )
 
     def first_token_alone_s(self, ticket: Ticket, cached_tokens: float, step_tokens: int) -> float:
@@ -156,14 +161,14 @@ class Costs:
         return pace * min(1.0, self._latest_length.value / self._length.value)
 
     def expected_tokens(self, predicted: float) -> float:
-        """A prediction is a median, and work follows the mean."""
+        """The mean length of answers with this prediction. It is larger, since a prediction is a median."""
         return predicted * self._length.value
 
     def demand_s(self, home: str) -> float:
-        """The slot time of one predicted token."""
+        """For how many seconds a request of this pool holds its slot, for each predicted token."""
         return self._slot_s[home].value
 
     @staticmethod
     def slowest_s(prompt_tokens: int, output_tokens: int) -> float:
-        """Beyond any engine that is well. What is learned is no guide to that: it may be learning a hang."""
+        """A time that no healthy engine needs. It is not learned, since what is learned may be a hang."""
         return 0.002 * prompt_tokens + 0.25 * output_tokens

@@ -15,8 +15,11 @@ from typing import NamedTuple
 from tailcut.router.schedule.costs.timing import Timing
 
 _LEAST_STEPS = 4
+"""A streamed answer of no more tokens gives no row, since the jitter of two reads would swamp its time."""
 _GRACE_S = 0.1
+"""How much later than twice its expected time a first token may come, before its prompt counts as stuck."""
 _SHARE_MEMORY_S = 6.0
+"""The span of the recent share of time in prefill. It covers a few of the longest prompts."""
 _LONGEST_SPELL_S = 2.0
 """An engine that always has a prompt to compute still gives a row this often."""
 
@@ -28,7 +31,7 @@ class Prefill(NamedTuple):
     pairs: float
     work_s: float
     seconds: float
-    """As expected, with the steps that it is spread over."""
+    """How long it should take, including the steps that it is spread over."""
     is_seen: bool
     """False where no first token will show its end."""
 
@@ -44,7 +47,7 @@ class Reading(NamedTuple):
 
 
 class Meter:
-    """Requests are told apart by any key."""
+    """Follows one engine. Its callers name each request by any key that they like."""
 
     def __init__(self, step_tokens: int, observe: Callable[[Timing, float], None]) -> None:
         """`step_tokens` is the most of a prompt that one step computes. `observe` takes each row."""
@@ -67,13 +70,14 @@ class Meter:
         self._pairs = 0.0
 
     def prefill_ahead_s(self, now: float) -> float:
-        """A first token that is overdue is taken to need half as long again."""
+        """The prefill still to do. An overdue one is taken to need half as long as it is already late."""
         if not self.prefills:
             return 0.0
         return self.prefill_until - now if now < self.prefill_until else (now - self.prefill_until) / 2
 
     def is_prefilling(self, now: float) -> bool:
-        """Whether it has prompts to compute, and the oldest has not waited for much more than those."""
+        """Whether it has prompts to compute, and the oldest is not so late that something else must hold it
+        up."""
         return now < next(iter(self._late_at.values()), -math.inf)
 
     def _decayed_share(self, now: float) -> float:
@@ -115,7 +119,7 @@ class Meter:
         self._late_at[key] = now + 2 * (self.prefill_until - now) + _GRACE_S
 
     def prefilled(self, key: object, answers: int, context_tokens: float, now: float) -> None:
-        """`context_tokens` is the mean, over its life, of what the request reads in a step."""
+        """Takes a first token. `context_tokens` is what the request will read in a step, on average."""
         was_first = next(iter(self.prefills)) == key
         prefill = self.prefills.pop(key)
         del self._late_at[key]
@@ -153,13 +157,14 @@ class Meter:
         self._pairs += prefill.pairs
 
     def add_answers(self, answers: int, context_tokens: float, now: float) -> None:
-        """Both are negative for a request that has ended."""
+        """Counts answers that have begun, or with negative figures, answers that have ended."""
         self._advance(now)
         self._answers += answers
         self._context_tokens += context_tokens
 
     def answered(self, since: Reading, tokens: int, now: float, *, streamed: bool) -> None:
-        """`since` was read at the first token of a streamed answer, and when any other was sent."""
+        """Makes a row of a whole answer. `since` is from its first token, or its start if it was
+        unstreamed."""
         if tokens > _LEAST_STEPS or not streamed:
             self._row(since, self.read(now, with_unfinished=True), tokens - 1, requests=int(not streamed))
 

@@ -6,10 +6,12 @@ from tailcut.core.prompt import pairs_in
 from tailcut.router.schedule.ticket import Ticket
 
 _ENOUGH_PREFILL_AHEAD_S = 0.15
+"""It keeps an engine busy over three of the dispatcher's ticks. With no limit, bursts of prompts queue inside
+engines, and the p99 of short requests doubles on Azure's code trace."""
 
 
 class Timing(NamedTuple):
-    """Seconds. An engine works in steps, and a step takes the sum of what is computed in it."""
+    """The seconds that each piece of work takes. An engine works in steps, and a step takes their sum."""
 
     step: float
     """For a step, however empty."""
@@ -29,7 +31,7 @@ class Timing(NamedTuple):
 
     @property
     def most_prefill_ahead_s(self) -> float:
-        """Enough to keep an engine busy until the router next looks. On a slow engine, two steps."""
+        """The prefill that an engine may have ahead and still be sent more. A slow one may have two steps."""
         return max(_ENOUGH_PREFILL_AHEAD_S, 2 * self.step)
 
     def prefill_s(self, new_tokens: float, cached_tokens: float = 0) -> float:

@@ -3,13 +3,16 @@
 import math
 
 _MEMORY = 300
-"""Answers."""
+"""In answers. That is enough to know a correlation to about 0.1, and still to notice a change of traffic."""
 _WORTHLESS, _GOOD = 0.1, 0.8
+"""The correlations that give no trust and full trust. Chance alone reaches the first over 300 answers."""
 _PRIOR_ANSWERS = 20
+"""The predictor is trusted for this many answers, since fewer say nothing about it."""
 
 
 class Trust:
-    """From 0, which gives first come, first served, to 1. It follows the correlation of the log lengths."""
+    """`value` runs from 0, which gives first come, first served, to 1. It follows the correlation between the
+    logarithms of predicted and true lengths."""
 
     def __init__(self) -> None:
         self.value = 1.0

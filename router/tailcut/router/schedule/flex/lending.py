@@ -10,13 +10,15 @@ import math
 from tailcut.router.schedule.costs.fits import GRACE_S, Ratio
 
 _MEMORIES_S = (2.0, 15.0)
-"""Load is the higher of two means: one follows a burst at once, and the other outlasts it."""
+"""The spans of two means of the load. The higher counts: one follows a burst, and the other outlasts it."""
 _IDLE_AFTER_S = 10.0
+"""After this long with no standard request, every replica may be lent. Shorter gaps are usual in traffic."""
 _CACHE_COLD_AFTER_S = 300.0
+"""A session that has been silent this long is taken to be over, so its cache is no longer worth keeping."""
 _STEADY_FOR_S = 5.0
 """After a replica is taken back, none is lent for this long: each change loses some flex work."""
 _FORESEEN_SHARE = 0.5
-"""Of the allowed slowdown. The rest is for bursts, which a mean load does not show."""
+"""Lending may use this share of the allowed slowdown. The rest is for bursts, which no mean shows."""
 
 
 class Lending:
@@ -28,7 +30,7 @@ class Lending:
         self._arrived_at = -math.inf
         self._cache_worth = Ratio(0.0, 100)
         self._caches_filled = 0.0
-        """By the prompts of about the last _CACHE_COLD_AFTER_S, in replicas."""
+        """How many replicas' caches the prompts of about the last _CACHE_COLD_AFTER_S would fill."""
         self._lent = 0
         self._fell_at = -math.inf
 

@@ -37,7 +37,7 @@ def is_starved(booking: Booking) -> bool:
 
 
 class Spare:
-    """One replica's."""
+    """The time that standard work leaves on one replica, and the flex work that runs in it."""
 
     def __init__(self, replica: Replica, costs: Costs, slowdown: float) -> None:
         self.replica = replica
@@ -46,7 +46,7 @@ class Spare:
         self.flex = Replica(replica.url, replica.pool, replica.slots, replica.serves)
         self.flex.meter = Meter(replica.meter.step_tokens, self._observe)
         self.running: dict[Booking, None] = {}
-        """Oldest first."""
+        """The flex requests that run here, oldest first."""
         self._now = 0.0
         self._standard_at = -math.inf
         """When standard work was last seen here."""
@@ -77,7 +77,7 @@ class Spare:
         return not self.replica.in_flight and now - self._standard_at >= _QUIET_AFTER_S
 
     def take_report(self, report: Report, now: float) -> None:
-        """An engine that is short of room knows better than any estimate."""
+        """Takes an engine's own figures, which show better than any estimate that it is short of room."""
         waiting, kv_used = report.waiting, report.kv_used
         is_prefilling = self.flex.meter.is_prefilling(now) or self.replica.meter.is_prefilling(now)
         self._is_crowded = (kv_used or 0) > (1 + USABLE_KV) / 2 or (waiting > 0 and not is_prefilling)
@@ -115,7 +115,8 @@ class Spare:
         return self._favoured is None and now >= self._favours_from
 
     def admits(self, booking: Booking, now: float) -> bool:
-        """For an open replica. A quiet one takes any size, or small requests would starve a large one."""
+        """Whether it may start on this open replica. A quiet one takes any size, so a large request gets its
+        turn."""
         if now < booking.held_until and not self._may_favour(now):
             return False
         if self.is_quiet(now):

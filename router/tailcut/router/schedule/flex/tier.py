@@ -32,7 +32,7 @@ from tailcut.router.schedule.ticket import Answer, Ticket
 
 
 class Flex:
-    """It answers the dispatcher as the scheduler does, and the scheduler tells it of standard work."""
+    """The flex tier. The dispatcher calls it as it does the scheduler, which tells it of standard work."""
 
     def __init__(
         self, config: RouterConfig, pools: Pools, costs: Costs, refresh: Callable[[Replica], None]
@@ -48,7 +48,7 @@ class Flex:
         self._shedding = Shedding(self.queue, pools, costs, seconds(settings.queue_timeout))
         self.running: dict[Booking, Spare] = {}
         self.spares: dict[str, Spare] = {}
-        """By URL."""
+        """One for each replica, by URL."""
         self._lendings = {pool.target: Lending(self._slowdown) for pool in config.pools}
         self._unflushed = KvCache()
         self._waiting: Counter[Target] = Counter()
@@ -93,18 +93,21 @@ class Flex:
             self._make_way(spare, now, for_a_prompt=True)
 
     def standard_answered(self, booking: Booking, cached_tokens: float, now: float) -> None:
+        ticket = booking.ticket
         if self.is_active:
             cached_tokens = max(cached_tokens, self._cached_but_for_flex(booking))
-        timing = self._costs.timings[booking.ticket.home]
-        saved_s = timing.prefill_s_of(booking.ticket, 0) - timing.prefill_s_of(booking.ticket, cached_tokens)
-        self._lending_of(booking.ticket.home).answered(saved_s, now - booking.started)
+        timing = self._costs.timings[ticket.home]
+        saved_s = timing.prefill_s_of(ticket, 0) - timing.prefill_s_of(ticket, cached_tokens)
+        self._lending_of(ticket.home).answered(saved_s, now - booking.started)
 
     def _cached_but_for_flex(self, booking: Booking) -> int:
-        """Flex work that has flushed the caches must not make them look worthless."""
-        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(booking.ticket.home, ASSUMED_KV_TOKENS)
-        found = cache.find(booking.ticket.prefix)
-        cache.hold(booking.ticket.prefix)
-        cache.release(booking.ticket.prefix)
+        """What would have been cached with no flex work, which must not make the caches look worthless by
+        flushing them."""
+        ticket = booking.ticket
+        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(ticket.home, ASSUMED_KV_TOKENS)
+        found = cache.find(ticket.prefix)
+        cache.hold(ticket.prefix)
+        cache.release(ticket.prefix)
         cache.evict_to(kv_tokens * len(self.spares))
         return found
 
@@ -176,7 +179,7 @@ class Flex:
             spare.stop(booking, now)
 
     def dispatch(self, now: float) -> dict[Booking, Replica]:
-        """Starts every ticket that there is spare time for, and returns them. Mind rule 1 before calling."""
+        """Starts every request that there is spare time for. Call it only while no standard request waits."""
         for booking in self._unseen_prefills.take_ended(now):
             self.prefilled(booking, now)
         hosts = self._lend(now)

@@ -4,13 +4,15 @@ from tailcut.core.prompt import Prefix
 from tailcut.router.schedule.replicas.replica import Replica
 
 _EVERY = 4
-"""Only so many-th a key is indexed."""
+"""Index every fourth prefix key. That quarters the memory, and a lookup is at most three keys short."""
 _MAX_HOLDERS = 4
+"""Replicas kept for a key. A prefix that more of them hold is common, and needs no index to be found."""
 _KEYS_IN_A_GENERATION = 100_000
+"""The index keeps two generations of this many keys, which bounds its memory to a few tens of MB."""
 
 
 class Affinity:
-    """An index of what was sent where. It may be stale: each replica's own `cache` has the last word."""
+    """An index of which prefixes were sent where. It may be stale, so a replica's own `cache` decides."""
 
     def __init__(self) -> None:
         self._recent: dict[int, tuple[Replica, ...]] = {}

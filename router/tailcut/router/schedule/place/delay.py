@@ -23,30 +23,32 @@ _PREFILL_SHARE_GROWTH = 2.5
 """A replica that has lately spent 30% of its time on prompts costs twice as much as one that has spent
 none."""
 _LEAST_STEP_S = 1e-4
+"""A fit may give a step no time at all, and this keeps that from being divided by."""
 
 
 class Delay(NamedTuple):
-    """One request on one replica."""
+    """What running one request on one replica would cost."""
 
     weighted: float
     prefill_s: float
-    """Its own."""
+    """The time of the request's own prefill there."""
 
 
 def busyness(step_s: float, timing: Timing, prefill_share: float) -> float:
-    """1 for a replica that has been idle."""
+    """The factor by which a delay counts for more on a busy replica. It is 1 on one that has been idle."""
     return max(1.0, step_s / max(_LEAST_STEP_S, timing.step)) * math.exp(
         _PREFILL_SHARE_GROWTH * prefill_share
     )
 
 
 def delay_on(replica: Replica, booking: Booking, timing: Timing, now: float) -> Delay:
+    ticket = booking.ticket
     meter, tokens, others = replica.meter, booking.expected, replica.weight
     cached = replica.cached_tokens(booking)
-    new_tokens = booking.ticket.prompt_tokens - cached
-    prefill_s = timing.prefill_s_of(booking.ticket, cached)
+    new_tokens = ticket.prompt_tokens - cached
+    prefill_s = timing.prefill_s_of(ticket, cached)
     step_s = timing.step_s(replica.in_flight, replica.running_context)
-    added_s = timing.answer * booking.ticket.choices + timing.context * booking.context_tokens
+    added_s = timing.answer * ticket.choices + timing.context * booking.context_tokens
     prefill_share = meter.prefill_share(now)
 
     # Prompts that come later will stretch its steps, as they have lately stretched others'.

@@ -40,15 +40,19 @@ _ALL_SLOTS_TAKEN = 0.02
 """It settles ties where more answers do not slow an engine: the fewest in flight then wins."""
 
 _MOST_STALL = 3.0
-"""A prompt's prefill times the weights of the requests that it would stall."""
+"""A prompt is held if its prefill's seconds times the weights that it would stall exceed this. One second of
+prefill beside two tiny requests is about that. Without it, a third more requests are late on long prompts."""
 _LOOK_AGAIN_S = 0.02
+"""How soon a held prompt is priced again. Pricing it at every event would cost much CPU and change little."""
 
 _SESSION_SHARE = 0.75
 """A prompt with this much cached, and in use by no running request, is taken for a session's next turn."""
 _SESSION_MISS = 30.0
 """What a second of prefill costs for such a turn: a moved session also evicts others, which then move too."""
 _NO_ROOM = 1e6
+"""A cost above any real one, so that a replica with no KV room comes after all that have some."""
 _LAST_ON_THE_SHORTLIST = 1e6
+"""A load above any real one, for a replica that is lent to flex work."""
 
 
 class Placement(Policy):
@@ -69,25 +73,27 @@ class Placement(Policy):
         self._reserve = Reserve()
         self._shortlist = Shortlist(pools.names)
         self._priorities: Counter[int] = Counter()
-        """Of the requests that wait or run."""
+        """How many requests of each priority wait or run."""
 
     def can_place_any(self, now: float) -> bool:
         return self._shortlist.any_open(now)
 
     def arrived(self, booking: Booking, now: float) -> None:
-        self._priorities[booking.ticket.priority] += 1
-        if self.pools.is_short(booking.ticket):
-            self._reserve.arrived(booking.ticket.predicted, now)
+        ticket = booking.ticket
+        self._priorities[ticket.priority] += 1
+        if self.pools.is_short(ticket):
+            self._reserve.arrived(ticket.predicted, now)
 
     def started(self, booking: Booking) -> None:
         self._reserve.running += self.pools.is_short(booking.ticket)
 
     def ended(self, booking: Booking, *, had_started: bool) -> None:
-        self._priorities[booking.ticket.priority] -= 1
-        if not self._priorities[booking.ticket.priority]:
-            del self._priorities[booking.ticket.priority]
+        ticket = booking.ticket
+        self._priorities[ticket.priority] -= 1
+        if not self._priorities[ticket.priority]:
+            del self._priorities[ticket.priority]
         if had_started:
-            self._reserve.running -= self.pools.is_short(booking.ticket)
+            self._reserve.running -= self.pools.is_short(ticket)
 
     def refresh(self, replica: Replica) -> None:
         if replica.pool == self.pools.shortest:
@@ -121,7 +127,7 @@ class Placement(Policy):
         return self._to_start_on(booking, candidates, now)
 
     def _to_start_on(self, booking: Booking, candidates: list[Replica], now: float) -> Replica | None:
-        """The cheapest, unless the request should wait for it."""
+        """Returns the cheapest of the candidates, or None if the request should wait for it."""
         replica, prefill_s = self._cheapest(booking, candidates, now, overdue=False)
         if replica is None or not replica.has_room_for(booking):
             return None
@@ -142,9 +148,10 @@ class Placement(Policy):
         return replica
 
     def _longest_hold_s(self, booking: Booking, prefill_s: float) -> float:
-        """A prompt that could meet an objective for first tokens keeps half of its slack for the engine.
+        """For how long after its arrival a large prompt may be held.
 
-        One with a deadline keeps three quarters of that, which is the most that shedding asks of it.
+        One that could meet an objective for first tokens is held for at most half of the time that it has to
+        spare. One with a deadline is held for at most a quarter of that, so that the hold never gets it shed.
         """
         slack_s = self._first_token_within_s - prefill_s
         limits_s = slack_s / 2 if slack_s > 0 else math.inf, booking.ticket.deadline_s / 4 or math.inf
@@ -173,22 +180,24 @@ class Placement(Policy):
         return [r for r in found if r.may_run(booking)]
 
     def _is_session_turn(self, booking: Booking) -> bool:
-        """A prefix that running requests hold is shared, like a system prompt, and worth having in more
-        places."""
-        if booking.cached_tokens <= _SESSION_SHARE * booking.ticket.prompt_tokens:
+        """Whether most of its prompt is cached for it alone. A prefix that running requests hold is shared,
+        like a system prompt, and is worth having on more replicas."""
+        ticket = booking.ticket
+        if booking.cached_tokens <= _SESSION_SHARE * ticket.prompt_tokens:
             return False
-        holders = self._affinity.holders(booking.ticket.prefix)
-        return all(
-            replica.cache.find_held(booking.ticket.prefix) < booking.cached_tokens / 2 for replica in holders
-        )
+        holders = self._affinity.holders(ticket.prefix)
+        return all(replica.cache.find_held(ticket.prefix) < booking.cached_tokens / 2 for replica in holders)
 
     def _cheapest(
         self, booking: Booking, candidates: list[Replica], now: float, *, overdue: bool
     ) -> tuple[Replica | None, float]:
-        """With the request's prefill there. One without KV room comes last, unless it has the session's
-        cache."""
+        """Returns the cheapest replica, and the seconds of the request's prefill there.
+
+        A replica with no KV room comes last, unless it has the cache of the request's session.
+        """
+        ticket = booking.ticket
         is_turn = self._is_session_turn(booking)
-        spared = self.pools.shortest if self.pools.has_long_prompt(booking.ticket) else None
+        spared = self.pools.shortest if self.pools.has_long_prompt(ticket) else None
         best, least, best_prefill_s = None, math.inf, 0.0
         for replica in candidates:
             timing = self._costs.timings[replica.pool]
@@ -198,8 +207,8 @@ class Placement(Policy):
                 * replica.slowness
                 * (
                     1
-                    + _AWAY_FROM_HOME * (replica.pool != booking.ticket.home)
-                    + _OTHER_ZONE * (replica.zone != booking.ticket.zone)
+                    + _AWAY_FROM_HOME * (replica.pool != ticket.home)
+                    + _OTHER_ZONE * (replica.zone != ticket.zone)
                     + _LONG_PROMPT_IN_SHORT_POOL * (replica.pool == spared)
                     + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
                 )
@@ -211,7 +220,7 @@ class Placement(Policy):
             if not replica.has_room_for(booking):
                 if overdue and replica.room <= 0:
                     continue
-                if is_turn and replica.cached_tokens(booking) > booking.ticket.prompt_tokens / 2:
+                if is_turn and replica.cached_tokens(booking) > ticket.prompt_tokens / 2:
                     step_s = timing.step_s(replica.in_flight, replica.running_context)
                     cost += booking.weight * booking.expected * step_s  # until an answer there ends
                 else:

@@ -9,13 +9,14 @@ class Policy:
     """Chooses a replica for each request. The other methods are for a policy that keeps counts of its own."""
 
     keeps_to_slots = False
-    """If not, requests beyond the slots wait inside engines, and count towards `maxQueue` there."""
+    """Whether it never gives a replica more than its slots. Requests beyond those wait inside engines, and
+    count towards `maxQueue` there."""
 
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
 
     def choose(self, booking: Booking, now: float) -> Replica | None:
-        """None leaves the request waiting."""
+        """Returns None to leave the request waiting."""
         raise NotImplementedError
 
     def can_place_any(self, now: float) -> bool:
@@ -31,4 +32,4 @@ class Policy:
         pass
 
     def refresh(self, replica: Replica) -> None:
-        """Follows every change to a replica's counts."""
+        """It is called after every change to a replica's counts."""

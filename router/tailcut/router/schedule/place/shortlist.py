@@ -14,7 +14,9 @@ from operator import attrgetter
 from tailcut.router.schedule.replicas.replica import Replica
 
 _ALL_UP_TO = 16
+"""With up to this many free replicas, pricing them all costs less than the rest of a request's CPU."""
 _IN_TURN = 2
+"""Replicas of each pool that are priced in turn. Two more choices give most of the gain of many."""
 
 
 class Shortlist:

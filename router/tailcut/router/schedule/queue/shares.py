@@ -11,12 +11,14 @@ Account = tuple[int, str]
 """A priority and a tenant."""
 
 _MOST_CREDIT_S = 10.0
-"""Without it, each large request of a light tenant would put its next ones behind a flood."""
+"""The most GPU time that a light tenant saves up. With none, each of its large requests would put its next
+ones behind a flood. With no limit, it could later starve the others."""
 _MOST_ACCOUNTS = 20_000
+"""Clients may make up tenants' names, so the accounts are limited. Those least ahead are forgotten."""
 
 
 class Shares:
-    """Seconds."""
+    """The seconds of GPU time that each account has been charged."""
 
     def __init__(self) -> None:
         self._charged: dict[Account, float] = {}

@@ -14,7 +14,7 @@ from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.replicas.pools import Pools
 
 _LOOK_AGAIN_S = 0.25
-"""For a request that seems late while a replica may be underused."""
+"""A request that seems late is spared while a replica may be underused, and is judged again after this."""
 
 
 class Shedding:
@@ -30,17 +30,18 @@ class Shedding:
 
     def _start_by(self, booking: Booking) -> float:
         """The latest start that leaves time to finish. A prediction claims at most 3/4 of a deadline."""
-        if not booking.ticket.deadline_s:
+        ticket = booking.ticket
+        if not ticket.deadline_s:
             return booking.times_out_at
-        needed_s = min(
-            self._slot_s(booking.ticket.p90) * self._costs.confirmed_share, 0.75 * booking.ticket.deadline_s
-        )
-        return min(booking.times_out_at, booking.ticket.arrival + booking.ticket.deadline_s - needed_s)
+        needed_s = min(self._slot_s(ticket.p90) * self._costs.confirmed_share, 0.75 * ticket.deadline_s)
+        return min(booking.times_out_at, ticket.arrival + ticket.deadline_s - needed_s)
 
     def watch(self, booking: Booking, now: float) -> None:
-        """A retry may wait as long again. Flex work that keeps losing its progress may not."""
-        starts_afresh = booking.ticket.requeued and not booking.ticket.lost_s
-        booking.times_out_at = (now if starts_afresh else booking.ticket.arrival) + self._timeout_s
+        """Starts a request's timeout. A retry may wait as long again, but flex work that lost its progress
+        may not."""
+        ticket = booking.ticket
+        starts_afresh = ticket.requeued and not ticket.lost_s
+        booking.times_out_at = (now if starts_afresh else ticket.arrival) + self._timeout_s
         if len(self._limits) > 64 + 2 * len(self._queue):
             self._limits = sorted(entry for entry in self._limits if entry[2] in self._queue)
         heapq.heappush(self._limits, (self._start_by(booking), next(self._order), booking))
@@ -53,7 +54,8 @@ class Shedding:
         return any(replica.may_be_underused and replica.may_run(booking) for replica in replicas)
 
     def is_hopeless(self, booking: Booking, now: float) -> bool:
-        """Whether the work that is sure to go first outlasts the time that `ticket` has."""
+        """Whether the work that is sure to go first would outlast the time that this request has."""
+        ticket = booking.ticket
         slots, replicas = sum(self._pools.slots.values()), len(self._pools.replicas)
         left_s, confirmed = self._start_by(booking) - now, self._costs.confirmed_share
 
@@ -67,10 +69,10 @@ class Shedding:
         ahead = [
             other
             for other in self._queue
-            if other.ticket.priority < booking.ticket.priority
+            if other.ticket.priority < ticket.priority
             or (
-                other.ticket.priority == booking.ticket.priority
-                and other.ticket.tenant == booking.ticket.tenant
+                other.ticket.priority == ticket.priority
+                and other.ticket.tenant == ticket.tenant
                 and other.due < booking.due
             )
         ]
@@ -79,7 +81,7 @@ class Shedding:
         )
 
     def expired(self, now: float) -> dict[Booking, Refusal]:
-        """Each is judged again by what is known now, which may leave it more time."""
+        """The requests to refuse now. Each is judged by the latest costs, which may leave it more time."""
         late = {}
         while self._limits and self._limits[0][0] <= now:
             if (booking := heapq.heappop(self._limits)[2]) not in self._queue:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _LEAST_PREFILL_BELIEF = 1 / 1024
+"""At this share nothing is held any more. It is above zero so that a belief can grow back."""
 _PATIENCE = 0.7
 """Each report that does not confirm a hold adds the share of requests that are held, and at this sum the
 belief begins to fade. That takes two reports if half are held, and seven if a tenth are."""

@@ -17,9 +17,11 @@ from tailcut.router.schedule.costs.timing import Timing
 from tailcut.router.schedule.replicas.replica import Replica
 
 _TIMES_SLOWER = 5.0
+"""A replica this much slower than its pool's median is a laggard. Mispriced work alone stays below it."""
 _SECONDS_OF_EVIDENCE = 3
-"""A row from each of so many different seconds, so that one pause is not enough."""
+"""It must be slow in this many different seconds, so that one pause is not enough."""
 _TRY_AGAIN_AFTER_S = 8.0
+"""A laggard gets a trial this often, so one that has recovered is back within about 15 s."""
 
 _Row = tuple[Timing, float]
 
@@ -33,7 +35,7 @@ class _Seen:
 
 
 class Laggards:
-    """Stands between the meters and `Costs`."""
+    """Sees every row on its way from a meter to `Costs`, and keeps back those of laggards."""
 
     def __init__(self, costs: Costs) -> None:
         self._costs = costs
@@ -46,7 +48,7 @@ class Laggards:
             self._costs.observe(replica.pool, terms, seconds)
 
     def _paces(self, replica: Replica) -> list[float]:
-        """By today's timing, which may have changed since the rows came."""
+        """How many times longer than expected each of its latest rows took, by the present timing."""
         timing = self._costs.timings[replica.pool]
         rows = self._seen[replica.url].rows
         return [seconds / max(1e-6, sum(map(operator.mul, terms, timing))) for terms, seconds in rows]

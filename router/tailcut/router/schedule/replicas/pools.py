@@ -22,12 +22,13 @@ class Pools:
         self.names = [pool.name for pool in config.pools]
         self.shortest = config.shortest.name
         self.replicas: dict[str, Replica] = {}
-        """By URL."""
+        """The replicas that serve, by URL."""
         self.lent: set[Replica] = set()
-        """To flex work. Standard work goes there only when it would otherwise wait."""
+        """The replicas that are lent to flex work. Standard work goes there only if it would otherwise
+        wait."""
         self.slots = dict.fromkeys(self.names, 0)
         self.kv_tokens: dict[str, int] = {}
-        """Of one replica, for each pool in which an engine has said."""
+        """The KV of one replica, for each pool in which an engine has reported it."""
         self._config = config
         self._windows: dict[str, float] = {}
         """The largest context window of each pool. It is 0 where nothing is known."""
@@ -50,7 +51,7 @@ class Pools:
         return len(self._awaited) < before
 
     def recount(self) -> None:
-        """Must follow every change to `replicas`."""
+        """Call it after every change to `replicas`."""
         self.slots = dict.fromkeys(self.names, 0)
         reported = dict.fromkeys(self.names, 0)
         for replica in self.replicas.values():

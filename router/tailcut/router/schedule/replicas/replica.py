@@ -21,20 +21,23 @@ from tailcut.router.schedule.costs.timing import Timing
 from tailcut.router.schedule.replicas.checks import Checks, Report
 
 RAMP_S = 4.0
+"""A new replica's slots open over this time. It looks the emptiest, and would otherwise get a whole
+backlog."""
 MANY_WAITING = 0.04
-"""A share of all requests. Holding fewer back cannot cost much more than this share of the answers."""
+"""Many wait when this share of all requests does. Holding fewer back cannot cost much more throughput."""
 ASSUMED_KV_TOKENS = 400_000
-"""For an engine that does not say."""
+"""The KV of an engine that does not report its own. It is about an 8B model's on an H100."""
 _ONE_STEP_S = 0.03
 """About the longest that a step takes when it computes no prompt."""
 _NEARLY_FULL_KV = 2 / 3
 """An engine that uses this share of its KV is not underused: requests may be waiting for room there, and
 sending them sooner would push out the caches of sessions."""
 _MAX_UNUSED_BLOCKS = 4096
+"""The most cached prefix keys that are remembered for one replica, to bound the router's memory."""
 _LEAST_BELIEVED_TOKENS = 256
 """A smaller hit says little about the cache: block sizes alone move it as much."""
 _BELIEF_MEMORY = 10
-"""Answers."""
+"""In answers. It is short, so that an engine whose cache is off or was flushed is soon seen to be so."""
 _MOST_TOKENS_AT_ONCE = 8
 """Speculative decoding gives up to about this many in a step. More means that something gathers them, so
 the first read of a stream comes long after its prefill has ended."""
@@ -45,7 +48,7 @@ class ExactView(Protocol):
 
     def cached_tokens(self, prefix: Prefix) -> int: ...
     def load(self) -> tuple[int, int]:
-        """Waiting requests, and KV tokens in use."""
+        """Returns how many requests wait in the engine, and how many tokens of KV are in use."""
 
 
 @dataclass(slots=True, eq=False)
@@ -67,7 +70,7 @@ class Replica:
     meter: Meter = field(init=False)
     serving: bool = False
     limit: int = 0
-    """Slots that may be used now."""
+    """How many of its slots may be used now."""
     checks: Checks = field(default_factory=Checks)
     held_a_prompt: bool = False
     """Whether, since the last report, a prompt was held back so that it would not stall the answers here."""
@@ -82,17 +85,17 @@ class Replica:
     running_context: float = 0.0
     """The tokens that its requests read in a step."""
     weight: float = 0.0
-    """Of its requests together."""
+    """The sum of its requests' weights."""
     weighted_tokens: float = 0.0
-    """Each request's weight times its expected length."""
+    """The sum over its requests of weight times expected length."""
     cache: KvCache = field(default_factory=KvCache)
     adapters_in_use: deque[str] = field(default_factory=lambda: deque(maxlen=ADAPTERS_AT_ONCE))
-    """The latest that it was sent requests for."""
+    """The adapters that it was most lately sent requests for."""
     cache_belief: float = 1.0
-    """What the engine has reported as cached, over what `cache` said."""
+    """How much of what `cache` predicts the engine has confirmed, from 0 to 1."""
     unshared_kv: int = 0
     room: float = 0.0
-    """KV tokens that one more request may take."""
+    """How many tokens of KV one more request may take."""
     load: float = 0.0
     """How busy it was when its counts last changed."""
     _readings: dict[Booking, Reading] = field(default_factory=dict)
@@ -129,22 +132,23 @@ class Replica:
         return self.room >= kv_tokens or self.room >= kv_tokens - self.cache.find_held(booking.ticket.prefix)
 
     def start(self, booking: Booking, timing: Timing, now: float) -> None:
+        ticket = booking.ticket
         self._latest_starts.append(now)
         if adapter := booking.target.adapter:
             if adapter in self.adapters_in_use:
                 self.adapters_in_use.remove(adapter)
             self.adapters_in_use.append(adapter)
-        booking.cached_tokens = self.cache.find(booking.ticket.prefix)
+        booking.cached_tokens = self.cache.find(ticket.prefix)
         cached = booking.cached_tokens * self.cache_belief
-        tokens, pairs = max(1.0, booking.ticket.prompt_tokens - cached), booking.ticket.pairs(cached)
+        tokens, pairs = max(1.0, ticket.prompt_tokens - cached), ticket.pairs(cached)
         steps_s = tokens / self.meter.step_tokens * timing.step_s(self.in_flight, self.running_context)
         work_s = timing.prompt * tokens + timing.pair * pairs
-        is_seen = booking.ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
+        is_seen = ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
         booking.shows_first_token = is_seen
         if not is_seen:
             self._readings[booking] = self.meter.read(now, with_unfinished=True)
         self.meter.sent(booking, Prefill(tokens, pairs, work_s, work_s + steps_s, is_seen), now)
-        self.cache.hold(booking.ticket.prefix)
+        self.cache.hold(ticket.prefix)
         self._count(booking, 1)
         self.cache.evict_to((self.kv_tokens or ASSUMED_KV_TOKENS) - self.unshared_kv, _MAX_UNUSED_BLOCKS)
 

@@ -8,7 +8,7 @@ from tailcut.router.schedule.booking import Booking
 
 
 class UnseenPrefills:
-    """A ticket stays here until its time has come, even if it has ended meanwhile."""
+    """A request stays here until its prefill should have ended, even if the request has ended meanwhile."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int, Booking]] = []

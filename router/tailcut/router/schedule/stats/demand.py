@@ -18,7 +18,7 @@ from tailcut.router.schedule.costs.fits import Costs, Ratio
 from tailcut.router.schedule.replicas.pools import Pools
 
 _CORRECTION_MEMORY = 500
-"""Answers."""
+"""In answers. Lengths vary so widely that a mean over fewer would be mostly noise."""
 
 
 class _Load:
@@ -39,7 +39,7 @@ class _Load:
 
 
 class Demand:
-    """By home pool. Load is by model, since pools of one model lend to each other."""
+    """Counts work by home pool, and load by model, since the pools of one model lend to each other."""
 
     def __init__(self, pools: Pools, costs: Costs, objective: tuple[str, float]) -> None:
         self._pools = pools
@@ -50,26 +50,24 @@ class Demand:
         self._loads = {route.target: _Load() for route in pools.routes.values()}
 
     def _work_s(self, booking: Booking, cached_tokens: float, tokens: float) -> tuple[float, float]:
-        """Of its prompt, and of its answer."""
-        prefill_s = self._costs.timings[booking.ticket.home].prefill_s_of(booking.ticket, cached_tokens)
-        return prefill_s, self._costs.decode_s(
-            booking, tokens, self._pools.kv_tokens.get(booking.ticket.home)
-        )
+        """The GPU seconds of its prompt, and those of its answer."""
+        ticket = booking.ticket
+        prefill_s = self._costs.timings[ticket.home].prefill_s_of(ticket, cached_tokens)
+        return prefill_s, self._costs.decode_s(booking, tokens, self._pools.kv_tokens.get(ticket.home))
 
     def arrived(self, booking: Booking, now: float) -> None:
-        """Takes a ticket that has just been priced."""
-        offered, route = self._offered[booking.ticket.home], self._pools.routes[booking.ticket.home]
-        correction = self._corrections[booking.ticket.home].value
+        """Counts a request that has just been priced."""
+        ticket = booking.ticket
+        offered, route = self._offered[ticket.home], self._pools.routes[ticket.home]
+        correction = self._corrections[ticket.home].value
         prefill_s, decode_s = self._work_s(booking, booking.cached_tokens, booking.expected)
         booking.hoped_cached_tokens = booking.cached_tokens
         booking.offered_s = correction * (prefill_s + decode_s)
         offered.seconds += booking.offered_s
-        for pool in self._pools.could_serve(booking.ticket):
+        for pool in self._pools.could_serve(ticket):
             offered.fitting_seconds[pool] = offered.fitting_seconds.get(pool, 0.0) + booking.offered_s
 
-        answer_s = booking.expected * self._costs.timings[booking.ticket.home].step_s(
-            1, booking.context_tokens
-        )
+        answer_s = booking.expected * self._costs.timings[ticket.home].step_s(1, booking.context_tokens)
         load = self._loads[route.target]
         before = load.replicas(now)
         load.add(correction * prefill_s, max(prefill_s, self._objective_s), now)
@@ -78,13 +76,12 @@ class Demand:
         observe(offered.load, (before + load.replicas(now)) / 2)
 
         if self._measure != "queue_wait" and self._costs.is_sure:
-            first_token_s = self._costs.first_token_alone_s(
-                booking.ticket, booking.cached_tokens, route.step_tokens
-            )
+            first_token_s = self._costs.first_token_alone_s(ticket, booking.cached_tokens, route.step_tokens)
             observe(offered.alone, first_token_s + (answer_s if self._measure == "total" else 0.0))
 
     def answered(self, booking: Booking, tokens: int, cached_tokens: float) -> None:
-        """Both prices are by today's timing, so that a change in that is not taken for an error in sizes."""
+        """Compares the true work with the estimate. Both are priced now, so a change of timing is no
+        error."""
         if booking.offered_s:
             true_s = sum(self._work_s(booking, cached_tokens, tokens / booking.ticket.choices))
             priced_s = sum(self._work_s(booking, booking.hoped_cached_tokens, booking.expected))

@@ -12,9 +12,11 @@ from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.ticket import Ticket
 
 _AT_ONCE_S = 0.02
+"""A request that leaves the queue unserved this soon was refused. It must not count as a short wait."""
 _TOO_SOON_TO_MATTER_S = 0.05
+"""A first token this soon shows that the engine's queue added little to the wait."""
 _SLOWEST_PREFILL = 3.0
-"""Times its prefill alone. Where an engine reports no wait, a first token that takes longer has waited."""
+"""Where an engine reports no wait, a first token that takes over this many times its prefill has waited."""
 
 
 class _Account:
@@ -50,7 +52,7 @@ class Ledger:
         self._costs = costs
         self._accounts = {pool.name: _Account() for pool in config.pools}
         self._unpublished = _Account()
-        """Flex work is no demand, and its waits miss no objective."""
+        """Flex work is counted here and never read, since it is no demand and its waits miss no objective."""
         self._step_tokens = {pool.name: pool.step_tokens for pool in config.pools}
 
     def _account_of(self, ticket: Ticket) -> _Account:

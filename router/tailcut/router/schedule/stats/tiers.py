@@ -15,7 +15,7 @@ from tailcut.router.schedule.replicas.replica import Replica
 
 
 def _shares(spare: Spare, timing: Timing, now: float) -> tuple[float, float]:
-    """Of this moment, for standard and for flex work."""
+    """The shares of this moment that go to standard work and to flex work."""
     replica, flex = spare.replica, spare.flex
     step_s = timing.step_s(replica.in_flight + flex.in_flight, replica.running_context + flex.running_context)
     left_by_prompts = max(0.0, 1 - replica.meter.prefill_share(now) - flex.meter.prefill_share(now))
