@@ -10,11 +10,12 @@ import commands
 import pytest
 from commands import ROOT
 
-RELEASES = ["de348c0"]
+RELEASES = ["de348c0", "0b528fe"]
 
 
 @dataclass(frozen=True)
 class Version:
+    name: str
     root: Path
 
     @property
@@ -37,12 +38,12 @@ class Version:
 
 @pytest.fixture(scope="session")
 def today():
-    return Version(ROOT)
+    return Version("today", ROOT)
 
 
 @pytest.fixture(scope="session", params=RELEASES)
 def release(request, tmp_path_factory):
-    version = Version(tmp_path_factory.mktemp(request.param))
+    version = Version(request.param, tmp_path_factory.mktemp(request.param))
     archive = subprocess.run(["git", "-C", ROOT, "archive", request.param], check=True, capture_output=True)
     subprocess.run(["tar", "-x", "-C", version.root], input=archive.stdout, check=True)
     imported = version.python("-c", "import tailcut.router; print(tailcut.router.__file__)")

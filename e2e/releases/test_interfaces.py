@@ -39,10 +39,12 @@ def fields_in(schema, path=""):
 
 
 def crd_fields(version, _):
-    crd = yaml.safe_load((version.root / "crds/inferenceservices.yaml").read_text())
-    yield from crd["spec"]["names"]["shortNames"]
-    for each in crd["spec"]["versions"]:
-        yield from fields_in(each["schema"]["openAPIV3Schema"], f"{each['name']} served {each['served']}")
+    for path in version.root.glob("crds/*.yaml"):
+        crd = yaml.safe_load(path.read_text())["spec"]
+        yield from crd["names"]["shortNames"]
+        for each in crd["versions"]:
+            named = f"{crd['names']['kind']} {each['name']} served {each['served']}"
+            yield from fields_in(each["schema"]["openAPIV3Schema"], named)
 
 
 def chart_values(version, _):

@@ -9,7 +9,7 @@ import yaml
 from commands import ANY_PORTS
 from stack import config_of
 
-from tailcut.core.files.spec import load_spec
+from tailcut.core.files.spec import load_manifest, load_spec
 from tailcut.router.predict.live import STATE_FILE, LivePredictor
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -39,9 +39,23 @@ def test_learned_state_and_a_request_log_open_with_every_request(release, today,
     assert json.loads(today.tailcut("simulate", log, "--json"))["runs"]["tailcut"]["requests"] == count
 
 
+def as_text(spec):
+    """A quantity that was written as a number is kept as a string."""
+    return json.loads(json.dumps(spec), parse_int=str)
+
+
 def test_every_example_spec_opens_with_all_that_it_says(release):
     paths = [*release.root.glob("examples/*.yaml"), *release.root.glob("tests/fixtures/service-*.yaml")]
     assert len(paths) > 5
     for path in paths:
         [written] = [each["spec"] for each in yaml.safe_load_all(path.read_text()) if "spec" in each]
-        assert load_spec(path).model_dump(by_alias=True, exclude_unset=True) == written
+        assert as_text(load_spec(path).model_dump(by_alias=True, exclude_unset=True)) == as_text(written)
+
+
+def test_every_example_endpoint_opens_with_all_that_it_says(release):
+    paths = list(release.root.glob("examples/endpoint/*.yaml"))
+    assert bool(paths) == (release.root / "crds/inferenceendpoints.yaml").exists()
+    for path in paths:
+        documents = yaml.safe_load_all(path.read_text())
+        [written] = [each["spec"] for each in documents if each["kind"] == "InferenceEndpoint"]
+        assert load_manifest(path).endpoint.model_dump(by_alias=True, exclude_unset=True) == written

@@ -9,6 +9,7 @@ from refusals import BAD_SPECS
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import load_spec, parse_spec
 from tailcut.core.spec.crd import KINDS, crd_yaml, generated_files
+from tailcut.core.spec.endpoint import EndpointSpec
 
 
 def test_a_model_alone_is_a_spec_with_three_pools_on_vllm():
@@ -53,6 +54,11 @@ def test_a_file_saved_on_windows_reads_as_a_clean_one(tmp_path, encoding):
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_example_is_valid(path):
     assert load_spec(path).pools
+
+
+def test_a_stored_v1alpha1_endpoint_opens_whole():
+    written = yaml.safe_load((FIXTURES / "endpoint-v1alpha1.yaml").read_text())["spec"]
+    assert EndpointSpec.model_validate(written).model_dump(by_alias=True, exclude_unset=True) == written
 
 
 def test_a_stored_v1alpha1_object_opens_whole():
