@@ -106,7 +106,8 @@ class Chaos:
         return total
 
     async def _stall_clients(self) -> None:
-        """One on each API. Their buffers are small, or an answer would fit in them and never be held up."""
+        """Stalls a client on each API. Their buffers are small, or a whole answer would fit and never be held
+        up."""
         router, stalled = self.routers[0], 'ending="client_stalled"'
         before, body = await self._metric([router], stalled), json.dumps(ENDLESS).encode()
         small = [
@@ -132,7 +133,7 @@ class Chaos:
         self.felt["stalled clients ended"] += round(ended)
 
     async def _cut_off(self, worker: Member, router: Member) -> None:
-        """The other router still reaches it."""
+        """Cuts a worker off from one router, while the other still reaches it."""
         port = processes.free_port()
         behind = Member([*worker.command[:-1], port], port, worker.log)
         with behind.exits:
@@ -196,7 +197,7 @@ class Chaos:
             )
 
     async def _counts(self) -> int:
-        """Everything that should be zero."""
+        """The sum of every count that should be back at zero."""
         members = [member for member in self.routers + self.workers if member.routed]
         total = await self._metric(
             members, "tailcut_busy_slots", "tailcut_waiting_requests", "vllm:num_requests"

@@ -31,7 +31,8 @@ def _exactly(tokens: int, row: Row) -> Row:
 
 
 async def cpu_ms(server: processes.Server, url: str, rows: list[Row], tokens: int = 200) -> float:
-    """For each answer: of 200 chunks with about 30 streams open, or of one token at 200 a second."""
+    """The router's CPU for an answer: of 200 chunks with about 30 streams open, or of one token at 200 a
+    second."""
     async with senders.connected(url, "simulated") as send:
         before = server.cpu_s()
         run = await load.drive(
@@ -74,7 +75,7 @@ async def _memory_mb(server: processes.Server, url: str, rows: list[Row]) -> flo
 
 
 async def _waiting_memory(server: processes.Server, url: str, row: Row) -> float:
-    """What 500 more add, after 100 have started the helper process."""
+    """The memory that 500 more waiting requests add, once 100 have started the helper process."""
     request = _exactly(9000, row).request | {"messages": [{"role": "user", "content": "word " * 80_000}]}
     calls, memory_mb = [], []
     async with senders.connected(url) as send:
@@ -92,7 +93,7 @@ async def _waiting_memory(server: processes.Server, url: str, row: Row) -> float
 
 
 async def _longest_gap_ms(url: str, row: Row) -> float:
-    """In one stream, while another client sends 30 MB bodies."""
+    """The longest gap in one stream, while another client sends 30 MB bodies."""
     body = b'{"model": "other", "messages": [{"role": "user", "content": "%b"}]}' % (b"word " * 6_000_000)
     head = b"POST /v1/chat/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: %d\r\n\r\n" % len(
         body

@@ -13,7 +13,7 @@ from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core import lifetime
 
 _CLIENTS = 20
-"""On each router. Together they fill most of the slots."""
+"""Each router has this many clients. Together they fill most of the slots."""
 _SPAN_S = 20
 _ASKED = {"messages": [{"role": "user", "content": "Say 100 tokens."}], "stream": True}
 

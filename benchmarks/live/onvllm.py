@@ -28,7 +28,7 @@ from tailcut.tools.traffic.arrivals import Floats, poisson
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS, LOAD, MOST_PROMPT_TOKENS, MAX_TOKENS = 4, 0.95, 200, 64
 _END_OF_TURN = "2"
-"""This model's token."""
+"""The id of the token that ends a turn of this model."""
 _ENGINE = f"""--served-model-name {MODEL} --host 127.0.0.1 --dtype bfloat16 --enforce-eager
 --max-model-len 2048 --max-num-seqs {SLOTS} --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1
 --enable-per-request-metrics --enable-prompt-tokens-details"""

@@ -23,7 +23,7 @@ from tailcut.tools.simulator import sources
 from tailcut.tools.simulator.fleet import Scaling
 
 SHAPES = [(16, 300), (120, 900)]
-"""Seconds averaged, and seconds before a fall."""
+"""Each is the seconds over which a rule averages, and the seconds that it waits before a fall."""
 _NEAR = 0.03
 _FIRST_WAITING = 0.05
 
@@ -64,7 +64,7 @@ class Race:
         return dict(sorted(results.items()))
 
     def _setpoint(self, rule: Rule, gpu_hours: float) -> float:
-        """The one that would spend that much, if the samples did not depend on the replicas."""
+        """The setpoint that would spend these GPU-hours, if the samples did not depend on the replicas."""
 
         def overspent(log_setpoint: float) -> float:
             hpa, counts = Hpa(rule._replace(setpoint=math.exp(log_setpoint))), [sum(FIRST_REPLICAS)]
@@ -82,7 +82,7 @@ class Race:
         return self._run(rule._replace(setpoint=self._setpoint(rule, self.ours.gpu_hours)))
 
     def _corrected(self, rule: Rule, result: Result) -> Iterator[tuple[Rule, Result]]:
-        """Once more, where the first try spent too much or too little."""
+        """Runs a rule once more with a better setpoint, if the first try spent too much or too little."""
         over = result.gpu_hours / self.ours.gpu_hours
         if abs(over - 1) > _NEAR and rule.metric == "waiting":
             yield self._run(rule._replace(setpoint=rule.setpoint * over**6))

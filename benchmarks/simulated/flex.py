@@ -24,7 +24,7 @@ from tailcut.workers.sim.profile import profile_of
 
 SPAN_S = 1800
 FIRST_REPLICAS = {"Mooncake": 8, "Azure code": 12, "blend": 6, "Azure conversation": 5}
-"""About what the autoscaler settles on."""
+"""Each trace starts with about the replicas that the autoscaler settles on."""
 ALONE_REPLICAS = 4
 ALONE_SPAN_S = 600
 QUESTION_EVERY_S = 30
@@ -32,7 +32,7 @@ _MORE_THAN_IT_FINISHES = 50_000
 
 
 class Figures(NamedTuple):
-    """Of one run."""
+    """What one run achieved."""
 
     work: float
     gpu_hours: float
@@ -62,7 +62,7 @@ def beside(name: str, source: sources.Source, *, flex: bool) -> Figures:
 
 
 def _full_tokens_a_second(spec: Spec, requests: Sequence[workload.Request]) -> float:
-    """Of one engine that has more in its own queue than it can finish."""
+    """The throughput of one engine that has more in its own queue than it can finish."""
     engine = steps.Steps(profile_of(spec.engine), spec.slots_of(spec.pools[0]))
     for request in itertools.islice(itertools.cycle(requests), _MORE_THAN_IT_FINISHES):
         engine.add(steps.Sequence(request.prompt_tokens, request.output_tokens, request))

@@ -26,7 +26,7 @@ LEFT_OUT = {
     "long form and maths": ("arena_hard_v2", "biggen", "hellobench", "zeroeval_gsm", "zeroeval_math_l5"),
 }
 LEARNED_BY, TRAINING_TAKES = 2000, 50
-"""In requests."""
+"""Both are counted in requests."""
 
 
 def _replayed(base: Predictor, rows: list[Row]) -> list[tuple[int, int]]:

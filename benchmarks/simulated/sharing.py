@@ -20,9 +20,9 @@ from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
 
 MODELS = {"Azure code": 6, "Azure conversation": 4, "Mooncake": 5}
-"""With the fixed size that is tried first."""
+"""Each model's traffic, with the size of fixed fleet that is tried first."""
 RATE = 0.5
-"""Of the `autoscaling` benchmark's."""
+"""The share of the `autoscaling` benchmark's rate that each model gets."""
 SHARES_OF_THE_SPLIT = (0.75, 0.875)
 _MOST_MISSED = 0.05
 

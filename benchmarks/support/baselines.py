@@ -30,7 +30,7 @@ class Rule(NamedTuple):
 
     metric: str
     setpoint: float
-    """For each replica."""
+    """The value of the metric that it aims at, for each replica."""
     mean_s: float
     hold_s: float
     """The scale-down stabilisation window."""
@@ -47,7 +47,7 @@ class Hpa:
         self._rule = rule
         self._samples: deque[float] = deque(maxlen=round(rule.mean_s / EVERY_S))
         self._wishes: deque[tuple[float, int]] = deque()
-        """Those that no later wish has matched, so the first is the highest."""
+        """The recent wishes that no later one has matched or passed, so the first is the highest."""
 
     def replicas(self, now: float, replicas: int, sample: float) -> int:
         rule, wish = self._rule, replicas

@@ -48,9 +48,9 @@ class Result(NamedTuple):
 
     gpu_hours: float
     missed: int
-    """Minutes."""
+    """The minutes in which the objective was missed."""
     minutes: int
-    """Those that had arrivals."""
+    """The minutes that had arrivals."""
     reversals: int
 
 

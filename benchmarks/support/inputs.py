@@ -33,7 +33,7 @@ class Inputs:
 
 
 def print_table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """In Markdown, each row as it comes."""
+    """Prints a Markdown table, each row as soon as it is known."""
     heads = list(heads)
     print("\n|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|", flush=True)
     for row in rows:

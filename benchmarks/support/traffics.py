@@ -27,7 +27,7 @@ _CONTEXT_TOKENS = 131_072
 
 
 class Figures(NamedTuple):
-    """Of one run. Times are in seconds."""
+    """What one run achieved. Times are in seconds."""
 
     short_p99: float
     late: float

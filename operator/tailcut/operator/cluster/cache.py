@@ -9,6 +9,7 @@ from tailcut.core.kube.client import Kube
 from tailcut.core.kube.resources import SERVICE_LABEL, Json, Resource
 
 RESYNC_S = 120
+"""Everything is listed again this often, in case a watch has silently missed a change."""
 CHILDREN = (
     resources.DEPLOYMENTS,
     resources.SERVICES,
@@ -58,11 +59,12 @@ class Cache:
         self.synced = asyncio.Event()
 
     def of(self, resource: Resource, key: Key) -> dict[str, Json]:
-        """By name."""
+        """The objects of one kind that belong to a service, by name."""
         return self._objects[resource].get(key, {})
 
     def put(self, resource: Resource, body: Json, gone: bool = False) -> None:
-        """Also takes the reply to our own write, which the watch has yet to deliver."""
+        """Takes an object from a watch, or from the reply to our own write, which the watch has yet to
+        deliver."""
         key, name = _key(body), body["metadata"]["name"]
         group = self._objects[resource].setdefault(key, {})
         if name in group:

@@ -21,8 +21,8 @@ def _name(body: Json) -> Name:
 
 
 class Neighbours:
-    """It lists both kinds itself, since an endpoint that acted on a part of its services would drop the
-    rest."""
+    """It lists services and endpoints itself, and is `synced` only when it has them all. An endpoint that
+    acted on only some of its services would drop the rest."""
 
     def __init__(self) -> None:
         self._services: dict[Name, Json] = {}
@@ -61,7 +61,7 @@ class Neighbours:
         await follow_each(kube, kinds, namespace, "", self._listed, self.put)
 
     def members(self, namespace: str, endpoint: EndpointSpec) -> list[Json]:
-        """Oldest first."""
+        """The services that an endpoint selects, oldest first."""
         here = (body for (at, _), body in self._services.items() if at == namespace)
         selected = (body for body in here if endpoint.selector.matches(body["metadata"].get("labels") or {}))
         return sorted(selected, key=lambda body: (body["metadata"].get("creationTimestamp", ""), _name(body)))

@@ -9,7 +9,8 @@ _FORGOTTEN_AFTER_S = 2 * _LONGEST_PAUSE_S
 
 
 class Restarts:
-    """Of one service, so that a fault in the network cannot take all its pods at once."""
+    """Spaces out the restarts of one service, so that a fault in the network cannot take all its pods at
+    once."""
 
     def __init__(self) -> None:
         self._last_at = -math.inf

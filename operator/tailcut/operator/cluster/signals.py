@@ -15,10 +15,11 @@ from tailcut.operator.cluster.podstates import is_leaving, pod_is_ready
 
 _TIMEOUT_S = 3.0
 _LONGER_THAN_A_WARM_UP_S = 150
+"""A ready worker that no router has used for this long has hung, since no warm-up takes as long."""
 
 
 async def _report(pod: Json, service: str) -> list[RouterStats] | str:
-    """One for each revision. A string says why there is no report."""
+    """Returns a router's report on each revision, or a string that says why there is none."""
     origin = Origin(url_of(pod["status"]["podIP"], ADMIN_PORT))
     try:
         reply = await origin.fetch(b"/revisions?service=%b" % service.encode(), timeout_s=_TIMEOUT_S)
@@ -53,7 +54,7 @@ class Signals:
     def __init__(self) -> None:
         self.reports: list[RouterStats] = []
         self.in_flight: Counter[str] = Counter()
-        """By worker URL."""
+        """The requests on each worker, by its URL."""
         self._unused_since: dict[str, float] = {}
         self.predictor: PredictorStats | None = None
 
@@ -71,7 +72,7 @@ class Signals:
         return [each for report in self.reports if report.revision == revision for each in report.replicas]
 
     def replica(self, url: str, revision: str) -> ReplicaStats | None:
-        """As the router that has used it longest sees it."""
+        """One worker, as it is seen by the router that has used it longest."""
         seen = (each for each in self._replicas(revision) if each.url == url)
         return max(seen, key=lambda each: (each.serving, each.serving_s or 0), default=None)
 

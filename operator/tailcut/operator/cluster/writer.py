@@ -60,7 +60,8 @@ class Writer:
         """What was last sent, and what the API server made of it."""
 
     def _is_ours(self, body: Json) -> bool:
-        """By name, so that a service that is deleted and applied again takes over what is still there."""
+        """Owners are compared by name, so a service that is deleted and applied again takes over what is
+        left."""
         owners = body["metadata"].get("ownerReferences", ())
         return any(
             (o["kind"], o["name"]) == (self._owner.resource.kind, self._owner.name)
@@ -77,7 +78,7 @@ class Writer:
             raise
 
     async def sync(self, children: Sequence[Child]) -> dict[str, str]:
-        """Returns why the API server refused some, by name. The others are written all the same."""
+        """Writes the children that differ. Returns why the API server refused any, by their names."""
         owner_checked, refused = False, {}
         for child in children:
             resource, sent = child.resource, digest(child.body)

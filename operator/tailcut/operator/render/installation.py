@@ -19,11 +19,12 @@ class Installation:
     custom_images: bool = True
     pod_templates: bool = True
     assigns_users: bool = False
-    """As OpenShift does, which refuses a pod that names its own user or group."""
+    """The cluster chooses pods' users, as OpenShift does. It refuses a pod that names its own user or
+    group."""
     any_host: str = "::"
     """What vLLM and Tailcut's engines listen on, which is both families wherever the kernel has both."""
     own_family_host: str = "0.0.0.0"
-    """For other engines, which may take :: for IPv6 alone."""
+    """What other engines listen on. They may take :: to mean IPv6 alone."""
 
     def check(self, spec: Spec) -> None:
         engines, pods = (

@@ -26,7 +26,8 @@ from tailcut.operator.render.pods import Mounts, router_template, service_mounts
 GPUS = f"{GROUP}/gpus"
 TEMPLATE = f"{GROUP}/template"
 GIVEN = f"{GROUP}/given"
-"""The labels and annotations that a spec asked for, so that they go when it no longer does."""
+"""This annotation lists the labels and annotations that a spec asked for, so that they can be removed when it
+no longer does."""
 _WARM_UP_S = 5
 
 
@@ -106,7 +107,8 @@ def _child(owner: Owner, resource: Resource, name: str, labels: dict[str, str], 
 
 
 def _service(labels: dict[str, str], ports: dict[str, int], **more: object) -> Json:
-    """A headless one. Its ports are plain TCP, or a mesh would refuse the calls to pods' own addresses."""
+    """A headless Service. Its ports are plain TCP, or a mesh would refuse the calls to pods' own
+    addresses."""
     listed = [
         {"name": name, "port": port, "targetPort": port, "appProtocol": "tcp"} for name, port in ports.items()
     ]
@@ -170,7 +172,7 @@ def _group(owner: Owner, made: Build, replicas: int) -> list[Child]:
 
 
 def workers(owner: Owner, builds: Mapping[str, Build], replicas: Mapping[str, int]) -> list[Child]:
-    """`replicas` has each group that there should be."""
+    """The children of each group of workers that `replicas` names."""
     made = [child for name, count in replicas.items() for child in _group(owner, builds[name], count)]
     for pool in dict.fromkeys(builds[name].pool for name in replicas):
         name, labels = names.child(owner.name, pool), _labels(owner, "worker", pool)
@@ -179,7 +181,7 @@ def workers(owner: Owner, builds: Mapping[str, Build], replicas: Mapping[str, in
 
 
 def existing(owner: Owner, name: str, pool: str, pods: ExistingPods) -> Child:
-    """Lists another's pods as a pool's workers."""
+    """A Service that lists pods which the user runs, as the workers of a pool."""
     listing = _service(pods.match_labels, {"engine": pods.port})
     return _child(owner, resources.SERVICES, name, _labels(owner, "worker", pool), spec=listing)
 
@@ -192,7 +194,8 @@ def routers(
     told: dict[str, str],
     installation: Installation,
 ) -> list[Child]:
-    """`told` is the annotations that they follow."""
+    """The routers, and all that they need. `told` holds the annotations from which they learn what to
+    serve."""
     name, labels = names.child(owner.name, "router"), _labels(owner, "router")
     rules = [
         {"apiGroups": [group], "resources": [kind], "verbs": ["list", "watch"]}

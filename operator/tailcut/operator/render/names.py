@@ -17,7 +17,7 @@ def _valid(name: str, length: int) -> str:
 
 
 def client_service(name: str) -> str:
-    """Also the value of the label that ties children to the service."""
+    """The name of the Service that clients call. It is also the label that ties children to the service."""
     return _valid(name, 63)
 
 
@@ -26,7 +26,7 @@ def child(name: str, part: str) -> str:
 
 
 def group(name: str, pool: str, engine_hash: str) -> str:
-    """A pool's first Deployment is given no hash."""
+    """The name of a group's Deployment. A pool's first has no hash in its name, to keep that readable."""
     if not engine_hash:
         return child(name, pool)
     return f"{_valid(name, 63 - _ROOM_FOR_A_POOL - 1 - _HASH_LENGTH)}-{pool}-{engine_hash[:_HASH_LENGTH]}"

@@ -35,13 +35,14 @@ _CACHES = {
     "FLASHINFER_WORKSPACE_BASE": "/cache/flashinfer",
 }
 _ROUTER_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "2", "memory": "2Gi"}}
-"""It may hold 1 GiB of bodies, and trains beside its one busy core."""
+"""A router may hold 1 GiB of bodies, and trains its predictor beside its one busy core."""
 _SIM_RESOURCES = {"requests": {"cpu": "20m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 _LOAD_WITHIN_S = 3600
 
 
 def merge(base: Any, patch: Any) -> Any:
-    """As kubectl patches: maps merge, null deletes, named list items merge, and the rest is replaced."""
+    """Merges as kubectl does: maps merge, null deletes, list items merge by name, and the rest is
+    replaced."""
     if isinstance(base, dict) and isinstance(patch, dict):
         merged = base | {key: merge(base.get(key), value) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}
@@ -55,7 +56,7 @@ def merge(base: Any, patch: Any) -> Any:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in commands and variables."""
+    """Escapes users' text, since Kubernetes expands $(NAME) in commands and variables."""
     return text.replace("$", "$$")
 
 
@@ -115,7 +116,7 @@ def _template(
     secrets = dict.fromkeys([*installation.pull_secrets, *(settings.image_pull_secrets or ())])
     base = {
         "containers": [container],
-        # Or a Service named vllm would set VLLM_PORT, which stops vLLM.
+        # With service links, a Service named vllm would set VLLM_PORT, which stops vLLM.
         "enableServiceLinks": False,
         "serviceAccountName": settings.service_account_name,
         "priorityClassName": settings.priority_class_name,
@@ -195,7 +196,7 @@ class Mounts:
     env: list[Json] = field(default_factory=list)
 
     def mount(self, name: str, source: Json, inside: str = "") -> str:
-        """Returns the path."""
+        """Mounts a volume, and returns the path of `inside` within it."""
         self.volumes.append({"name": name} | source)
         return f"/tailcut/{name}/{inside}"
 
@@ -214,7 +215,8 @@ class Mounts:
         return self.mount(name, {"secret": {"secretName": secret, "optional": True}}, "keys.yaml")
 
     def member(self, service: str, spec: Spec, key_secrets: Sequence[str]) -> Member:
-        """For an endpoint. Only a service with keys or a predictor of its own changes the routers' pods."""
+        """Mounts what an endpoint's routers need for one service. Only its keys or its predictor change their
+        pods."""
         key, predictor = spec.engine.api_key_secret, spec.predictor
         variable = f"TAILCUT_WORKER_KEY_{digest(key)[:8].upper()}" if key else ""
         self.env = _with_secret(self.env, variable, key, "key", optional=True)

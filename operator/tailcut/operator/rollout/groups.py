@@ -14,14 +14,17 @@ from tailcut.operator.rollout.steps import Group
 TRIAL_S = 10.0
 """How long a new replica serves before it replaces an old one."""
 _DOUBTFUL_TRIAL_S = 60.0
-"""While its revision has errors, but too few to judge by."""
+"""The trial lasts this long while its revision has errors, but too few to judge by."""
 _ROOM_WITHIN_S = 4.0
+"""A pod that has found no node after this long lacks room. Kubernetes places one much sooner."""
 _MOST_RESTARTS = 1
 """One crash may be a download that broke off."""
 _PASSING_TROUBLE_S = 30.0
+"""A failed pull or a missing Secret may mend itself, so it stops a rollout only after this long."""
 _LEAST_ERRORS = 5
+"""Fewer failed requests than this may be chance, or one bad client."""
 _TOLERATED_ERRORS = 0.02
-"""A share of requests, on top of twice the stable revision's."""
+"""The share of its requests that a new revision may fail, on top of twice the stable revision's share."""
 
 
 def url_of_pod(pod: Json) -> str:
@@ -57,9 +60,9 @@ class Scene:
     """All that is seen of one service at one moment."""
 
     deployments: Mapping[str, Json]
-    """Of its workers, by name."""
+    """The Deployments of its workers, by name."""
     pods: list[Json]
-    """Of its workers."""
+    """The pods of its workers."""
     signals: Signals
     now: float
     """In seconds since 1970."""
@@ -70,7 +73,7 @@ class Scene:
         ]
 
     def fill_in(self, group: Group, revision: RevisionRoute, stable: RevisionRoute) -> None:
-        """`revision` is one that the group belongs to."""
+        """Writes into a group how many of its pods serve, wait and leave. It belongs to `revision`."""
         if (deployment := self.deployments.get(group.name)) is None:
             return
         staying, signals = self._staying(group.name), self.signals

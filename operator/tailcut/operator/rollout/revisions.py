@@ -44,7 +44,7 @@ class Revisions:
             (routers_service and annotation(routers_service, PROGRESS)) or "{}"
         )
         self.builds: dict[str, Build] = {}
-        """Of both revisions, by group."""
+        """How the pods of each group are made, for both revisions."""
         self.state = "done"
         self._followed: object = None
         self.news: list[News] = []
@@ -74,7 +74,8 @@ class Revisions:
         return True
 
     def _want(self, spec: Spec, deployments: Mapping[str, Json]) -> None:
-        """A pool's Deployment stays as it is for as long as its engine hash does."""
+        """Works out the wanted revision. A pool keeps its Deployment for as long as its engine hash is the
+        same."""
         in_lineup = [group for revision in self.lineup.revisions for group in revision.groups.values()]
         self.builds = {n: b for n, b in self.builds.items() if n in in_lineup}
         self.builds |= {name: Build.of(each, spec) for name, each in deployments.items()}
@@ -179,8 +180,8 @@ class Revisions:
     def _settled(
         self, groups: list[Group], scene: Scene, sizes: dict[str, int], spare_gpus: float
     ) -> dict[str, int]:
-        """The stable revision alone. After a rollout, a budget's GPUs are free only once the other's
-        pods have gone."""
+        """The replicas of each group when no rollout runs. After one, a budget's GPUs are free only once the
+        other revision's pods have gone."""
         replicas = {name: sizes[pool] for pool, name in self.stable.groups.items() if name in self.builds}
         own = [group for group in groups if group.name in replicas]
         if not self.progress.sizes or all(group.replicas == replicas[group.name] for group in own):

@@ -20,12 +20,14 @@ from typing import Literal
 from pydantic import BaseModel
 
 WARNING_S = 15.0
+"""How long status warns, before the only replica is stopped, so that a user can still restore the spec."""
 _SURGE_SHARE = 0.25
+"""The share of new replicas that start at once. It is the same as a Deployment's default."""
 
 
 @dataclass
 class Group:
-    """As last seen."""
+    """One Deployment of workers, as it was last seen."""
 
     name: str
     pool: str
@@ -34,7 +36,7 @@ class Group:
     """Of one replica."""
     side: Literal["old", "new", "shared"]
     has_own_model: bool
-    """And not a smaller one."""
+    """Whether it runs the service's own model, and not a smaller one."""
     replicas: int = 0
     serving: int = 0
     proven: int = 0
@@ -54,12 +56,12 @@ class Progress(BaseModel):
     is_short_of_room: bool = False
     proven: int = 0
     taken_gpus: int = 0
-    """From the old revision, since that many new replicas were proven."""
+    """The GPUs taken from the old revision since `proven` last changed."""
     warned_at: float | None = None
     failure: str = ""
     failed_generation: int = 0
     has_served: bool = False
-    """Whether the stable revision ever has. If not, it has nothing to lose."""
+    """Whether the stable revision has ever served. If not, it has nothing to lose and is replaced at once."""
     has_started: bool = False
     """Whether every pool has once had its minimum."""
 
@@ -75,7 +77,7 @@ class Step:
 
 
 def _goals(new: Sequence[Group], sizes: Mapping[str, int], percent: int) -> dict[str, int]:
-    """Each model gets a replica, even where it needs none, since nothing else would show that it works."""
+    """The replicas that each new group should reach. Every model gets at least one, to show that it works."""
     due = {group.name: sizes[group.pool] * percent / 100 for group in new}
     goals = dict.fromkeys(due, 0)
     for _ in range(math.ceil(sum(due.values()) - 1e-9)):
@@ -103,7 +105,7 @@ class Rollout:
         self._replicas = {group.name: sizes[group.pool] for group in self._shared}
 
     def step(self, spare_gpus: float, now: float) -> Step:
-        """`spare_gpus` is what budgets leave."""
+        """Decides the next step. `spare_gpus` is how many more GPUs the budgets allow."""
         progress, is_canary = self._progress, self._percent < 100
         if (proven := sum(group.proven for group in self._new)) != progress.proven:
             progress.proven, progress.taken_gpus = proven, 0
@@ -158,12 +160,12 @@ class Rollout:
             self._replicas[last.name] = 1
 
     def _stable_replicas(self) -> int:
-        """Of the own model, those that serve and will stay."""
+        """How many old or shared replicas of the service's own model serve, and will stay."""
         own = [group for group in self._old + self._shared if group.has_own_model]
         return sum(min(group.serving, self._replicas[group.name]) for group in own)
 
     def _can_do_without_old_pools(self) -> bool:
-        """A pool that has left the spec hands its load to the others."""
+        """A pool that has left the spec may go only once the others are ready to take its load."""
         if {group.pool for group in self._old} <= {group.pool for group in self._new}:
             return True
         return all(group.serving + group.unplaced >= self._sizes[group.pool] for group in self._shared)

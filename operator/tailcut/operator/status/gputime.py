@@ -7,6 +7,7 @@ from tailcut.core.scaling.windows import Window
 from tailcut.core.tiers import TIERS
 
 _MEMORY_S = 300.0
+"""The span of the mean. It matches the default scaleDownAfter, so the shares explain the present count."""
 
 
 class GpuTime:
@@ -17,7 +18,7 @@ class GpuTime:
         self._added_at = -math.inf
 
     def add(self, now: float, windows: Mapping[str, Window], gpus: Mapping[str, int]) -> None:
-        """`gpus` is of one replica of each pool. A replica that has none counts as one."""
+        """`gpus` gives the GPUs of one replica of each pool. A replica that has none counts as one."""
         kept = math.exp((self._added_at - now) / _MEMORY_S)
         self._added_at = now
         for tier in TIERS:

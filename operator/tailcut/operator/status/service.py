@@ -18,7 +18,7 @@ from tailcut.operator.status.conditions import Verdict, conditions
 _MEASURED = ("demand", "headroom", "margin", "gpuTime", "queueWaitP95", "predictor", "upToTokens")
 _MEASURED_OF_REVISIONS = ("requests", "errors", "firstTokenP95", "totalP95", "meanOutputTokens")
 _MAY_PASS = ("GPUShortage", "Unschedulable", "PodsRefused")
-"""A node may be on its way, or a quota be raised."""
+"""Troubles that do not fail a start, since a node may be on its way or a quota be raised."""
 
 
 @dataclass
@@ -77,7 +77,7 @@ def _rolling(revisions: Revisions, seen: Observed, signals: Signals) -> Verdict:
 
 
 def _progressing(revisions: Revisions, seen: Observed, signals: Signals) -> Verdict:
-    """True while it runs. Its reason is Running, Held, Done or Failed."""
+    """Progressing is true while a start or a rollout runs. Its reason is Running, Held, Done or Failed."""
     progress = revisions.progress
     if seen.invalid:
         return False, "Failed", f"InvalidSpec: {seen.invalid}"
@@ -155,7 +155,7 @@ def _adapters_loaded(adapters: list[Json], seen: Observed) -> Verdict:
 
 
 def of_refused(seen: Observed, signals: Signals, previous: Json, generation: int, now: str) -> Json:
-    """Where no spec has been accepted since the operator started. What already runs is left as it is."""
+    """The status where no spec has been accepted since the operator started. What runs is left as it is."""
     is_serving = any(replica.serving for report in signals.reports for replica in report.replicas)
     verdicts = {
         "Ready": (True, "Serving", "an earlier spec serves")
@@ -228,7 +228,7 @@ def status_of(
 
 
 def without_measurements(status: Json) -> Json:
-    """What is left changes only when something has happened."""
+    """A status without its changing figures. What is left changes only when something has happened."""
     pools = [{k: v for k, v in pool.items() if k not in _MEASURED} for pool in status.get("pools", ())]
     revisions = [
         {k: v for k, v in each.items() if k not in _MEASURED_OF_REVISIONS}

@@ -15,7 +15,7 @@ _GENERATED = frozenset(
 )
 _PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "promptTokenCount", "promptTokens", "inputTokens", "input")
 _CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
-"""Anthropic leaves them out of the input."""
+"""Anthropic counts cached tokens under these names, and leaves them out of its count of input tokens."""
 _OUTPUT_COUNTS = (
     "completion_tokens",
     "output_tokens",
@@ -29,7 +29,7 @@ _CAPPED = ("length", "max_tokens", "max_output_tokens", "incomplete")
 
 @dataclass
 class Answer:
-    """What is known of one."""
+    """What a log says of one answer."""
 
     prompt_tokens: int | None = None
     output_tokens: int | None = None
@@ -70,7 +70,7 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def estimate(answer: Any) -> int:
-    """From all that was generated: text, reasoning and tool calls."""
+    """Estimates an answer's tokens from all that was generated: text, reasoning and tool calls."""
     return max(1, sum(len(text.encode(errors="replace")) for text in _texts(answer)) // BYTES_PER_TOKEN)
 
 

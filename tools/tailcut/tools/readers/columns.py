@@ -32,10 +32,11 @@ SPELLINGS = {
     "status": "status_code http_status response_status status level",
     "source": "source",
 }
-"""By role. Of several texts, the earliest here is read. Several times or counts must agree."""
+"""The names that a column may have, by its role. Of several texts, the one listed first is read. Several
+times or counts must agree."""
 MUST_AGREE = ("time", "prompt_tokens", "output_tokens")
 _VAGUE_TIMES = ("time", "seconds")
-"""They may as well be a latency, so any other name for a time goes first."""
+"""Columns with these names may just as well hold a latency, so any other name for a time goes first."""
 EMPTY: tuple[Any, ...] = (None, "", "{}", "[]", {}, [])
 """What logs hold where they have kept nothing."""
 _UNIT = re.compile(
@@ -48,7 +49,7 @@ class Hints:
     """What a user has said about a file, where it does not say so itself."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
-    """By role."""
+    """The column that the user named for each role."""
     time_unit: str | None = None
     block_tokens: int | None = None
     is_day_first: bool | None = None
@@ -58,7 +59,7 @@ class Hints:
 
 @functools.lru_cache(4096)
 def plain_name(name: str) -> str:
-    """`Output Tokens` is `outputtokens`."""
+    """A name without case, spaces and punctuation: `Output Tokens` becomes `outputtokens`."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
@@ -76,7 +77,7 @@ def unit_of(name: str) -> str | None:
 
 
 def role_of(name: str) -> tuple[str, int] | None:
-    """With its rank in that role. `clock` is a vague time."""
+    """A column's role, and its name's rank within that role. The role `clock` is a time with a vague name."""
     plain = plain_name(name)
     if plain not in _ROLES and unit_of(name) and (found := _UNIT.fullmatch(plain)):
         plain = found[1]
@@ -84,14 +85,14 @@ def role_of(name: str) -> tuple[str, int] | None:
 
 
 class Columns:
-    """Follows one file. Its records may differ in their keys."""
+    """Finds the columns of one file, whose records may differ in their keys."""
 
     def __init__(self, hints: Hints) -> None:
         self._given = {plain_name(name): role for role, name in hints.columns.items()}
         self._layouts: dict[tuple[str, ...], dict[str, list[str]]] = {}
         self.found: dict[str, None] = {}
         self.used: dict[str, str] = {}
-        """The first that was read for each role."""
+        """The first column that was read for each role."""
 
     def knows(self, name: str) -> bool:
         return plain_name(name) in self._given or role_of(name) is not None

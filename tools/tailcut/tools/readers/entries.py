@@ -28,7 +28,7 @@ class Entry:
 
     line: int
     time: str = ""
-    """As written."""
+    """Its time, as the file spells it."""
     at_s: float = 0.0
     prompt_tokens: int | None = None
     output_tokens: int | None = None
@@ -43,7 +43,7 @@ class Entry:
 
     @property
     def left_out_as(self) -> str | None:
-        """What it is, unless it is a standard request that was answered."""
+        """Why it is left out, or None for a standard request that was answered."""
         if self.logged and self.logged.tier == FLEX:
             return "of flex work"
         return "that failed or have no output" if self.has_failed or self.output_tokens == 0 else None
@@ -151,7 +151,7 @@ class Entries:
         return prompts.request_in(record, name, is_logged=not _OF_A_LOG.isdisjoint(fields))
 
     def _answer(self, fields: Fields) -> Answer:
-        """A count goes before usage, and usage before an estimate."""
+        """The answer's length, from a column if there is one, or else from usage, or else as an estimate."""
         answer = answers.answer_in(fields["response"][1]) if "response" in fields else Answer()
         if "usage" in fields:
             answers.take_usage(answer, answers.unpacked(fields["usage"][1]))

@@ -54,7 +54,7 @@ class Row:
 
 
 def _turn(message: Json) -> Json:
-    """ShareGPT's, or OpenAI's as it is."""
+    """Turns a ShareGPT message into OpenAI's shape. One that has that shape is left as it is."""
     if "role" in message:
         return message
     fields = {key.lower(): value for key, value in message.items()}
@@ -67,7 +67,7 @@ def _as_text(value: Any) -> str:
 
 
 def _option(key: str, value: Any) -> Any:
-    """A CSV cell is text, whatever it stands for."""
+    """Gives a sampling option its type, since a CSV cell is text whatever it stands for."""
     if isinstance(value, str) and key in _OPTIONS and (key not in _TEXT_OPTIONS or value.startswith('["')):
         with contextlib.suppress(ValueError):
             return msgspec.json.decode(value)
@@ -75,8 +75,8 @@ def _option(key: str, value: Any) -> Any:
 
 
 def request_in(record: Mapping[str, Any], name: str, *, is_logged: bool) -> Json:
-    """As an OpenAI request. `name` is the column that has the text. With `is_logged`, the other columns are
-    mostly about the request, and no part of it."""
+    """Reads a record as an OpenAI request. `name` is the column that has the text. With `is_logged`, most
+    other columns only describe the request, and are not sent."""
     plain = {plain_name(key): value for key, value in record.items() if value not in (None, "")}
     kind, text = plain_name(name), record[name]
 

@@ -28,7 +28,7 @@ _TOTALS = re.compile(r"\W*((grand |sub)?totals?|sum|average|mean|summary)\W*", r
 
 
 def _bare(line: str) -> str:
-    """Without what `kubectl logs --prefix` and `--timestamps` put first."""
+    """A line without what `kubectl logs --prefix` and `--timestamps` put before it."""
     line = line.strip().lstrip("\ufeff")
     return line[found.end() :] if (found := _without_prefix(line)) else line
 
@@ -95,7 +95,8 @@ def _csv_rows(lines: Iterator[str], delimiter: str, width: int, number: int, rep
 
 
 def _is_totals(cells: Record, is_column: Callable[[str], object]) -> bool:
-    """A label and then only figures. A request of the task "summary" fills every column that is read."""
+    """A totals row has a label and then only figures. A request whose text is "summary" has more than
+    that."""
     (name, label), *others = [(name, cell) for name, cell in cells.items() if cell.strip()] or [("", "total")]
     if not _TOTALS.fullmatch(label) or any(re.search(r"[^\W\d]{4}", cell) for _, cell in others):
         return False
@@ -157,7 +158,7 @@ def _values(path: Path, is_column: Callable[[str], object], report: Report) -> N
 def read_records(
     path: Path, is_column: Callable[[str], object], report: Report
 ) -> Iterator[tuple[int, Record]]:
-    """Each with its line. A CSV file's header is the first row with a name for which `is_column` holds."""
+    """Yields each record with its line. A CSV file's header is the first row that has a known column."""
     for line, value in _values(path, is_column, report):
         if not isinstance(value, dict):
             report.add(line, "not a JSON object")
@@ -172,7 +173,7 @@ def read_records(
 
 
 def _is_table(value: Any) -> bool:
-    """A list of records, as an export wraps them. An embeddings reply has one too, of other things."""
+    """Whether this is a list of records, as exports wrap them, and not the `data` of an embeddings reply."""
     return isinstance(value, list) and all(
         isinstance(each, dict) and "embedding" not in each for each in value
     )

@@ -14,13 +14,13 @@ def printable(text: str) -> str:
 
 @dataclass
 class Report:
-    """True if any row was bad. As a string it names those."""
+    """What became of a file's rows. It is true if any row was bad, and as a string it names those."""
 
     path: Path
     problems: list[tuple[int, str]] = field(default_factory=list)
-    """By line."""
+    """Each bad row's line, and what is wrong with it."""
     left_out: Counter[str] = field(default_factory=Counter)
-    """Rows that are in order, but are no request or no answer, by what they are."""
+    """Counts the rows that are well formed but are no answered request, by what they are instead."""
     facts: list[str] = field(default_factory=list)
 
     def add(self, line: int, problem: object) -> None:

@@ -24,7 +24,7 @@ _ENOUGH_TO_JUDGE = 20
 
 
 class Clock:
-    """Give it every text first, since one may settle how the others are read."""
+    """Reads one column of times. Give it all of them first, since one may settle how the others are read."""
 
     def __init__(self, texts: Sequence[str], hints: Hints) -> None:
         self._hints = hints
@@ -48,7 +48,7 @@ class Clock:
         self.kinds: set[str] = set()
 
     def seconds(self, text: str) -> float:
-        """Raises ValueError. A number is still in its own unit."""
+        """Returns a date as seconds, and a number in its own unit. It raises ValueError for anything else."""
         if _ROUNDED.fullmatch(text):
             raise InputError(
                 f"a spreadsheet has rounded its times, as in {text}: export them with every digit"
@@ -78,7 +78,8 @@ class Clock:
         return seconds
 
     def _without_date(self, found: re.Match[str]) -> float:
-        """A spreadsheet shows a time with a fraction as minutes and seconds. A long step back is a wrap."""
+        """Reads minutes and seconds, as spreadsheets show a time. A long step back means that an hour has
+        passed."""
         if not (found[1] or found[4] or self._hints.time_unit == "s"):
             raise InputError(
                 f"{found[0]} could be hours or minutes: add the seconds, or give --time-unit s for minutes"
@@ -96,8 +97,8 @@ class Clock:
         return seconds + self._wraps * period_s
 
     def unit(self, values: Sequence[float], declared: str | None) -> tuple[float, str]:
-        """The seconds in one of `values`, and how they were read. `declared` is by a name or a known
-        format."""
+        """Returns the seconds in one unit of `values`, and how that was decided. `declared` is the unit that
+        the column's name or a known format implies."""
         if len(self.kinds) > 1:
             raise InputError(f"its times mix {' and '.join(sorted(self.kinds))}: write them in one way")
         if self.kinds != {"numbers"}:

@@ -51,7 +51,7 @@ def one_service(timelines: Sequence[Timeline], chosen: str | None) -> str:
 
 
 class Traffic:
-    """One file."""
+    """All the requests in one file."""
 
     def __init__(self, path: Path, hints: Hints | None = None, *, needs_answers: bool = True) -> None:
         """With `needs_answers`, a chat that ends in an answer is a transcript, and not a prompt."""
@@ -90,7 +90,7 @@ class Traffic:
                 self.report.add(line, "its messages, request or response do not have the usual shape")
 
     def _drop_totals(self) -> None:
-        """A last row with no label, which is the sum of the others."""
+        """Leaves out a last row that has no label and is the sum of the others."""
         *others, last = self.entries if len(self.entries) > 3 else [None]
         sizes = ("prompt_tokens", "output_tokens")
         if last and all(
@@ -110,7 +110,8 @@ class Traffic:
     def having(
         self, entries: Sequence[Entry], has: Callable[[Entry], object], what: str, *roles: str
     ) -> list[Entry]:
-        """Those for which `has` holds. The others are bad rows, unless that is all of them."""
+        """Returns the entries for which `has` holds. The others are bad rows. If none holds, the file is
+        refused."""
         kept = [entry for entry in entries if has(entry)]
         if not kept:
             is_explained = self.report and not entries
@@ -144,7 +145,7 @@ class Traffic:
         return self.having(entries, lambda entry: entry.row, "messages or prompt", "prompt", "request")
 
     def timed(self, entries: Sequence[Entry]) -> list[Entry]:
-        """In order, with `at_s` counted from the first. Call `sized` first, if at all."""
+        """Sorts entries by time, and sets `at_s` from the first. If you call `sized`, do so before this."""
         entries, kept = self.having(entries, lambda entry: entry.time, "time", "time"), []
         with self._naming_the_file():
             clock = Clock([entry.time for entry in entries], self._hints)
@@ -166,7 +167,7 @@ class Traffic:
         return kept
 
     def _check_order(self, entries: Sequence[Entry]) -> None:
-        """Arrivals mostly rise, or mostly fall. Latencies do neither."""
+        """Checks that the times are arrivals, which mostly rise or mostly fall. Latencies do neither."""
         name = self._columns.used["time"]
         is_vague = (role_of(name) or ("",))[0] == "clock" and "time" not in self._hints.columns
         steps = [b.at_s > a.at_s for a, b in itertools.pairwise(entries) if b.at_s != a.at_s]
@@ -178,7 +179,8 @@ class Traffic:
         return name in map(plain_name, self._columns.found)
 
     def _declared_unit(self, entries: Sequence[Entry]) -> str | None:
-        """By the column's name, or by the format: Bailian's, BurstGPT's, or Mooncake's."""
+        """The unit of time that the column's name gives, or that the format does: Bailian's, BurstGPT's or
+        Mooncake's."""
         if unit := unit_of(self._columns.used["time"]):
             return unit
         if self._has_column("chatid") or self._has_column("logtype") or entries[0].logged:
@@ -191,7 +193,8 @@ class Traffic:
         return None
 
     def sized(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Those with a prompt's length. It also finds `block_tokens`, where they name their blocks."""
+        """Returns the entries that have a prompt's length. Where they name blocks, it also finds
+        `block_tokens`."""
         kept = self.having(
             entries, lambda e: e.prompt_tokens is not None, "prompt_tokens", "prompt_tokens", "prompt"
         )
