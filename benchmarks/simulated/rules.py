@@ -57,11 +57,9 @@ AUTOSCALER: dict[str, tuple[str, object]] = {
     "drain a backlog": ("autoscaler.DRAIN_STARTS", math.inf),
     "start with a margin": ("margin.FIRST", 0),
     "a miss raises the margin": ("margin._STEP", 0),
-    "misses in a row raise it faster": ("margin._LONGEST_STEP", 0.05),
     "half a step while replicas load": ("margin._OVERLOADED", 0),
     "the margin may go below zero": ("margin.LEAST", 0),
     "it falls faster with time": ("margin._FASTER_EVERY_MINUTES", math.inf),
-    "a large margin falls faster": ("margin._EXCESS_DECAY_A_MINUTE", 0),
     "a margin can grow a small fleet": ("margin._LEAST_BASE", 0),
     "give up what did not help": ("margin._FAR_MORE", math.inf),
 }

@@ -114,7 +114,7 @@ def test_headroom_rises_while_p95_is_over_target_and_decays_while_it_is_not():
     loop.run(40, long=window(8, wait_s=0.5))
     raised = loop.decisions["long"].headroom
     loop.run(7200, long=window(8))
-    assert raised > 0.3 > 0.15 > loop.decisions["long"].headroom
+    assert raised > 0.25 > 0.15 > loop.decisions["long"].headroom
 
 
 def test_a_preset_sets_the_objective():
@@ -178,7 +178,9 @@ def test_noise_at_the_threshold_does_not_make_it_flap():
         demand = rng.gauss(8, 0.8)
         wait_s = rng.gauss(0.2, 0.04) * 0.5 ** (sum(loop.counts.values()) - 10)
         totals.append(sum(loop.run(2, long=window(demand, wait_s))))
-    assert np.count_nonzero(np.diff(totals[900:])) <= 4
+    changes = np.diff(totals[900:])
+    turns = np.count_nonzero(np.diff(np.sign(changes[changes != 0])))
+    assert turns <= 2  # in an hour and a half
 
 
 def test_the_histograms_of_routers_are_merged_and_a_new_router_is_no_fall_in_demand():

@@ -94,9 +94,7 @@ class FakeCluster:
         reports = []
         for number, revision in enumerate(self.lineup(service).revisions):
             replicas = [
-                ReplicaStats(
-                    f"http://{pod['ip']}:8000", "", 8, 0, True, None, self.now - pod["placed_at"] - LOAD_S
-                )
+                ReplicaStats(f"http://{pod['ip']}:8000", "", 8, 0, True, self.now - pod["placed_at"] - LOAD_S)
                 for pod in self.pods.values()
                 if pod["group"] in revision.groups.values() and self._serves(pod)
             ]

@@ -113,7 +113,6 @@ class ReplicaStats(msgspec.Struct):
     in_flight: int
     """Of this router's own requests."""
     serving: bool
-    kv_tokens: int | None = None
     serving_s: float | None = None
     """For how long it has served."""
     problem: str = ""

@@ -1,10 +1,7 @@
-"""How many replicas each pool should have, and why. No I/O and no clock: the simulator runs it as it is.
+"""Decides how many replicas each pool should have, and says why.
 
-1. `sizing.py` says what each model needs: enough for its bursts (`forecast.py`), with a margin that the p95
-   steers (`margin.py`). That is shared among the model's pools by their demand.
-2. A pool needs at least its demand of the moment, with enough over to drain its backlog.
-3. What a pool cannot have goes to others (`spill.py`).
-4. Needs become counts in `counts.py`.
+Each model's need is shared among its pools by their demand. A pool also needs at least its demand of the
+moment, with enough to spare to drain its backlog.
 """
 
 from collections.abc import Mapping
@@ -18,8 +15,9 @@ from tailcut.core.scaling.windows import Window
 from tailcut.core.spec.service import Spec
 
 LONGEST_START_S = 600.0
+"""A slower start is taken for this long, since no forecast further ahead is worth buying GPUs for."""
 DRAIN_STARTS = 3
-"""A backlog is spread over this many start times."""
+"""A backlog is spread over this many start times. Clearing it faster buys replicas that then stand idle."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +44,11 @@ class Autoscaler:
         self._pools = Pools(spec)
         self.counts = Counts(self._pools)
         self._sizings: dict[str, Sizing] = {}
-        """By model."""
         self._read_at: float | None = None
 
     def configure(self, spec: Spec) -> None:
-        """Takes an edited spec. Counts stay, and so does what was learned, bar the margin for an old
-        objective."""
+        """Takes an edited spec. The counts and all that was learned stay, except an old objective's
+        margin."""
         self._pools.configure(spec)
         self._sizings = {m: sizing for m, sizing in self._sizings.items() if m in self._pools.models.values()}
         for sizing in self._sizings.values():

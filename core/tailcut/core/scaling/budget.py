@@ -1,10 +1,9 @@
 """Shares one GPU budget among services. It is pure: the operator, `tailcut up` and the simulator all call it.
 
 1. Minimum replicas come first, and then one replica for each service that has any need at all.
-2. The rest goes by priority, a replica at a time, to whichever service has the least of its headroom. With a
-   demand of 4 and a need of 6, four replicas are none of it; with a demand of 1 and a need of 7, they
-   are half.
-   One that already has the replica keeps it unless another lacks far more, since a move costs a start.
+2. The rest goes by priority, a replica at a time, to the service that is furthest below the size it asked
+   for, counting only replicas beyond its demand. With a demand of 1 and a need of 7, four replicas are half
+   of the way. A service keeps what it has unless another lacks far more, since a move costs a start.
 3. What nobody needs stays where it is, until its own autoscaler lets it go.
 4. GPUs change hands only once their pods have gone.
 """
@@ -13,24 +12,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 _ADVANTAGE_OF_HAVING = 0.6
-"""Of a replica."""
+"""In replicas. It is over a half, so that two services with like needs do not pass one back and forth."""
 _LEAST_HEADROOM_GPUS = 0.1
+"""A service with no headroom is taken to have this much, so that its share can be worked out."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    """One service's, in GPUs."""
+    """What one service asks of the budget. Every figure but the priority is in GPUs."""
 
     priority: int
     least: int
     need: float
-    """With its headroom, in whole replicas."""
+    """Its demand with headroom, rounded up to whole replicas."""
     wanted: int
     """What its autoscaler has asked for."""
     held: int
     """What its pods have, those that are leaving or on trial included."""
     step: int = 1
-    """Of one replica."""
+    """The GPUs of one replica."""
     demand: float = 0.0
     rounding: float = 0.0
     """The part of `need` that only makes it whole."""

@@ -14,8 +14,9 @@ from tailcut.core.scaling.sizing import SHRINK_MARGIN
 from tailcut.core.spec.section import seconds
 
 PATIENCE_MAX = 4.0
+"""After waves of traffic, a fall waits at most this many times scaleDownAfter."""
 PATIENCE_MEMORY = 12
-"""Both in units of scaleDownAfter."""
+"""That patience fades over this many times scaleDownAfter, which is an hour by default."""
 
 
 class Counts:
@@ -31,7 +32,7 @@ class Counts:
         """Its share of an endpoint's GPU budget."""
 
     def lost_sight(self) -> None:
-        """The wait before a fall begins again."""
+        """Call it when the routers could not be read. The wait before a fall then begins again."""
         self._watching_since = None
 
     def scale_down_after_s(self) -> float:
@@ -109,7 +110,8 @@ class Counts:
         return f"demand {pool.demand:.1f} replicas{kept}{taken}"
 
     def _needs_own_replica(self, name: str) -> bool:
-        """A pool borrows what like pools can spare, until it lacks so much that its requests suffer."""
+        """A pool borrows what like pools can spare. It gets its own replica once it lacks so much that
+        requests suffer."""
         pool = self._pools.states[name]
         lack = pool.need - pool.wanted
         if lack <= 1e-9:
@@ -151,7 +153,8 @@ class Counts:
                 candidates.remove(name)
 
     def learn_patience(self, now: float, span_s: float, grew: bool) -> None:
-        """A rise soon after a fall shows a wave, not an ebb: the next fall waits twice as long."""
+        """A rise soon after a fall shows that traffic comes in waves, so the next fall waits twice as
+        long."""
         after_s = seconds(self._pools.spec.scaling.scale_down_after)
         if grew and now - self._shrunk_at < after_s * self._patience:
             self._patience, self._shrunk_at = min(PATIENCE_MAX, 2 * self._patience), -math.inf
@@ -180,7 +183,8 @@ class Counts:
         return sum(self._pools.states[name].need for name in names)
 
     def _most_needed(self, names: Sequence[str]) -> float:
-        """By like pools together, during scaleDownAfter. A forecast that never came true does not count."""
+        """The most that these pools needed together during scaleDownAfter, leaving out forecasts that never
+        came true."""
         most = max(sum(needs.get(name, 0.0) for name in names) for _, needs in self._needs)
         return max(self._need_of(names), min(most, self._pools.states[names[0]].ceiling))
 

@@ -12,7 +12,7 @@ class History:
 
     def __init__(self) -> None:
         self._windows: deque[tuple[float, float, Window]] = deque()
-        """Each with its end and its length."""
+        """Each entry has the window's end, its length in seconds, and the window."""
         self.latest = Window()
         self.fitting: dict[str, float] = {}
         """The share of its latest work that each pool could have served."""
@@ -29,7 +29,7 @@ class History:
             self.fitting = {pool: replicas / offered for pool, replicas in fitting.items()}
 
     def demand(self, slots: int) -> float:
-        """The mean, in replicas."""
+        """The mean demand over the windows, in replicas."""
         work_s = sum(span_s * window.demand(slots) for _, span_s, window in self._windows)
         most = max(window.most_at_once(slots) for _, _, window in self._windows)
         return max(0.0, min(most, work_s / sum(span_s for _, span_s, _ in self._windows)))
@@ -64,5 +64,6 @@ class Startup:
         self._asked.extend([now] * (loading - len(self._asked)))
 
     def expected_s(self, now: float) -> float:
-        """Until a start has been seen, at least as long as the current one has taken."""
+        """How long a start takes. Until one has been seen, it is at least as long as the present one has
+        taken."""
         return self.seconds or max(30.0, now - self._asked[0] if self._asked else 0.0)

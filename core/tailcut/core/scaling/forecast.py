@@ -18,15 +18,21 @@ from collections.abc import Sequence
 
 from tailcut.core.scaling.spell import Spell
 
-# In spells.
 _MEMORY = 60
+"""Bursts are remembered for this many spells, which is about an hour."""
 _LEVEL = 20
+"""The level is the mean of this many spells, so that one burst hardly moves it."""
 _LASTING = 3
+"""A rise that lasts for this many spells is no burst, and is taken for the new level."""
 _TREND = 20
+"""The trend compares three spans of this many spells, which together fill the memory."""
 _WAVE = 10
+"""A rise that falls back within this many spells counts as a burst, since a replica would come too late."""
 
 _BURST_QUANTILE = 0.98
+"""It picks the second worst spell of an hour, so that a single freak minute is not paid for."""
 _LEAST_LEVEL = 1e-6
+"""In replicas. It keeps an idle spell from being divided by."""
 
 
 def _lasting(means: Sequence[float], end: int) -> float:
@@ -35,8 +41,8 @@ def _lasting(means: Sequence[float], end: int) -> float:
 
 
 def _trend(means: Sequence[float]) -> float:
-    """For each spell: the lesser change between the medians of three spans. A step moves only one, so it is
-    no trend."""
+    """The change in demand from one spell to the next. It is the lesser of the two changes between three
+    spans, so that a single step is not taken for a trend."""
     span = min(_TREND, len(means) // 3)
     if span < _LASTING:
         return 0.0
@@ -45,7 +51,7 @@ def _trend(means: Sequence[float]) -> float:
 
 
 class Forecast:
-    """Of one model."""
+    """Forecasts the peak of one model."""
 
     def __init__(self) -> None:
         self._means: deque[float] = deque(maxlen=_MEMORY)
@@ -53,7 +59,7 @@ class Forecast:
         self._work_s: deque[dict[str, float]] = deque(maxlen=_LEVEL)
         self.peak = 0.0
         self.shares: dict[str, float] = {}
-        """Of the demand, by pool."""
+        """Each pool's share of the demand."""
 
     def add(self, spell: Spell, spells_in_a_start: float) -> None:
         self._means.append(spell.mean)
@@ -73,8 +79,10 @@ class Forecast:
         return max(0.0, max(slow, lasting) + trend * spells)
 
     def _burstiness(self, means: list[float]) -> float:
-        """A spell in a rise that has not fallen back is judged against that rise, or a step would be bought
-        twice. One that soon fell back was a wave, and counts as a burst."""
+        """How far nearly the worst spell peaked above its level, over that level's square root.
+
+        A spell in a lasting rise is judged against that rise, or a step would be paid for twice.
+        """
         bursts = []
         for at, peak in enumerate(self._peaks):
             around = statistics.fmean(means[max(0, at - _LEVEL // 2) : at + _LEVEL // 2 + 1])

@@ -6,6 +6,7 @@ from tailcut.core.scaling.demand import History, Startup
 from tailcut.core.spec.service import Spec
 
 LEAST_HEADROOM = 0.1
+"""A pool keeps at least this share over its present demand, since a queue at full load grows without end."""
 LEAST_DEMAND = 0.01
 """In replicas. Below it, headroom as a share of demand means nothing."""
 
@@ -33,12 +34,12 @@ class PoolState:
         """Of all the pools of its model, when there was last enough demand to compare with."""
         self.own_need = 0.0
         self.need = 0.0
-        """With what it takes from pools that cannot meet theirs, and within its own limit."""
+        """Its own need and what it takes over from other pools, within its own limit."""
         self.takes_from: list[str] = []
         self.miss = ""
         self.ceiling = 0.0
         self.is_out_of_reach = False
-        """These three are of its model: see `Sizing` and `Margin`."""
+        """These three describe the pool's model: see `Sizing` and `Margin`."""
         self.limited_by: str | None = None
         self.is_short_of_replicas = False
         """A limit keeps some of its need from being met, here or elsewhere."""
@@ -54,7 +55,7 @@ class PoolState:
 
 
 class Pools:
-    """Everything here is by the pool's name."""
+    """The pools of one service. Every mapping here is by the pool's name."""
 
     def __init__(self, spec: Spec) -> None:
         self.states: dict[str, PoolState] = {}

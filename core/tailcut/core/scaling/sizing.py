@@ -14,7 +14,7 @@ _MOST_OVER_RECENT = 2.0
 """The forecast is held to this many times the highest peak of scaleDownAfter, so traffic that has gone is not
 paid for until a long mean has forgotten it."""
 _PEAKS_KEPT = 4
-"""Times scaleDownAfter, which patience may lengthen that much."""
+"""Peaks are kept for this many times scaleDownAfter, since waves may lengthen the wait that much."""
 SHRINK_MARGIN = 1.03
 """Counts within this of the need are left alone, so that noise at a whole number does not move them."""
 
@@ -39,7 +39,7 @@ class Sizing:
         self._lacked_before = False
         self._was_excused = False
         self._waiting_before = 0
-        """These three are of the spell before."""
+        """These three describe the spell before the present one."""
         self._last_miss = ""
         self.need = 0.0
         self.ceiling = 0.0

@@ -13,22 +13,22 @@ since most of the rest wait only briefly. It held within 15% on all the traces o
 
 @dataclass
 class Spell:
-    """It grows by a window from each pool at a time."""
+    """The sum of consecutive windows. It grows by one from each pool at a time."""
 
     seconds: float = 0.0
     ended_at: float = 0.0
     work_s: dict[str, float] = field(default_factory=dict)
     most_at_once: dict[str, float] = field(default_factory=dict)
-    """Both by pool."""
+    """These two are by pool."""
     load: Histogram = field(default_factory=dict)
     requests: int = 0
     refused: int = 0
     measured: Histogram = field(default_factory=dict)
-    """Of what the objective measures."""
+    """The times that the objective is judged by."""
     alone: Histogram = field(default_factory=dict)
     queue_wait: Histogram = field(default_factory=dict)
     waiting_ages: Histogram = field(default_factory=dict)
-    """At its end."""
+    """How long the requests that still waited at its end had waited."""
     decode_seconds: float = 0.0
     decode_tokens: int = 0
     least_token_s: float = 0.0
@@ -54,7 +54,7 @@ class Spell:
 
     @property
     def mean(self) -> float:
-        """Demand, in replicas."""
+        """The mean demand, in replicas."""
         by_pool = [min(self.most_at_once[pool], s / self.seconds) for pool, s in self.work_s.items()]
         return max(0.0, sum(by_pool))
 

@@ -42,7 +42,7 @@ class Overview:
             stats = ReplicaStats(url, pool, slots[pool], self.watchdog.in_flight(url), bool(replica))
             stats.problem, stats.adapters = worker.problem, worker.adapters.states
             if replica:
-                stats.kv_tokens, stats.serving_s = replica.kv_tokens, self.workers.age_s(url, now)
+                stats.serving_s = self.workers.age_s(url, now)
             replicas.append(stats)
         scheduled = len(self.scheduler.queue) + len(self.scheduler.running)
         pools = self.ledger.snapshot(now)
