@@ -76,7 +76,7 @@ def _download(model: str) -> None:
         raise InputError(f"cannot download {model}: {str(error).strip().splitlines()[0]}") from None
 
 
-class _Pools:
+class _Service:
     """Scales the workers of one service."""
 
     def __init__(self, spec: Spec, fleet: Fleet, hosted: Hosted) -> None:
@@ -123,13 +123,13 @@ class _Pools:
         return members
 
 
-async def _step(services: list[_Pools], gpu_budget: int | None) -> list[Members]:
+async def _step(services: list[_Service], gpu_budget: int | None) -> list[Members]:
     if gpu_budget:
         share_budget(gpu_budget, {each.scaling: each.held_gpus for each in services})
     return [await each.step() for each in services]
 
 
-async def _keep_scaling(services: list[_Pools], gpu_budget: int | None) -> None:
+async def _keep_scaling(services: list[_Service], gpu_budget: int | None) -> None:
     while True:
         await asyncio.sleep(_SCALE_EVERY_S)
         for members in await _step(services, gpu_budget):
@@ -137,7 +137,7 @@ async def _keep_scaling(services: list[_Pools], gpu_budget: int | None) -> None:
                 log.error("%s", crash)
 
 
-async def _load(services: list[_Pools], gpu_budget: int | None, console: Console) -> None:
+async def _load(services: list[_Service], gpu_budget: int | None, console: Console) -> None:
     with console.status("") as progress:
         while True:
             fleets = await _step(services, gpu_budget)
@@ -196,7 +196,7 @@ async def running(
         name: _host(router, name, spec, files, is_alone=len(specs) == 1) for name, spec in specs.items()
     }
     router.publish(list(hosted.values()))
-    services = [_Pools(specs[name], fleets[name], hosted[name]) for name in specs]
+    services = [_Service(specs[name], fleets[name], hosted[name]) for name in specs]
     gpu_budget = endpoint.gpu_budget if endpoint else None
     try:
         async with serving(router, ports) as bound:

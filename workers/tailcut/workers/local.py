@@ -64,10 +64,10 @@ class LocalFleet:
         """Forgets the processes that have ended, and describes those that were not asked to."""
         crashes = []
         for process in list(self._processes):
-            if ending := process.ending():
+            if report := process.exit_report():
                 if process not in self._leaving:
                     self._crashed_at[process.pool] = time.monotonic()
-                    crashes.append(ending)
+                    crashes.append(report)
                 process.kill()
                 self._leaving.discard(process)
                 self._processes.remove(process)

@@ -68,7 +68,7 @@ class EngineProcess:
             preexec_fn=_end_with_parent,
         )
 
-    def ending(self) -> str | None:
+    def exit_report(self) -> str | None:
         """None while it runs."""
         if (code := self._handle.poll()) is None:
             return None

@@ -30,7 +30,7 @@ class Hello(msgspec.Struct, array_like=True, tag="Hello"):
 
     rank: tuple[float, str]
     """The lowest leads."""
-    group: str
+    shape: str
     """Its pools and model. Routers compare it as text, so its spelling must not change."""
     protocols: tuple[int, ...] = ()
     queue: str = ""
@@ -44,8 +44,8 @@ class Hello(msgspec.Struct, array_like=True, tag="Hello"):
     def disagreement(self, other: "Hello") -> str | None:
         if not set(self.protocols) & set(other.protocols):
             return f"it speaks protocols {other.protocols}, and this router {self.protocols}"
-        if other.group != self.group:
-            return f"its pools and model are {other.group[2:500]!r}, and this router's {self.group[2:]!r}"
+        if other.shape != self.shape:
+            return f"its pools and model are {other.shape[2:500]!r}, and this router's {self.shape[2:]!r}"
         return None
 
 

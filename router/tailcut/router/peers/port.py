@@ -13,7 +13,7 @@ from tailcut.router.peers.mesh import Mesh
 def _party_for(meshes: list[Mesh], address: str, hello: Hello) -> Party | None:
     """The queue that a hello is for. If none of that name is like it, any of them can say what differs."""
     named = [mesh for mesh in meshes if mesh.is_listed(address) and mesh.hello.queue == hello.queue]
-    found = [mesh for mesh in named if mesh.hello.group == hello.group] or named
+    found = [mesh for mesh in named if mesh.hello.shape == hello.shape] or named
     return found[0].as_leader if found else None
 
 

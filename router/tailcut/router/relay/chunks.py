@@ -78,7 +78,7 @@ class Chunks:
             if not self._finished or self._begun - self._finished:
                 raise TransportError("the stream ended before the answer did")
             check_choices(len(self._finished), self._choices)
-            yield from self.ending()
+            yield from self.last_events()
         elif self._seam:
             checked(data)
             for chunk in self._seam.joined(_parsed(data)):
@@ -146,7 +146,7 @@ class Chunks:
             self._last_finish = None
             yield finish
 
-    def ending(self) -> Iterator[Passed]:
+    def last_events(self) -> Iterator[Passed]:
         """The closing events, as far as the client has not had them."""
         if self.done:
             return

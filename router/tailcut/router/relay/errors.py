@@ -44,7 +44,7 @@ def worker_error(status: int, body: bytes) -> RequestError:
     return RequestError(ending, message, status=own_status, body=body, retry_after_s=retry_after_s)
 
 
-class _Ending(msgspec.Struct):
+class _Finish(msgspec.Struct):
     """Of a choice, a delta or a response."""
 
     index: int = 0
@@ -57,7 +57,7 @@ class _Ending(msgspec.Struct):
         return str(self.finish_reason).lower() in _GIVEN_UP or self.status in _GIVEN_UP
 
 
-class Head(_Ending):
+class Head(_Finish):
     """The fields that say how a reply or an event went. Elsewhere, one may echo whatever a client sent."""
 
     object: Any = None
@@ -66,9 +66,9 @@ class Head(_Ending):
     code: Any = None
     detail: Any = None
     """FastAPI's errors have nothing else."""
-    choices: list[_Ending] | None = None
-    delta: _Ending | str | None = None
-    response: _Ending | None = None
+    choices: list[_Finish] | None = None
+    delta: _Finish | str | None = None
+    response: _Finish | None = None
 
 
 _head = msgspec.json.Decoder(Head).decode
@@ -90,11 +90,11 @@ def checked(data: bytes, *, is_event: bool = True) -> Head:
         # A stream's status is sent before its request is checked. A whole reply could have had the right one.
         raise worker_error(code if is_event and type(code) is int and 400 <= code < 600 else 502, data)
     parts = [
-        part for part in (head, head.delta, head.response, *(head.choices or ())) if isinstance(part, _Ending)
+        part for part in (head, head.delta, head.response, *(head.choices or ())) if isinstance(part, _Finish)
     ]
     # vLLM has no stop reason to give for an answer that it has aborted.
     is_cut = head.type == "message" and head.stop_reason in ("", None) and head.response is None
-    if head.type == "message_delta" and isinstance(head.delta, _Ending):
+    if head.type == "message_delta" and isinstance(head.delta, _Finish):
         is_cut = head.delta.stop_reason is None
     if is_cut or any(part.is_given_up for part in parts):
         raise TransportError("the engine gave the answer up")

@@ -50,7 +50,7 @@ class Events:
         else:
             yield event, event
 
-    def ending(self) -> Iterator[Passed]:
+    def last_events(self) -> Iterator[Passed]:
         closing, self._closing = self._closing, []
         self.done = self.has_every_finish
         return ((event, event) for event in closing)

@@ -160,7 +160,7 @@ class Relay:
     def result(self) -> bytes:
         """Takes the answer for whole. It ends a stream, or returns an unstreamed answer."""
         self._is_whole = True
-        self.write_ending()
+        self.write_last_events()
         return bytes(self._unstreamed)
 
     @property
@@ -171,12 +171,12 @@ class Relay:
         metadata = self._headers.get(b"metadata")
         return b"content-type: %b\r\n%b" % (kind, b"metadata: %b\r\n" % metadata if metadata else b"")
 
-    def write_ending(self, finish: dict[str, object] | None = None) -> None:
+    def write_last_events(self, finish: dict[str, object] | None = None) -> None:
         """Sends the closing events, unless the worker has. `finish` is a last chunk that it did not send."""
         if finish and isinstance(self.stream, Chunks):
             self._pass_on(self.stream.add(finish))
         if self.stream:
-            self._pass_on(self.stream.ending())
+            self._pass_on(self.stream.last_events())
 
     def summary(self) -> Summary:
         """As much as is known, also of an answer that was cut short."""

@@ -122,7 +122,7 @@ class Attempt:
     def finish_at_cap(self, transcript: Transcript) -> None:
         """Ends an answer that broke off with all its tokens given."""
         relay = self._relay(None)
-        relay.write_ending(Seam(transcript).finish("length"))
+        relay.write_last_events(Seam(transcript).finish("length"))
         self._record.take_reply(relay)
 
     async def _wait_for_replica(self) -> None:

@@ -54,8 +54,8 @@ class Stage:
     def __init__(self, spec: Spec, pool: Pool, more: Sequence[str]) -> None:
         self._process = EngineProcess(spec, pool, ray.util.get_node_ip_address(), {}, more)
 
-    def ending(self) -> str | None:
-        return self._process.ending()
+    def exit_report(self) -> str | None:
+        return self._process.exit_report()
 
 
 def spans_nodes(spec: Spec, pool: Pool) -> int:
@@ -106,15 +106,15 @@ class Replica:
         return shared
 
     async def _beat(self) -> None:
-        while self._process.ending() is None:
+        while self._process.exit_report() is None:
             self._directory.announce.remote(self._process.url, self._process.pool)
             await asyncio.sleep(_BEAT_S)
 
     async def check_health(self) -> None:
-        if ending := self._process.ending() or next(
-            filter(None, [await s.ending.remote() for s in self._stages]), None
+        if report := self._process.exit_report() or next(
+            filter(None, [await s.exit_report.remote() for s in self._stages]), None
         ):
-            raise RuntimeError(ending)
+            raise RuntimeError(report)
 
     async def __del__(self) -> None:
         """Serve awaits this before it stops a replica."""
@@ -124,6 +124,6 @@ class Replica:
             self._directory.announce.remote(self._process.url, None)
             await asyncio.sleep(UNROUTE_S)
             self._process.stop()
-            while self._process.ending() is None:
+            while self._process.exit_report() is None:
                 await asyncio.sleep(0.1)
             self._process.kill()

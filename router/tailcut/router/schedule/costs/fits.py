@@ -164,7 +164,7 @@ class Costs:
         """The mean length of answers with this prediction. It is larger, since a prediction is a median."""
         return predicted * self._length.value
 
-    def demand_s(self, home: str) -> float:
+    def slot_s_per_token(self, home: str) -> float:
         """For how many seconds a request of this pool holds its slot, for each predicted token."""
         return self._slot_s[home].value
 

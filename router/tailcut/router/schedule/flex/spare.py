@@ -114,7 +114,7 @@ class Spare:
     def _may_favour(self, now: float) -> bool:
         return self._favoured is None and now >= self._favours_from
 
-    def admits(self, booking: Booking, now: float) -> bool:
+    def can_start(self, booking: Booking, now: float) -> bool:
         """Whether it may start on this open replica. A quiet one takes any size, so a large request gets its
         turn."""
         if now < booking.held_until and not self._may_favour(now):

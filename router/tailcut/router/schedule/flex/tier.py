@@ -187,7 +187,7 @@ class Flex:
         started: dict[Booking, Replica] = {}
 
         def take(booking: Booking) -> bool:
-            fitting = [s for s in opened if s.replica.may_run(booking) and s.admits(booking, now)]
+            fitting = [s for s in opened if s.replica.may_run(booking) and s.can_start(booking, now)]
             if not fitting:
                 return False
             spare = min(fitting, key=lambda s: (not s.is_quiet(now), s.flex.in_flight))

@@ -83,7 +83,7 @@ class Ledger:
             else:
                 account.waited(wait_s)
             account.stats.shed_slot_seconds += (
-                self._costs.demand_s(ticket.home) * ticket.predicted * ticket.choices
+                self._costs.slot_s_per_token(ticket.home) * ticket.predicted * ticket.choices
             )
         else:
             if ticket in account.open_waits:
@@ -128,7 +128,7 @@ class Ledger:
             copies = {h: dict(getattr(account.stats, h)) for h in ("queue_wait", "first_token", "total")}
             stats = pools[name] = msgspec.structs.replace(account.stats, waiting_ages={}, **copies)
             stats.refused = account.refused
-            stats.slot_seconds_per_token = self._costs.demand_s(name)
+            stats.slot_seconds_per_token = self._costs.slot_s_per_token(name)
             for ticket, since in account.waiting.items():
                 observe(stats.waiting_ages, now - since)
                 stats.backlog_tokens += ticket.predicted * ticket.choices
