@@ -34,3 +34,9 @@ def test_a_fresh_list_drops_what_a_watch_missed_and_every_kind_must_be_listed_fi
         assert not cache.synced.is_set()
         cache._listed(resource, [])
     assert cache.synced.is_set()
+
+
+def test_a_pods_spec_is_not_kept():
+    cache = Cache(lambda _: None)
+    cache.put(PODS, pod(1) | {"spec": {"containers": []}})
+    assert cache.of(PODS, KEY) == {"a": pod(1)}

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from fakekube import FakeKube
 
+from tailcut.core.kube.client import KubeError
 from tailcut.core.kube.resources import (
     COMPONENT_LABEL,
     DEPLOYMENTS,
@@ -277,3 +278,33 @@ async def test_one_unreadable_router_of_two_gives_no_demand_rather_than_half(clu
     for _ in range(20):
         await cluster.reconcile(after_s=60)
     assert cluster.get(DEPLOYMENTS, "chat-all")["spec"]["replicas"] == 3
+
+
+@pytest.mark.parametrize("method", ["POST", "DELETE"])
+async def test_a_failure_of_the_api_server_is_raised_for_a_retry_and_not_taken_for_a_refusal(cluster, method):
+    cluster.edit(networkPolicy=method == "DELETE")
+    await cluster.serve()
+    working = cluster.kube.call
+
+    async def call(given, *arguments, **options):
+        if given == method:
+            raise KubeError(500, "etcd is down")
+        return await working(given, *arguments, **options)
+
+    cluster.kube.call = call
+    cluster.edit(networkPolicy=method == "POST")
+    with pytest.raises(KubeError, match="etcd"):
+        await cluster.reconcile()
+
+
+async def test_a_custom_engine_with_no_image_is_refused(cluster):
+    cluster.edit(engine={"type": "custom", "command": ["serve"]})
+    await cluster.reconcile()
+    assert "a custom engine needs engine.image" in json.dumps(cluster.kube.objects[PATH]["status"])
+
+
+async def test_the_slots_of_every_data_parallel_rank_are_still_counted_once_the_engine_runs(cluster):
+    cluster.edit(engine={"args": ["--data-parallel-size", "2", "--max-num-seqs", "8"]})
+    await cluster.serve()
+    [revision] = json.loads(annotation(cluster.get(SERVICES, "chat-router"), LINEUP))["revisions"]
+    assert revision["config"]["pools"][0]["slots"] == 16

@@ -148,6 +148,7 @@ async def test_autoscaling_goes_on_while_a_canary_holds(started):
     cluster = await started(pools=pools(1, 6))
     cluster.apply(model="new", rollout={"canaryPercent": 10})
     await cluster.settles("Held")
+    assert cluster.events().count("RolloutHeld") == 1
     cluster.demand["chat"] = 3.5
     await cluster.until(lambda: cluster.serving().count("old") >= 4, most_s=200)
 

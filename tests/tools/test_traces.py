@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tailcut.core.errors import InputError
 from tailcut.tools.readers.columns import Hints
+from tailcut.tools.readers.examples import read_examples
 from tailcut.tools.readers.traffic import Traffic, read_arrivals
 
 
@@ -265,3 +266,25 @@ def test_of_a_logs_columns_only_sampling_options_are_for_the_engine(tmp_path, te
     (tmp_path / "log").write_text(text)
     [entry] = Traffic(tmp_path / "log").entries
     assert entry.row.request == {"prompt": "Hi", "n": 2}
+
+
+def test_a_comma_that_could_group_digits_or_end_the_seconds_is_not_guessed(tmp_path):
+    with pytest.raises(InputError, match="could group digits or end the seconds"):
+        read(tmp_path, "arrival_s;prompt_tokens;output_tokens\n5;9;9\n1,250;9;9\n")
+
+
+def test_a_request_log_with_no_features_cannot_be_trained_on_and_the_error_names_the_flag(tmp_path):
+    lines = map(json.loads, (FIXTURES / "request-log-v1.jsonl").read_text().splitlines())
+    bare = [json.dumps({name: value for name, value in line.items() if name != "features"}) for line in lines]
+    (path := tmp_path / "log.jsonl").write_text("\n".join(bare))
+    with pytest.raises(InputError, match="--log-features"):
+        read_examples(path)
+
+
+def test_a_logged_replys_own_time_stands_in_for_a_missing_column(tmp_path):
+    usage = {"prompt_tokens": 9, "completion_tokens": 9}
+    replies = [{"created": 1_770_000_000 + later_s, "usage": usage, "choices": []} for later_s in (0, 7)]
+    lines = [json.dumps({"request": {"prompt": "Hi"}, "response": reply}) for reply in replies]
+    (path := tmp_path / "log.jsonl").write_text("\n".join(lines))
+    traffic = Traffic(path)
+    assert [entry.at_s for entry in traffic.timed(traffic.answered())] == [0, 7]

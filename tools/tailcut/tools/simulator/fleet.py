@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tailcut.core.files.spec import with_changes
 from tailcut.core.scaling.loop import ScalingLoop
 from tailcut.core.scaling.pools import Count
 from tailcut.core.spec.service import Spec
@@ -30,7 +29,8 @@ class Scaling:
     @classmethod
     def of(cls, spec: Spec, startup_s: float) -> "Scaling":
         """Decisions are applied even in recommend mode, since their effect is what is being asked about."""
-        return cls(ScalingLoop(with_changes(spec, {"scaling": {"mode": "auto"}})), startup_s)
+        acting = spec.model_copy(update={"scaling": spec.scaling.model_copy(update={"mode": "auto"})})
+        return cls(ScalingLoop(acting), startup_s)
 
 
 @dataclass(eq=False)
