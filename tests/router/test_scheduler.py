@@ -3,10 +3,11 @@
 import random
 
 import pytest
+from fakefleet import GRANTED, LONG, MEDIUM, SERVES, SHORT, TARGET, Fleet, waits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
-from stack import chat, config_of, ticket_of
+from stack import chat
 
 from tailcut.core.prompt import read_prompt
 from tailcut.core.target import Target
@@ -14,61 +15,6 @@ from tailcut.router.schedule.costs.timing import Timing
 from tailcut.router.schedule.rebalance import Rebalancer
 from tailcut.router.schedule.replicas.checks import Report
 from tailcut.router.schedule.replicas.replica import RAMP_S, Replica
-from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Answer
-
-SHORT, MEDIUM, LONG = "short", "medium", "long"
-TARGET = Target("m")
-SERVES = frozenset([TARGET])
-
-
-GRANTED = {}
-"""The replica that each booking was given."""
-
-
-def waits(booking):
-    return booking not in GRANTED
-
-
-class Fleet:
-    prefills_last = False
-
-    def __init__(self, *pools, slots=1, router=None, objective=None, **replica):
-        self.config, self.now = config_of(slots, router=router or {}, objective=objective or {}), 0.0
-        self.scheduler = Scheduler(self.config)
-        self.replicas = [Replica(str(n), pool, slots, SERVES, **replica) for n, pool in enumerate(pools)]
-        for each in self.replicas:
-            self.scheduler.add_replica(each, 0)
-
-    def ask(self, predicted, prompt_tokens=10, **fields):
-        home = self.config.home(predicted).name
-        booking = self.scheduler.submit(
-            ticket_of(self.now, home, predicted, prompt_tokens, **fields), self.now
-        )
-        self.wait(0)
-        return booking
-
-    def end(self, booking, tokens=0, cached_share=None):
-        self.scheduler.finish(booking, self.now, Answer(tokens, cached_share) if tokens else None)
-        return self.wait(0)
-
-    def wait(self, seconds):
-        """Returns what started. Prefills take no time, unless `prefills_last` is set."""
-        self.now += seconds
-        started = []
-        while more := self.scheduler.dispatch(self.now):
-            GRANTED.update(more)
-            started += more
-            for booking in () if self.prefills_last else more:
-                self.scheduler.prefilled(booking, self.now)
-        return started
-
-    def order(self, running, seconds_each=0):
-        served = []
-        while started := self.wait(seconds_each) or self.end(running):
-            served += started
-            running = started[0]
-        return served
 
 
 def test_priority_goes_first_and_then_the_shorter_answer():
