@@ -304,7 +304,7 @@ async def test_a_custom_engine_with_no_image_is_refused(cluster):
 
 
 async def test_the_slots_of_every_data_parallel_rank_are_still_counted_once_the_engine_runs(cluster):
-    cluster.edit(engine={"args": ["--data-parallel-size", "2", "--max-num-seqs", "8"]})
+    cluster.edit(engine={"slots": 16, "args": ["--data-parallel-size", "2"]})
     await cluster.serve()
     [revision] = json.loads(annotation(cluster.get(SERVICES, "chat-router"), LINEUP))["revisions"]
     assert revision["config"]["pools"][0]["slots"] == 16

@@ -237,12 +237,12 @@ def test_an_overdue_request_is_not_hidden_behind_a_later_one_of_its_size():
     fleet = Fleet(MEDIUM, slots=8, kv_tokens=21_000)
     fleet.ask(100, 12_000)
     overdue = fleet.ask(500, 12_000)
-    fleet.wait(6)
+    fleet.wait(3)
     later = fleet.ask(65, 12_000)
-    assert not waits(fleet.ask(100))  # small requests may pass it until it is overdue
-    fleet.wait(6)
+    assert later.due < overdue.due
+    assert not waits(fleet.ask(100))  # small requests may take the KV until one is overdue
+    assert fleet.wait(7.5) == [later]
     assert waits(fleet.ask(100))
-    assert waits(overdue) != waits(later)
 
 
 def test_one_wild_hint_and_a_replica_that_came_back_teach_nothing_false():

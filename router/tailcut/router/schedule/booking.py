@@ -26,6 +26,8 @@ class Booking:
     """The GPU time that it takes from others."""
     token_work_s: float = 0.0
     """What each token of its answer adds to `work_s`."""
+    kv_tokens: int = field(init=False)
+    """The KV that it should come to hold."""
     cached_tokens: float = 0.0
     """How much of its prompt should be cached: on the best replica while it waits, and then on its own."""
     shared_tokens: int = 0
@@ -63,6 +65,7 @@ class Booking:
     def __post_init__(self) -> None:
         self.target = self.ticket.target
         self.avoid = self.ticket.avoid
+        self.kv_tokens = self._needed_kv_tokens()
 
     @property
     def open_choices(self) -> int:
@@ -75,9 +78,12 @@ class Booking:
         each = (ticket.longest_tokens or ticket.prompt_tokens) + self.expected / 2
         return each * (ticket.choices - self.ended_choices)
 
-    @property
-    def kv_tokens(self) -> int:
-        """The KV that it should come to hold. Texts that get no answer hold theirs one after another."""
+    def set_ended_choices(self, ended: int) -> None:
+        self.ended_choices = ended
+        self.kv_tokens = self._needed_kv_tokens()
+
+    def _needed_kv_tokens(self) -> int:
+        """Texts that get no answer, as for embeddings, hold their KV one after another."""
         ticket = self.ticket
         prompt_tokens, open_choices = ticket.prompt_tokens, ticket.choices - self.ended_choices
         if ticket.longest_tokens and ticket.max_tokens == 1:

@@ -173,7 +173,7 @@ class Replica:
     def set_ended_choices(self, booking: Booking, ended: int, now: float) -> None:
         context_before, more_ended = booking.context_tokens, ended - booking.ended_choices
         self._count(booking, -1)
-        booking.ended_choices = ended
+        booking.set_ended_choices(ended)
         self._count(booking, 1)
         if booking not in self.meter.prefills:
             self.meter.add_answers(-more_ended, booking.context_tokens - context_before, now)
