@@ -41,7 +41,7 @@ def test_learned_state_and_a_request_log_open_with_every_request(release, today,
 
 def as_text(spec):
     """A quantity that was written as a number is kept as a string."""
-    return json.loads(json.dumps(spec), parse_int=str)
+    return json.loads(json.dumps(spec), parse_int=str, parse_float=lambda text: text.removesuffix(".0"))
 
 
 def test_every_example_spec_opens_with_all_that_it_says(release):
