@@ -9,6 +9,8 @@ import pytest
 from scripted import DONE, answers, event, hangs, streams
 from stack import CHAT, SHORT, chat, chunks_of, is_whole, message, text_of, until
 
+from tailcut.router.fleet.workers import Address
+
 WHOLE = streams(event("fine", tokens=1), event(finish="stop", tokens=1), DONE)
 HALF = streams(event("one", tokens=1), event(" two\n", tokens=2), then_die=True)
 
@@ -33,6 +35,24 @@ async def test_a_failure_before_the_first_token_is_retried_elsewhere(stack, fail
     reply, body = await router.post(chat(SHORT, stream=True))
     assert (reply.status, text_of(chunks_of(body)), reply.headers["x-tailcut-pool"]) == (200, "fine", "long")
     assert first.bodies[0] == second.bodies[0]
+
+
+async def test_a_worker_that_was_ejected_and_is_back_gets_a_request_that_the_other_keeps_declining(stack):
+    async def declines_once_the_other_is_back(request):
+        if len(busy.bodies) > 1:
+            router.parts.workers.update([Address(busy.url, "short"), Address(flaky.url, "long")])
+            await until(lambda: len(router.parts.scheduler.replicas) == 2)
+        return await answers({"error": "busy"}, 503)(request)
+
+    async def leaves_once(request):
+        if len(flaky.bodies) > 1:
+            return await WHOLE(request)
+        router.parts.workers.update([Address(busy.url, "short")])
+        return await streams(then_die=True)(request)
+
+    router, busy, flaky = await two(stack, declines_once_the_other_is_back, leaves_once)
+    reply, body = await router.post(chat(SHORT, stream=True))
+    assert (reply.status, text_of(chunks_of(body))) == (200, "fine")
 
 
 async def test_a_clients_own_mistake_is_not_retried(stack):

@@ -7,6 +7,6 @@
 | what follows a failure or a recall | `answering.py` |
 | how one worker is called, and given up | `attempt.py` |
 | which routes reach a worker | `admit/routes.py` |
-| where and when a request runs | `schedule/placement.py` |
+| where and when a request runs | `schedule/place/` |
 | what the scheduler is told of a request | `tickets.py` |
 """

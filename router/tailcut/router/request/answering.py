@@ -81,10 +81,11 @@ class Answering:
             elif not has_begun and (again := unlike.after_refusal(ticket, attempt.lease.url, failed)):
                 ticket = again
             else:
-                await self._back_off_or_raise(
-                    failed, attempt.lease, can_restart=bool(so_far) or not has_begun
-                )
-                ticket = replace(ticket, avoid=(*ticket.avoid, attempt.lease.url))
+                # A request is sent to a worker that it avoids only when none else is left. Start anew.
+                url = attempt.lease.url
+                ticket = replace(ticket, avoid=(url,) if url in ticket.avoid else (*ticket.avoid, url))
+                can_restart = bool(so_far) or not has_begun
+                await self._back_off_or_raise(failed, attempt.lease, ticket.avoid, can_restart=can_restart)
             if ticket.may_go_back and not self.backend.workers.one_serving(ticket.target):
                 raise TurnedBackError
 
@@ -112,7 +113,12 @@ class Answering:
         return replace(ticket, avoid=tuple(sorted(avoided)))
 
     async def _back_off_or_raise(
-        self, error: TransportError | RequestError, lease: Lease, *, can_restart: bool
+        self,
+        error: TransportError | RequestError,
+        lease: Lease,
+        avoided: tuple[str, ...],
+        *,
+        can_restart: bool,
     ) -> None:
         """Notes the failure, and acts on what `retry.decide` says."""
         failure, workers = Failure.of(error), self.backend.workers
@@ -127,7 +133,7 @@ class Answering:
         verdict = retry.decide(
             [failure for _, failure in self.failures],
             can_restart=can_restart,
-            has_other_worker=workers.any_serving(but=(*lease.ticket.avoid, lease.url)),
+            has_other_worker=workers.any_serving(but=avoided),
             in_budget=is_free or self.budget.allows(failure),
         )
         if verdict is Verdict.RETRY:
