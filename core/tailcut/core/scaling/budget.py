@@ -1,4 +1,4 @@
-"""Shares one GPU budget among services. It is pure: the operator, `tailcut up` and the simulator all call it.
+"""Shares one GPU budget among services. The operator, `tailcut up` and the benchmarks all call it.
 
 1. Minimum replicas come first, and then one replica for each service that has any need at all.
 2. The rest goes by priority, a replica at a time, to the service that is furthest below the size it asked
@@ -33,7 +33,7 @@ class Claim:
     """The GPUs of one replica."""
     demand: float = 0.0
     rounding: float = 0.0
-    """The part of `need` that only makes it whole."""
+    """How much of `need` comes only from rounding it up to whole replicas."""
 
 
 def _share_of_headroom(claim: Claim, granted: int) -> float:

@@ -26,7 +26,7 @@ class Round(NamedTuple):
     """The replicas to have now. In recommend mode, these are the counts as they were."""
     decisions: Mapping[str, Decision]
     windows: Mapping[str, Window] | None
-    """The traffic since the step before, or None if some router could not be read."""
+    """The traffic since the step before. It is None until every router has been read twice in a row."""
     warnings: list[str]
     """What has newly come to keep the service from its objective, in words."""
 

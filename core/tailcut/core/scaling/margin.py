@@ -29,9 +29,9 @@ MOST = 1.5
 _STEP = 0.05
 """The share by which a miss raises the need. On a fleet of 20, that is one replica."""
 _DECAY_A_MINUTE = 0.0008
-"""The share by which a good minute lowers it. With the next figure, 35 good minutes undo one step."""
+"""The share by which a good minute lowers it at first. About 35 good minutes in a row undo one step."""
 _FASTER_EVERY_MINUTES = 25
-"""The fall speeds up by as much again in each such time without a miss, which saves about 8% of the GPUs."""
+"""After this many good minutes it falls twice as fast, and so on. That saves about 8% of the GPUs."""
 _OVERLOADED = 0.9
 """Where demand is over this share of the replicas, a miss is an overload, which no margin would have
 covered."""

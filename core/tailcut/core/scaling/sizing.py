@@ -20,7 +20,7 @@ SHRINK_MARGIN = 1.03
 
 
 def spell_s(start_s: float) -> float:
-    """There is no use in seeing faster than one can act. A minute is what the objective is judged by."""
+    """A spell is a third of a replica's start, and at most the minute by which the objective is judged."""
     return min(60.0, max(8.0, start_s / 3))
 
 

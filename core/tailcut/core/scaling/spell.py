@@ -13,7 +13,7 @@ since most of the rest wait only briefly. It held within 15% on all the traces o
 
 @dataclass
 class Spell:
-    """The sum of consecutive windows. It grows by one from each pool at a time."""
+    """The sum of consecutive windows, over all of a model's pools."""
 
     seconds: float = 0.0
     ended_at: float = 0.0

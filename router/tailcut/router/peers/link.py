@@ -131,7 +131,7 @@ class Link(asyncio.Protocol):
     def _greeted(self, other: Hello) -> None:
         self.other = other
         party = self._party_for(self.address, other)
-        # A caller that lists no protocol would not notice that it shares none with this router.
+        # A caller that lists no protocol, as the first release's, would follow this router in vain.
         if party is None or not (self._party or other.protocols):
             self.transport.abort()  # with no hello, so that it does not take this router for its leader
             return

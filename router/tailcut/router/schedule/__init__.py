@@ -8,8 +8,8 @@ can be neither reordered nor moved. Counting requests does not see this, so the 
 
 A request's way
 ---------------
-1. The router writes down what it knows of the request in a `Ticket`, and opens a `Lease` on it. The lease is
-   all that the rest of the router sees of the scheduler.
+1. The router writes down what it knows of the request in a `Ticket`, and opens a `Lease` on it. All that
+   becomes of the request reaches the scheduler through that lease.
 2. The `Dispatcher` hands the ticket to the `Scheduler`, perhaps in another router. The scheduler opens a
    `Booking`, its private notes on this one stay, and prices it by what `costs/` has learned.
 3. The booking waits in `queue/`, which offers requests in order of priority, of tenants' shares and of size.
@@ -21,7 +21,7 @@ A request's way
 What always holds
 -----------------
 - Each booking is in exactly one place: in the queue, or on one replica.
-- No pool is a wall. A request's home pool only settles near ties.
+- No pool is a wall. A home pool only settles near ties, unless `rebalance.py` has moved a request there.
 - An estimate holds or refuses a request only while the engine confirms it (`replicas/checks.py`).
 - Whoever opens a lease ends it, and that frees the slot.
 

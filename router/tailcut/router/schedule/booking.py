@@ -8,7 +8,7 @@ from tailcut.core.target import Target
 from tailcut.router.schedule.ticket import Ticket
 
 MOST_EXPECTED_TOKENS = 32_768
-"""No answer is planned for beyond this length, so that a client's wild hint cannot claim all of the KV."""
+"""No answer is priced or given KV beyond this length, so that a client's wild hint cannot claim a replica."""
 
 
 @dataclass(slots=True, eq=False)

@@ -42,7 +42,7 @@ this is nearly all of the gain for short requests."""
 
 
 def _size_class(tokens: float) -> int:
-    """Sizes within a factor of 1.4 share a class, and so do all under 256 tokens."""
+    """Each class spans a factor of 1.4. All sizes under 256 tokens share one."""
     return int(2 * math.log2(max(256.0, tokens)))
 
 

@@ -20,7 +20,7 @@ class Ticket(msgspec.Struct, frozen=True, eq=False, kw_only=True, omit_defaults=
     """When it reached the router, by the clock of the router that holds the ticket."""
     weights: str
     adapter: str = ""
-    """These two make its `target`."""
+    """The LoRA that it asks for, if any. With `weights`, it makes the request's `target`."""
     home: str
     """The pool whose range holds its predicted length."""
     predicted: int

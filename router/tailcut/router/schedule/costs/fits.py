@@ -151,7 +151,7 @@ class Costs:
 
     @property
     def confirmed_share(self) -> float:
-        """How much of a learned duration the latest answers bear out, from 0 to 1. Refusals go by no more.
+        """How much of a learned duration the latest answers bear out, from 0 to 1. Shedding counts only that.
 
         The long means are right on average, but one pause inflates them for a hundred answers.
         """

@@ -2,7 +2,7 @@
 
 1. Nothing starts while a standard request waits.
 2. Where whole replicas can be lent (`lending.py`), flex work runs only on those. Otherwise it runs beside
-   standard work on any replica, unless standard work would miss what it has cached there.
+   standard work on any replica, unless standard work depends on the caches that it would flush.
 3. On each replica, `spare.py` says what may start, and what must leave when standard work comes. A request
    that must leave is *recalled*: it is forgotten here, and its lease comes again as a new one.
 

@@ -41,7 +41,7 @@ _ALL_SLOTS_TAKEN = 0.02
 
 _MOST_STALL = 3.0
 """A prompt is held if its prefill's seconds times the weights that it would stall exceed this. One second of
-prefill beside two tiny requests is about that. Without it, a third more requests are late on long prompts."""
+prefill beside two tiny requests is about that. Without the hold, short p99 is 18% longer on Mooncake."""
 _LOOK_AGAIN_S = 0.02
 """How soon a held prompt is priced again. Pricing it at every event would cost much CPU and change little."""
 

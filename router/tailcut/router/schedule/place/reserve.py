@@ -5,8 +5,7 @@ import math
 from tailcut.router.schedule.replicas.replica import Replica
 
 RESERVE_SHARE = 0.25
-"""The most of the pool's slots that is kept. On engines of 4 to 32 slots at 90% load, keeping them takes 4%
-to 8% off the p99 of short requests."""
+"""The most of the pool's slots that is kept, so that longer requests can still use most of an idle pool."""
 MEMORY_S = 2.0
 """Slots are kept for this long after the last short request, so a pool that gets none wastes none."""
 

@@ -24,9 +24,10 @@ _MOST_LINES_IN_A_FULL_ROUND = 100
 _LINES_IN_ROTATION = 12
 """A round then looks at this many heads in order, and this many lines in rotation, for the same CPU."""
 _BETWEEN_FULL_ROUNDS_S = 0.1
-"""The longest that a request which could start stays hidden behind heads that cannot."""
+"""The least time between rounds that look at every head. A request hidden by others waits about this long."""
 _AND_FOR_EACH_REFUSAL_S = 2e-4
-"""It is about twenty times what a refused offer takes, so that full rounds use a twentieth of a core."""
+"""Each refused offer adds this to that time. It is twenty times an offer's CPU, which keeps full rounds
+cheap."""
 _Entry = tuple[float, int, Booking, Hashable]
 
 
@@ -104,8 +105,8 @@ class Queue:
         return next((t for line in ranked for t in reversed(line.bookings) if not t.ticket.requeued), None)
 
     def remove(self, booking: Booking) -> None:
-        """One that is not at the head of its lane stays in the heap, unused, until many such are swept
-        out."""
+        """Takes a request out. Its entry stays in its lane's heap until it reaches the top, or many have
+        piled up."""
         ticket = booking.ticket
         lane_key = self._entries.pop(booking)[3]
         line = self._lines[ticket.priority, ticket.tenant]

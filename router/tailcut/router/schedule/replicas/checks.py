@@ -22,7 +22,8 @@ _UNCONFIRMED_KEPT = 0.9
 _LATELY_REPORTS = 2
 """For this many reports, a queue in an engine still shows that it is busy."""
 _CONFIRMED_GROWTH = 1.5
-"""It is less than the halving for an unconfirmed hold, so that an engine near its limit is kept busy."""
+"""A confirming report multiplies the belief by this. It grows more slowly than it halves, to keep engines
+busy."""
 _UNTESTED_GROWTH = 1.05
 """While nothing is held, a belief recovers slowly: it doubles in about 15 s."""
 _KV_SCALES = 0.05, 4.0
