@@ -66,7 +66,8 @@ def test_crashing_weights_a_canary_rolled_back_and_one_promoted_across_an_operat
         assert cluster.settled(name)[0] == "Done"
         until(lambda: [each["readyReplicas"] for each in revisions(cluster, name)] == [1 + is_full])
     assert len({each["revision"] for each in answers}) == 3
-    assert answers[-1]["revision"] == revisions(cluster, name)[0]["name"]
+    # A new call, since the last of those may have begun before a promotion that took only a moment.
+    assert cluster.call(name, PROMPT, model="chat")["revision"] == revisions(cluster, name)[0]["name"]
     assert cluster.pods(name, "router").keys() == routers
 
 
