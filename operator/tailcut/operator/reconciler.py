@@ -50,7 +50,6 @@ class Reconciler(Loop):
         """The latest spec that was, and its generation."""
         self._parsed = 0
         self._parts: tuple[Revisions, ScalingLoop] | None = None
-        self._sizes: dict[str, int] = {}
         self._written: object = None
         self._key_secrets: list[str] = []
 
@@ -147,7 +146,6 @@ class Reconciler(Loop):
             scaling.allowance = self._neighbours.allowance(self._name)[0]
         latest = scaling.step(self._scaled_at, counts, [] if seen.no_signal else self._signals.reports)
         seen.decisions = latest.decisions
-        self._sizes = latest.sizes
         if latest.windows:
             gpus = {pool.name: spec.gpus_of(pool) for pool in spec.pools}
             self._gpu_time.add(self._scaled_at, latest.windows, gpus)
@@ -164,7 +162,8 @@ class Reconciler(Loop):
         scene, spec = self._scene(), revisions.spec
         counts = self._counts(revisions, scene)
         # In recommend mode, a user may have changed a count since the last decision.
-        sizes = self._sizes if spec.scaling.mode == "auto" else {p: c.replicas for p, c in counts.items()}
+        sized = self._seen.decisions if spec.scaling.mode == "auto" else counts
+        sizes = {pool: each.replicas for pool, each in sized.items()}
         most_gpus = min(self._neighbours.allowance(self._name)[1], spec.scaling.gpu_budget or math.inf)
         new_groups = set(revisions.wanted.groups.values()) - set(revisions.stable.groups.values())
         if revisions.is_rolling and (

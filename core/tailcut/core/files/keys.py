@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -113,16 +114,16 @@ def still_standing(text: str, earlier: Iterable[Key]) -> list[Key]:
     key whose entry is bad stays as it was. Where not even the entries can be told apart, a key stays as long
     as the file has it outside a comment.
     """
-    entries = None
+    document = None
     with contextlib.suppress(yaml.YAMLError, InputError, ValueError, RecursionError):
-        entries = _entries(yaml.load(text, _Loader))
-    if entries is None:
+        document = yaml.load(text, _Loader)
+    if (entries := _entries(document)) is None:
         words = _comment.sub("", text)
         return [key for key in earlier if re.search(rf"(?<![\w-]){re.escape(key.key)}(?![\w-])", words)]
-    listed = [str(entry.get("key")) for entry in entries if isinstance(entry, dict)]
+    listed = Counter(map(str, _strings(document)))
     standing = {key.key: key for key in earlier if key.key in listed}
     for entry in entries:
         with contextlib.suppress(ValidationError):
-            if listed.count((key := Key.model_validate(entry)).key) == 1:
+            if listed[(key := Key.model_validate(entry)).key] == 1:
                 standing[key.key] = key
     return list(standing.values())
