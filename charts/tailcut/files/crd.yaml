@@ -296,6 +296,12 @@ spec:
                         minimum: 1
                         type: integer
                         description: 'Size of the KV cache in tokens. Default: the profile''s.'
+                      linkGigabytesPerSecond:
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                        description: 'How fast a replica receives KV in a hand-off. Default: 20 for each of its
+                          GPUs.'
                       startup:
                         maxLength: 12
                         pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
@@ -512,9 +518,17 @@ spec:
                     - llm-d-sticky
                     - llm-d-weighted
                     - dynamo
+                    - llm-d-pd
+                    - dynamo-pd
                     type: string
-                    description: 'All but tailcut are for comparison: they ignore pools and leave queueing to engines.'
+                    description: All but tailcut are for comparison, and leave queueing to engines. Only the two
+                      that end in -pd look at pools, for their roles.
                     default: tailcut
+                  pdThresholdTokens:
+                    minimum: 0
+                    type: integer
+                    description: 'For llm-d-pd and dynamo-pd: the uncached tokens from which a prompt is handed
+                      off. Default: 2048.'
                   maxQueue:
                     maximum: 1000000
                     minimum: 0
@@ -543,8 +557,7 @@ spec:
                     default: 8192
                   rebalance:
                     type: boolean
-                    description: Move an answer that has far outrun its prediction to the last pool while short
-                      requests wait.
+                    description: It has no effect. It is accepted so that stored services still open.
                     default: false
                   stallTimeout:
                     maxLength: 12
@@ -782,7 +795,15 @@ spec:
                       x-kubernetes-int-or-string: true
                       maxLength: 4
                       description: Longest predicted answer for which this pool is home, or auto to follow the traffic.
-                        The last pool has none.
+                        The last pool has none, and a pool with a role needs none.
+                    role:
+                      enum:
+                      - prefill
+                      - decode
+                      type: string
+                      description: 'Its part in a hand-off: a prefill pool computes a prompt, and a decode pool
+                        takes the KV and gives the answer. Either still serves a request whole where that costs
+                        less.'
                     model:
                       maxLength: 256
                       pattern: ^[^-\s]\S*$
@@ -955,6 +976,12 @@ spec:
                               minimum: 1
                               type: integer
                               description: 'Size of the KV cache in tokens. Default: the profile''s.'
+                            linkGigabytesPerSecond:
+                              exclusiveMinimum: true
+                              type: number
+                              minimum: 0
+                              description: 'How fast a replica receives KV in a hand-off. Default: 20 for each of
+                                its GPUs.'
                             startup:
                               maxLength: 12
                               pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
@@ -1084,6 +1111,8 @@ spec:
                   - rule: '!has(self.upToTokens) || (type(self.upToTokens) == int ? self.upToTokens > 0 : self.upToTokens
                       == ''auto'')'
                     message: upToTokens must be auto or at least 1
+                  - rule: '!(has(self.role) && has(self.model))'
+                    message: a pool with a role must run the service's own model
                   - rule: self.name != 'router'
                     message: a pool cannot be named router
                 maxItems: 8
@@ -1116,30 +1145,39 @@ spec:
               message: the torch engine takes no adapters
             - rule: self.pools.all(a, self.pools.exists_one(b, a.name == b.name))
               message: pool names must be unique
-            - rule: (size(self.pools) < 2 || has(self.pools[0].upToTokens) && (!(has(self.pools[1].upToTokens) &&
-                type(self.pools[1].upToTokens) == int) || [0].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
-                == int) || self.pools[i].upToTokens < self.pools[1].upToTokens))) && (size(self.pools) < 3 || has(self.pools[1].upToTokens)
-                && (!(has(self.pools[2].upToTokens) && type(self.pools[2].upToTokens) == int) || [0, 1].all(i, !(has(self.pools[i].upToTokens)
-                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[2].upToTokens)))
-                && (size(self.pools) < 4 || has(self.pools[2].upToTokens) && (!(has(self.pools[3].upToTokens) &&
-                type(self.pools[3].upToTokens) == int) || [0, 1, 2].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
-                == int) || self.pools[i].upToTokens < self.pools[3].upToTokens))) && (size(self.pools) < 5 || has(self.pools[3].upToTokens)
-                && (!(has(self.pools[4].upToTokens) && type(self.pools[4].upToTokens) == int) || [0, 1, 2, 3].all(i,
-                !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens
-                < self.pools[4].upToTokens))) && (size(self.pools) < 6 || has(self.pools[4].upToTokens) && (!(has(self.pools[5].upToTokens)
-                && type(self.pools[5].upToTokens) == int) || [0, 1, 2, 3, 4].all(i, !(has(self.pools[i].upToTokens)
-                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[5].upToTokens)))
-                && (size(self.pools) < 7 || has(self.pools[5].upToTokens) && (!(has(self.pools[6].upToTokens) &&
-                type(self.pools[6].upToTokens) == int) || [0, 1, 2, 3, 4, 5].all(i, !(has(self.pools[i].upToTokens)
-                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[6].upToTokens)))
-                && (size(self.pools) < 8 || has(self.pools[6].upToTokens) && (!(has(self.pools[7].upToTokens) &&
-                type(self.pools[7].upToTokens) == int) || [0, 1, 2, 3, 4, 5, 6].all(i, !(has(self.pools[i].upToTokens)
-                && type(self.pools[i].upToTokens) == int) || self.pools[i].upToTokens < self.pools[7].upToTokens)))
+            - rule: (size(self.pools) < 2 || (has(self.pools[0].upToTokens) || has(self.pools[0].role)) && (!(has(self.pools[1].upToTokens)
+                && type(self.pools[1].upToTokens) == int) || [0].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
+                == int) || self.pools[i].upToTokens < self.pools[1].upToTokens))) && (size(self.pools) < 3 || (has(self.pools[1].upToTokens)
+                || has(self.pools[1].role)) && (!(has(self.pools[2].upToTokens) && type(self.pools[2].upToTokens)
+                == int) || [0, 1].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens) == int)
+                || self.pools[i].upToTokens < self.pools[2].upToTokens))) && (size(self.pools) < 4 || (has(self.pools[2].upToTokens)
+                || has(self.pools[2].role)) && (!(has(self.pools[3].upToTokens) && type(self.pools[3].upToTokens)
+                == int) || [0, 1, 2].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens) ==
+                int) || self.pools[i].upToTokens < self.pools[3].upToTokens))) && (size(self.pools) < 5 || (has(self.pools[3].upToTokens)
+                || has(self.pools[3].role)) && (!(has(self.pools[4].upToTokens) && type(self.pools[4].upToTokens)
+                == int) || [0, 1, 2, 3].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
+                == int) || self.pools[i].upToTokens < self.pools[4].upToTokens))) && (size(self.pools) < 6 || (has(self.pools[4].upToTokens)
+                || has(self.pools[4].role)) && (!(has(self.pools[5].upToTokens) && type(self.pools[5].upToTokens)
+                == int) || [0, 1, 2, 3, 4].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
+                == int) || self.pools[i].upToTokens < self.pools[5].upToTokens))) && (size(self.pools) < 7 || (has(self.pools[5].upToTokens)
+                || has(self.pools[5].role)) && (!(has(self.pools[6].upToTokens) && type(self.pools[6].upToTokens)
+                == int) || [0, 1, 2, 3, 4, 5].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
+                == int) || self.pools[i].upToTokens < self.pools[6].upToTokens))) && (size(self.pools) < 8 || (has(self.pools[6].upToTokens)
+                || has(self.pools[6].role)) && (!(has(self.pools[7].upToTokens) && type(self.pools[7].upToTokens)
+                == int) || [0, 1, 2, 3, 4, 5, 6].all(i, !(has(self.pools[i].upToTokens) && type(self.pools[i].upToTokens)
+                == int) || self.pools[i].upToTokens < self.pools[7].upToTokens)))
               message: every pool but the last needs upToTokens, in ascending order
             - rule: size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].upToTokens)
               message: the last pool takes all longer answers, so it must not have upToTokens
             - rule: size(self.pools) == 0 || !has(self.pools[size(self.pools) - 1].model)
               message: the last pool must run the service's own model
+            - rule: self.pools.exists(p, has(p.role) && p.role == 'prefill') == self.pools.exists(p, has(p.role)
+                && p.role == 'decode')
+              message: a hand-off needs both a pool with role prefill and a pool with role decode
+            - rule: self.engine.type != 'torch' || !self.pools.exists(p, has(p.role))
+              message: the torch engine cannot hand KV over, so its pools take no role
+            - rule: '!has(self.existingPods) || !self.pools.exists(p, has(p.role))'
+              message: existingPods are one pool, so they take no role
             - rule: self.engine.type == 'custom' || self.pools.all(p, !has(p.engine) || !has(p.engine.command))
               message: only a custom engine takes a command
             description: One model, and how to serve it.

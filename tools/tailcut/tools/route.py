@@ -1,5 +1,6 @@
 """Turns the flags of `tailcut route` into a router's configuration."""
 
+import math
 import re
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -7,6 +8,7 @@ from urllib.parse import urlsplit
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.http.client import Origin
+from tailcut.core.spec.roles import KV_ROLES
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.target import DISCOVERED
 from tailcut.router.fleet.dns import Named, Resolver
@@ -31,8 +33,40 @@ def _named(pool: str, url: str) -> Named:
     return Named(str(parts.hostname), parts.port or 80, pool, parts.path)
 
 
+def _pools(
+    with_workers: Sequence[str], up_to: Sequence[str], roles: Sequence[str]
+) -> list[dict[str, object]]:
+    """As a spec lists them."""
+    defaults = {pool.name: pool.up_to_tokens for pool in RouterConfig.default().pools}
+    named = dict.fromkeys(with_workers)
+    bounds: dict[str, int | None] = defaults if named.keys() <= defaults.keys() else dict(named)
+    for pool, tokens in (_pair("--up-to", text, "POOL=TOKENS") for text in up_to):
+        if pool not in bounds or not tokens.isdecimal():
+            raise InputError(f"--up-to takes a whole number for one of: {', '.join(bounds)}")
+        bounds[pool] = int(tokens)
+    role_of: dict[str, str] = {}
+    for pool, role in (_pair("--role", text.lower(), "POOL=ROLE") for text in roles):
+        if pool not in named or role not in KV_ROLES or role_of.setdefault(pool, role) != role:
+            raise InputError(f"--role takes either prefill or decode for one of: {', '.join(named)}")
+    unbounded = [pool for pool, tokens in bounds.items() if tokens is None]
+    if not unbounded or sum(pool not in role_of for pool in unbounded) > 1:
+        raise InputError(f"give --up-to POOL=TOKENS for every pool but the longest, of: {', '.join(bounds)}")
+
+    def place(pool: str) -> tuple[float, bool, bool]:
+        return bounds[pool] or math.inf, role_of.get(pool) != "prefill", pool not in role_of
+
+    return [
+        {"name": pool, "upToTokens": bounds[pool], "role": role_of.get(pool)}
+        for pool in sorted(bounds, key=place)
+    ]
+
+
 def configure(
-    workers: Sequence[str], up_to: Sequence[str], slots: int, routing: dict[str, object]
+    workers: Sequence[str],
+    up_to: Sequence[str],
+    slots: int,
+    routing: dict[str, object],
+    roles: Sequence[str] = (),
 ) -> tuple[RouterConfig, Resolver]:
     pairs = [
         ("all", text) if _is_url(text) else _pair("--worker", text, "POOL=URL or a URL") for text in workers
@@ -43,19 +77,7 @@ def configure(
     addresses = [Address(Origin(url).url, pool) for pool, url in pairs if not url.lower().startswith("dns+")]
     if len({address.url for address in addresses}) < len(addresses):
         raise InputError("the same URL is given to --worker twice")
-    defaults = {pool.name: pool.up_to_tokens for pool in RouterConfig.default().pools}
-    named = dict.fromkeys(pool for pool, _ in pairs)
-    bounds: dict[str, int | None] = defaults if named.keys() <= defaults.keys() else dict(named)
-    for pool, tokens in (_pair("--up-to", text, "POOL=TOKENS") for text in up_to):
-        if pool not in bounds or not tokens.isdecimal():
-            raise InputError(f"--up-to takes a whole number for one of: {', '.join(bounds)}")
-        bounds[pool] = int(tokens)
-    if list(bounds.values()).count(None) != 1:
-        raise InputError(f"give --up-to POOL=TOKENS for every pool but the longest, of: {', '.join(bounds)}")
-    pools = [
-        {"name": name, "upToTokens": bounds[name]}
-        for name in sorted(bounds, key=lambda n: bounds[n] or 1 << 60)
-    ]
+    pools = _pools([pool for pool, _ in pairs], up_to, roles)
     spec = parse_spec(
         {"model": DISCOVERED.weights, "engine": {"slots": slots}, "pools": pools, "router": routing}
     )

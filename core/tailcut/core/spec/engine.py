@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from tailcut.core.spec.flags import Flags
 from tailcut.core.spec.section import Duration, Quantity, Rule, Section
 
 _WORD = r"^[A-Za-z0-9][A-Za-z0-9_.-]*$"
@@ -36,6 +37,8 @@ class Sim(Section):
     """A fixed speed for each stream, instead of the profile's timing."""
     kv_tokens: int | None = Field(None, ge=1)
     """Size of the KV cache in tokens. Default: the profile's."""
+    link_gigabytes_per_second: float | None = Field(None, gt=0)
+    """How fast a replica receives KV in a hand-off. Default: 20 for each of its GPUs."""
     startup: Duration | None = None
     """How long a replica pretends to load."""
     prompts: str | None = None
@@ -104,6 +107,14 @@ class EngineSettings(Section):
     any pool may be lent a long answer. An idle replica leaves at once."""
     sim: Sim | None = None
     """Settings of the sim engine, and of `tailcut simulate`. They change nothing in a real engine."""
+
+    @property
+    def width(self) -> int:
+        """The GPUs over which each layer is split."""
+        flags = Flags(self.args or ())
+        stages = flags.number("--pipeline-parallel-size") or self.pipeline_parallel or 1
+        by_gpus = (self.gpus or 0) // (stages * (flags.number("--data-parallel-size") or 1))
+        return flags.number("--tensor-parallel-size") or self.tensor_parallel or by_gpus or 1
 
 
 class Engine(EngineSettings):

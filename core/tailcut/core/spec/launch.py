@@ -6,6 +6,7 @@ import re
 from tailcut.core.dialects import DIALECTS
 from tailcut.core.spec.engine import Engine, Sim
 from tailcut.core.spec.flags import Flags
+from tailcut.core.spec.roles import CONNECTOR_FLAG, connector_for
 from tailcut.core.spec.section import seconds
 from tailcut.core.spec.service import ADAPTERS_AT_ONCE, BATCH_TOKENS, Pool, Spec
 
@@ -15,7 +16,6 @@ _LORA: dict[str, object] = {"--enable-lora": True, "--max-loras": ADAPTERS_AT_ON
 
 def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
     draft, slots = engine.speculative, spec.slots_of(pool) // spec.ranks_of(pool)
-    split = spec.gpus_of(pool) // (spec.stages_of(pool) * spec.ranks_of(pool))
     drafting = draft and {
         "method": draft.method,
         "num_speculative_tokens": draft.tokens,
@@ -36,7 +36,7 @@ def _vllm(spec: Spec, pool: Pool, engine: Engine) -> dict[str, object]:
         else None,
         "--quantization": engine.quantization,
         "--kv-cache-dtype": engine.kv_cache_type,
-        "--tensor-parallel-size": engine.tensor_parallel or max(1, split),
+        "--tensor-parallel-size": engine.width,
         "--pipeline-parallel-size": engine.pipeline_parallel,
     } | (_LORA if spec.takes_adapters(pool) else {})
 
@@ -52,6 +52,8 @@ def _sim(engine: Engine) -> dict[str, object]:
         "--timing": sim.timing and sim.timing.model_dump_json(by_alias=True),
         "--tokens-per-second": sim.tokens_per_second,
         "--kv-tokens": sim.kv_tokens,
+        "--tensor-parallel-size": engine.width if engine.width > 1 else None,
+        "--link-gigabytes-per-second": sim.link_gigabytes_per_second,
         "--startup-seconds": sim.startup and seconds(sim.startup),
         "--prompts": sim.prompts,
         "--batch-window-seconds": sim.batch_window and seconds(sim.batch_window),
@@ -97,6 +99,7 @@ def worker_command(spec: Spec, pool: Pool, host: str, port: int) -> list[str]:
         "--port": port,
         "--max-num-seqs": spec.slots_of(pool) // spec.ranks_of(pool),
         "--max-model-len": engine.context_length,
+        CONNECTOR_FLAG: pool.role and connector_for(pool.role),
         # Without this, vLLM aborts running answers on SIGTERM.
         "--shutdown-timeout": round(spec.drain_s_of(pool)),
     }

@@ -34,6 +34,8 @@ def engine_hash(spec: Spec, pool: Pool) -> str:
         engine["speculative"] = {"method": "ngram", "tokens": 3} | engine["speculative"]
     if spec.engine.type == "vllm" and spec.takes_adapters(pool):
         engine["adapters"] = True
+    if pool.role:
+        engine["role"] = pool.role
     return digest([spec.model_of(pool), engine, pod])
 
 

@@ -26,9 +26,20 @@ class Routing(Section):
     """How a router queues and relays."""
 
     policy: Literal[
-        "tailcut", "round-robin", "least-loaded", "lmetric", "llm-d-sticky", "llm-d-weighted", "dynamo"
+        "tailcut",
+        "round-robin",
+        "least-loaded",
+        "lmetric",
+        "llm-d-sticky",
+        "llm-d-weighted",
+        "dynamo",
+        "llm-d-pd",
+        "dynamo-pd",
     ] = "tailcut"
-    """All but tailcut are for comparison: they ignore pools and leave queueing to engines."""
+    """All but tailcut are for comparison, and leave queueing to engines. Only the two that end in -pd look at
+    pools, for their roles."""
+    pd_threshold_tokens: int | None = Field(None, ge=0)
+    """For llm-d-pd and dynamo-pd: the uncached tokens from which a prompt is handed off. Default: 2048."""
     max_queue: int = Field(1024, ge=0, le=1_000_000)
     """Requests that may wait. One more is refused at once."""
     queue_timeout: Duration = "10m"
@@ -40,7 +51,7 @@ class Routing(Section):
     """Longer prompts prefer any pool to the first, and do not get the slots that it keeps for short
     requests."""
     rebalance: bool = False
-    """Move an answer that has far outrun its prediction to the last pool while short requests wait."""
+    """It has no effect. It is accepted so that stored services still open."""
     stall_timeout: Duration = "20s"
     """A worker that has work, and shows no progress at all for this long, is taken to have hung."""
     client_timeout: Duration = "60s"

@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from tailcut.core.spec.roles import Role
 from tailcut.core.spec.router import Routing
 from tailcut.core.spec.service import BATCH_TOKENS, Pool, Spec
 from tailcut.core.target import Target
@@ -18,6 +19,7 @@ class PoolRoute(BaseModel):
     up_to_tokens: int | None
     slots: int
     target: Target
+    role: Role | None = None
     auto: bool = False
     """The router moves `up_to_tokens` as it sees the traffic."""
     context_tokens: int | None = None
@@ -72,6 +74,11 @@ class RouterConfig(BaseModel):
         """The service's own, which the longest pool always runs. Other pools may run smaller models."""
         return self.longest.target
 
+    @property
+    def decode_pools(self) -> tuple[str, ...]:
+        """Their names. With none, nothing is handed off."""
+        return tuple(pool.name for pool in self.pools if pool.role == "decode")
+
     def home(self, tokens: int) -> PoolRoute:
         """The pool whose range holds an answer of this length."""
         return home_among(self.pools, tokens)
@@ -106,6 +113,7 @@ def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
         up_to_tokens=bound,
         slots=spec.slots_of(pool),
         target=Target(spec.name_in(pool)),
+        role=pool.role,
         auto=pool.up_to_tokens == "auto",
         context_tokens=spec.context_of(pool),
         speculates=spec.speculates(pool),
@@ -115,11 +123,13 @@ def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
 
 
 def _first_bounds(spec: Spec) -> list[int | None]:
-    """An automatic bound starts at 64, or at eight times the one before, and below any fixed one after it."""
+    """An automatic bound starts at 64, or at eight times the one before, and below any fixed one after it.
+    A pool with a role and no bound keeps that first one."""
     bounds: list[int | None] = []
     for index, pool in enumerate(spec.pools):
         later = [p.up_to_tokens // 2 for p in spec.pools[index:] if isinstance(p.up_to_tokens, int)]
         before = (bounds[-1] or 0) if bounds else 0
         automatic = max(before + 1, min([8 * before or 64, *later]))
-        bounds.append(automatic if pool.up_to_tokens == "auto" else pool.up_to_tokens)
+        is_left_out = pool.up_to_tokens is None and pool is not spec.pools[-1]
+        bounds.append(automatic if pool.up_to_tokens == "auto" or is_left_out else pool.up_to_tokens)
     return bounds

@@ -11,6 +11,7 @@ from tailcut.core.ports import WORKER_PORT
 from tailcut.core.spec.engine import Engine, EngineSettings, PodSettings
 from tailcut.core.spec.flags import Flags
 from tailcut.core.spec.objective import Objective, Scaling
+from tailcut.core.spec.roles import Role, RolePool, check_roles
 from tailcut.core.spec.router import Router
 from tailcut.core.spec.section import Duration, Rule, Section, seconds
 
@@ -31,7 +32,10 @@ class Pool(Section):
     """Name of the pool, in status, metrics and replies."""
     up_to_tokens: int | Literal["auto"] | None = None
     """Longest predicted answer for which this pool is home, or auto to follow the traffic. The last pool has
-    none."""
+    none, and a pool with a role needs none."""
+    role: Role | None = None
+    """Its part in a hand-off: a prefill pool computes a prompt, and a decode pool takes the KV and gives the
+    answer. Either still serves a request whole where that costs less."""
     model: str | None = Field(None, pattern=_MODEL, max_length=256)
     """A smaller model, which answers the requests predicted into this pool unless a client declines."""
     min_replicas: int = Field(0, ge=0, le=1000)
@@ -54,6 +58,11 @@ class Pool(Section):
             "!has(self.upToTokens) || "
             "(type(self.upToTokens) == int ? self.upToTokens > 0 : self.upToTokens == 'auto')",
             lambda pool: not isinstance(pool.up_to_tokens, int) or pool.up_to_tokens > 0,
+        ),
+        Rule(
+            "a pool with a role must run the service's own model",
+            "!(has(self.role) && has(self.model))",
+            lambda pool: not (pool.role and pool.model),
         ),
         Rule("a pool cannot be named router", "self.name != 'router'", lambda pool: pool.name != "router"),
     )
@@ -115,7 +124,9 @@ class PredictorSettings(Section):
 MAX_POOLS = 8
 _FIXED = "has(self.pools[{0}].upToTokens) && type(self.pools[{0}].upToTokens) == int"
 _ASCENDING = " && ".join(
-    f"(size(self.pools) < {j + 1} || has(self.pools[{j - 1}].upToTokens) && (!({_FIXED.format(j)}) || "
+    f"(size(self.pools) < {j + 1} || "
+    f"(has(self.pools[{j - 1}].upToTokens) || has(self.pools[{j - 1}].role)) && "
+    f"(!({_FIXED.format(j)}) || "
     f"[{', '.join(map(str, range(j)))}].all(i, !({_FIXED.format('i')}) || "
     f"self.pools[i].upToTokens < self.pools[{j}].upToTokens)))"
     for j in range(1, MAX_POOLS)
@@ -124,7 +135,9 @@ _ASCENDING = " && ".join(
 
 def _ascending(pools: list[Pool]) -> bool:
     fixed = [pool.up_to_tokens for pool in pools if isinstance(pool.up_to_tokens, int)]
-    return all(pool.up_to_tokens for pool in pools[:-1]) and all(a < b for a, b in pairwise(fixed))
+    return all(pool.up_to_tokens or pool.role for pool in pools[:-1]) and all(
+        a < b for a, b in pairwise(fixed)
+    )
 
 
 # For vLLM, in every pool. docs/engines.md gives the reasons. The step size is only assumed, unless it is
@@ -237,6 +250,22 @@ class Spec(Section):
             lambda spec: spec.pools[-1].model is None,
         ),
         Rule(
+            "a hand-off needs both a pool with role prefill and a pool with role decode",
+            "self.pools.exists(p, has(p.role) && p.role == 'prefill') == "
+            "self.pools.exists(p, has(p.role) && p.role == 'decode')",
+            lambda spec: len({pool.role for pool in spec.pools if pool.role}) != 1,
+        ),
+        Rule(
+            "the torch engine cannot hand KV over, so its pools take no role",
+            "self.engine.type != 'torch' || !self.pools.exists(p, has(p.role))",
+            lambda spec: spec.engine.type != "torch" or not spec.has_roles,
+        ),
+        Rule(
+            "existingPods are one pool, so they take no role",
+            "!has(self.existingPods) || !self.pools.exists(p, has(p.role))",
+            lambda spec: spec.existing_pods is None or not spec.has_roles,
+        ),
+        Rule(
             "only a custom engine takes a command",
             "self.engine.type == 'custom' || self.pools.all(p, !has(p.engine) || !has(p.engine.command))",
             lambda spec: (
@@ -266,6 +295,23 @@ class Spec(Section):
                     "--served-model-name in engine.args would name two models alike: use servedNames"
                 )
         return self
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        check_roles(
+            [
+                RolePool(
+                    pool.name, pool.role, self.engine_of(pool), self._all_flags_of(pool), self.stages_of(pool)
+                )
+                for pool in self.pools
+                if pool.role
+            ]
+        )
+        return self
+
+    @property
+    def has_roles(self) -> bool:
+        return any(pool.role for pool in self.pools)
 
     @property
     def names(self) -> list[str]:

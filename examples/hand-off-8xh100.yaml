@@ -1,0 +1,24 @@
+# One node of eight H100s. Four one-GPU replicas compute prompts, and one replica of four GPUs gives the answers.
+# docs/hand-off.md says when this pays, and what the link between the pods needs.
+apiVersion: serving.tailcut.dev/v1alpha1
+kind: InferenceService
+metadata:
+  name: chat
+spec:
+  model: Qwen/Qwen3-8B
+  engine:
+    batchTokens: 2048
+  pod:
+    nodeSelector:
+      nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3
+  pools:
+    - name: prefill
+      role: prefill
+      minReplicas: 4
+      maxReplicas: 4
+    - name: decode
+      role: decode
+      minReplicas: 1
+      maxReplicas: 1
+      engine:
+        tensorParallel: 4
