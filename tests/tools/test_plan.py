@@ -79,7 +79,8 @@ def test_a_request_log_gives_it_the_timing_that_was_measured_there(tmp_path):
             {"model": "a-70b", "pod": {"nodeSelector": {"gpu": "NVIDIA-H200"}}},
             "FP8 on one H200 (h200-70b-fp8)",
         ),
-        ({"model": "a-70b", "engine": {"gpus": 4}}, "2 H100s (h100-70b-fp8), though the spec gives it 4"),
+        ({"model": "a-70b", "engine": {"gpus": 4}}, "FP8 on 4 H100s (h100-70b-fp8)"),
+        ({"model": "a-70b", "engine": {"gpus": 6}}, "4 H100s (h100-70b-fp8), though the spec gives it 6"),
         ({"model": "a-70b", "engine": {"type": "sim"}}, "an 8B model on one H100"),
         (
             {"model": "a-70b", "pools": [{"name": "s", "upToTokens": 9, "model": "b-7b"}, {"name": "l"}]},

@@ -38,6 +38,9 @@ def worker(
     timing: str = "null",
     tokens_per_second: float | None = None,
     kv_tokens: int | None = None,
+    tensor_parallel_size: int | None = None,
+    kv_transfer_config: str | None = None,
+    link_gigabytes_per_second: float | None = None,
     startup_seconds: float = 0,
     prompts: Path | None = None,
     batch_window_seconds: float = 0,
@@ -56,7 +59,9 @@ def worker(
 
             return TorchEngine(model, max_num_seqs, max_model_len)
         from tailcut.workers.sim import engine as sim
+        from tailcut.workers.sim.connector import Connector
         from tailcut.workers.sim.lengths import Lengths
+        from tailcut.workers.sim.link import Link
         from tailcut.workers.sim.profile import profile_of
 
         rows = usable(*read_rows(prompts, labelled=True)) if prompts else ()
@@ -66,16 +71,19 @@ def worker(
             "prefillChunkTokens": long_prefill_token_threshold,
             "prefixCaching": prefix_caching,
             "speculative": {"tokens": speculative_tokens},
+            "tensorParallel": tensor_parallel_size,
             "sim": {
                 "profile": profile,
                 "timing": json.loads(timing),
                 "tokensPerSecond": tokens_per_second,
                 "kvTokens": kv_tokens,
+                "linkGigabytesPerSecond": link_gigabytes_per_second,
             },
         }
         steps = profile_of(parse_spec({"model": "any", "engine": settings}).engine)
         faults = sim.Faults(batch_window_seconds, cold_seconds, pause_seconds, pause_every_seconds)
-        return sim.SimEngine(steps, max_num_seqs, lengths, max_model_len, faults)
+        connector = Connector(Link(steps)) if kv_transfer_config else None
+        return sim.SimEngine(steps, max_num_seqs, lengths, max_model_len, faults, connector)
 
     async def serve(loaded: "Engine") -> None:
         await asyncio.sleep(startup_seconds)

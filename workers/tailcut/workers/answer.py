@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tailcut.core import handoff
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.server import EVENT_STREAM, JSON, Connection
 from tailcut.core.prompt import prompts_of, read_prompt
@@ -144,6 +145,8 @@ class Answer:
                 "queue_time_ms": None if queued_s is None else queued_s * 1000,
             },
         }
+        if kept_kv := self._choices[0].job.kept_kv:
+            last[handoff.FIELD] = kept_kv
         if self._stream:
             self._client.write(
                 b"data: %b\n\n" % _encode(last) * bool(self._usage.include_usage) + b"data: [DONE]\n\n"

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tailcut.workers.sim.connector import Connector
+
 
 @dataclass(slots=True, eq=False)
 class Job:
@@ -18,6 +20,8 @@ class Job:
     """Takes new text, the tokens so far, and the finish reason with the last. The reason may be "error"."""
     queued_s: float | None = None
     cached_tokens: int | None = None
+    kept_kv: dict[str, Any] | None = None
+    """After the first leg of a hand-off: where its KV is."""
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Load:
     waiting: int
     kv_tokens: int
     kv_used: float | None
+    receiving: int = 0
+    """Second legs that wait for their KV. They count among `waiting` too."""
 
 
 class Engine(Protocol):
@@ -36,6 +42,8 @@ class Engine(Protocol):
     fingerprint: str
     context_tokens: int
     takes_adapters: bool
+    connector: Connector | None
+    """What hands KV over."""
 
     def prepare(self, request: dict[str, Any], chat: bool) -> tuple[Any, int]:
         """A request's one prompt in the engine's own form, and its tokens. Raises RequestError."""

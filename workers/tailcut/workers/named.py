@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from tailcut.core import handoff
 from tailcut.core.endings import Ending, RequestError
 from tailcut.core.http.server import EVENT_STREAM, JSON, Connection
 from tailcut.core.prompt import led_by, read_prompt
@@ -15,7 +16,7 @@ from tailcut.workers.engine import Engine, Job
 Json = dict[str, Any]
 
 
-class _NamedAnswer:
+class NamedAnswer:
     """One job. A subclass gives the shapes."""
 
     def __init__(
@@ -89,10 +90,11 @@ class _NamedAnswer:
         if self._is_streamed:
             self._client.end()
         else:
-            self._client.send(200, JSON, msgspec.json.encode(self.reply()))
+            kept_kv = {handoff.FIELD: self.job.kept_kv} if self.job.kept_kv else {}
+            self._client.send(200, JSON, msgspec.json.encode(self.reply() | kept_kv))
 
 
-class Message(_NamedAnswer):
+class Message(NamedAnswer):
     """Anthropic's shape."""
 
     def as_chat(self, request: Json) -> Json:
@@ -122,7 +124,7 @@ class Message(_NamedAnswer):
         ]
 
 
-class Response(_NamedAnswer):
+class Response(NamedAnswer):
     """OpenAI's Responses."""
 
     def as_chat(self, request: Json) -> Json:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 
+from tailcut.core import handoff
 from tailcut.core.errors import InputError, require_extra
 from tailcut.core.ports import WORKER_KEY_VARIABLE, url_of
 from tailcut.core.spec.launch import key_flag, worker_command, worker_env
@@ -57,6 +58,8 @@ class EngineProcess:
             ours["VLLM_API_KEY"] = key
             if spec.engine.command and (flag := key_flag(worker_command(spec, pool, host, port))):
                 more = [*more, flag, key]
+        if pool.role:
+            env = {**env, handoff.HOST_VARIABLE: host, handoff.PORT_VARIABLE: str(free_port(host))}
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `kill`
         self._handle = subprocess.Popen(
             [*program_of(spec, pool), *worker_command(spec, pool, host, port)[1:], *more],

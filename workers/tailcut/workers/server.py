@@ -15,7 +15,8 @@ from tailcut.core.http.listener import Server
 from tailcut.core.http.server import JSON, TEXT, Connection, Request
 from tailcut.workers.answer import Answer, Progress
 from tailcut.workers.engine import Engine
-from tailcut.workers.named import SHAPES
+from tailcut.workers.named import SHAPES, NamedAnswer
+from tailcut.workers.sim.connector import SIDE_CHANNEL, params_for
 
 
 def _json(request: Request) -> dict[str, Any]:
@@ -32,14 +33,35 @@ class _Routes:
         self._adapters: dict[str, str] = {}
         self._key = os.environ.get("VLLM_API_KEY", "").strip().encode()
 
-    async def _generate(self, path: bytes, body: dict[str, Any], client: Connection) -> None:
+    def _answer(self, path: bytes, body: dict[str, Any], client: Connection) -> Answer | NamedAnswer:
         model = body.get("model") or self._model
         if model not in (self._model, *self._adapters):
             raise RequestError(Ending.NOT_FOUND, f"The model `{model}` does not exist.")
         if shape := SHAPES.get(path):
-            await shape(self._engine, model, body, client, self._progress).send()
-        else:
-            await Answer(self._engine, model, body, b"chat" in path, client, self._progress).send()
+            return shape(self._engine, model, body, client, self._progress)
+        return Answer(self._engine, model, body, b"chat" in path, client, self._progress)
+
+    async def _generate(self, path: bytes, body: dict[str, Any], client: Connection) -> None:
+        try:
+            answer = self._answer(path, body, client)
+        except RequestError:
+            if self._engine.connector and (params := params_for(body, "do_remote_prefill")):
+                self._engine.connector.release(params)
+            raise
+        await answer.send()
+
+    def _metrics(self) -> str:
+        load, connector = self._engine.load(), self._engine.connector
+        values = {
+            "num_requests_running": load.running,
+            "num_requests_waiting": load.waiting,
+            'num_requests_waiting_by_reason{reason="capacity"}': load.waiting - load.receiving,
+            f'cache_config_info{{kv_cache_size_tokens="{load.kv_tokens}"}}': 1,
+            "generation_tokens_total": self._progress.tokens,
+            "kv_cache_usage_perc": load.kv_used,
+            "nixl_xfer_time_seconds_count": connector and connector.transfers,
+        }
+        return "".join(f"vllm:{name} {value}\n" for name, value in values.items() if value is not None)
 
     def _load_adapter(self, body: dict[str, Any]) -> None:
         """Only its name has any effect. As in vLLM, a path must exist."""
@@ -76,13 +98,9 @@ class _Routes:
         elif path == b"/v1/models":
             client.send(200, JSON, msgspec.json.encode({"object": "list", "data": self._cards()}))
         elif path == b"/metrics":
-            load = self._engine.load()
-            text = f"vllm:num_requests_running {load.running}\nvllm:num_requests_waiting {load.waiting}\n"
-            text += f'vllm:cache_config_info{{kv_cache_size_tokens="{load.kv_tokens}"}} 1\n'
-            text += f"vllm:generation_tokens_total {self._progress.tokens}\n"
-            if load.kv_used is not None:
-                text += f"vllm:kv_cache_usage_perc {load.kv_used}\n"
-            client.send(200, TEXT, text.encode())
+            client.send(200, TEXT, self._metrics().encode())
+        elif path == SIDE_CHANNEL and self._engine.connector:
+            client.send(200, TEXT, self._engine.connector.answer(_json(request)).encode())
         else:
             raise RequestError(
                 Ending.NOT_FOUND, f"{request.no_route()} in the engine {self._engine.fingerprint}"
@@ -95,6 +113,8 @@ async def serving(engine: Engine, model: str, host: str, port: int, drain_s: flo
     server = Server(_Routes(engine, model).handle)
     try:
         port = await server.listen(host, port)
+        if engine.connector:
+            engine.connector.port = port
         try:
             yield port
             await server.close(drain_s)

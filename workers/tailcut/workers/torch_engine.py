@@ -12,6 +12,7 @@ from tailcut.core.endings import Ending, RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.prompt import turns_of
 from tailcut.workers.engine import Job, Load
+from tailcut.workers.sim.connector import Connector
 
 _PAGE_TOKENS = 32
 _DEFAULT_CONTEXT_TOKENS = 8192
@@ -40,6 +41,7 @@ class TorchEngine:
 
     fingerprint = "tailcut-torch"
     takes_adapters = False
+    connector: Connector | None = None
 
     def __init__(self, model: str, slots: int, context_tokens: int | None) -> None:
         transformers.utils.logging.disable_progress_bar()

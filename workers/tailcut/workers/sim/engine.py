@@ -4,13 +4,15 @@ Its text is "[simulated]" and then numbered words, so that a gap would show.
 """
 
 import asyncio
+import functools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tailcut.core.parts import text_of
 from tailcut.core.prompt import Prefix, read_prompt, whole_number
 from tailcut.workers.engine import Job, Load
+from tailcut.workers.sim.connector import Connector, Params, params_for
 from tailcut.workers.sim.lengths import Lengths
 from tailcut.workers.sim.profile import Profile
 from tailcut.workers.sim.steps import Sequence, Steps
@@ -64,6 +66,7 @@ class SimEngine:
         lengths: Lengths,
         context_tokens: int | None = None,
         faults: Faults | None = None,
+        connector: Connector | None = None,
     ) -> None:
         self.context_tokens = context_tokens or min(_DEFAULT_CONTEXT_TOKENS, profile.kv_tokens)
         self._profile, self._lengths = profile, lengths
@@ -72,6 +75,9 @@ class SimEngine:
         self._timer: asyncio.TimerHandle | None = None
         self._faults = faults or Faults()
         self._first_used_at = 0.0
+        self.connector = connector
+        self._pulls: dict[Job, tuple[asyncio.Task[None], asyncio.Future[int]]] = {}
+        """For each second leg: the task that pulls its KV, and what tells that task how much to pull."""
 
     def prepare(self, request: dict[str, Any], chat: bool) -> tuple[Any, int]:
         asked, answer = _without_answer(request, chat)
@@ -88,7 +94,33 @@ class SimEngine:
         length = min(job.max_tokens, script.length - script.said)
         sequence = Sequence(job.prompt_tokens, length, job, script.blocks, script.priority)
         self._jobs[job] = sequence, time.monotonic()
+        if self.connector and (params := params_for(job.request, "do_remote_prefill")):
+            sequence.pulls_kv = True
+            tokens: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+            self._pulls[job] = (
+                asyncio.create_task(self._pull(self.connector, sequence, params, tokens)),
+                tokens,
+            )
+        sequence.keeps_kv = bool(self.connector and params_for(job.request, "do_remote_decode"))
         self._steps.add(sequence)
+        self._wake()
+
+    async def _pull(
+        self, connector: Connector, sequence: Sequence, params: Params, tokens: asyncio.Future[int]
+    ) -> None:
+        tag, job = await connector.pull(params, tokens), sequence.owner
+        del self._pulls[job]
+        job.prompt = replace(job.prompt, tag=tag or job.prompt.tag)
+        job.queued_s = time.monotonic() - self._jobs[job][1]
+        job.cached_tokens = params.get("remote_prefill_cached_tokens")
+        self._steps.arrived(sequence, is_whole=tag is not None)
+        self._wake()
+
+    def _release(self, sequence: Sequence) -> None:
+        self._steps.release(sequence)
+        self._wake()
+
+    def _wake(self) -> None:
         now, window_s = time.monotonic(), self._faults.batch_window_s
         self._first_used_at = self._first_used_at or now
         if self._timer is None and window_s:
@@ -98,10 +130,13 @@ class SimEngine:
 
     def _plan(self, start: float) -> None:
         self._timer, now = None, time.monotonic()
-        if self._steps.plan():
-            for sequence in self._steps.started:
-                sequence.owner.queued_s = now - self._jobs[sequence.owner][1]
-                sequence.owner.cached_tokens = sequence.cached_tokens
+        has_work = self._steps.plan()
+        for sequence in self._steps.started:
+            sequence.owner.queued_s = now - self._jobs[sequence.owner][1]
+            sequence.owner.cached_tokens = sequence.cached_tokens
+            if sequence.pulls_kv:
+                self._pulls[sequence.owner][1].set_result(sequence.to_prefill)
+        if has_work:
             # From when the last step was due, not from now: a late timer must not slow the engine.
             faults = self._faults
             slowdown = _COLD_SLOWDOWN if now - self._first_used_at < faults.cold_s else 1
@@ -117,17 +152,24 @@ class SimEngine:
             finish = None
             if tokens == sequence.output_tokens:
                 finish = "stop" if word + 1 == job.prompt.length else "length"
+            if finish and sequence.keeps_kv and self.connector:
+                free = functools.partial(self._release, sequence)
+                job.kept_kv = self.connector.keep(job.prompt.tag, sequence.cached_tokens, free)
             job.emit(f" {job.prompt.tag}.{word}" if word else FIRST_WORD, tokens, finish)
         self._plan(end)
 
     def abort(self, job: Job) -> None:
         if entry := self._jobs.pop(job, None):
+            entry[0].keeps_kv = False  # unless it has ended, nobody will come for its KV
             self._steps.remove(entry[0])
+        if pull := self._pulls.pop(job, None):
+            pull[0].cancel()
 
     def load(self) -> Load:
         steps, capacity = self._steps, self._profile.kv_tokens
         running = len(steps.decoding) + len(steps.prefilling)
-        return Load(running, len(steps.waiting), capacity, steps.kv_tokens / capacity)
+        receiving = len(steps.receiving)
+        return Load(running, len(steps.waiting) + receiving, capacity, steps.kv_tokens / capacity, receiving)
 
     def healthy(self) -> bool:
         return True

@@ -17,11 +17,13 @@ DEFAULT = "h100-8b"
 DRAFT_ACCEPTANCE = 0.7
 DRAFT_COST = 0.08
 """Of the fixed part of a step, for each drafted token. Both are estimates for an EAGLE-like draft."""
+LINK_GIGABYTES_PER_GPU = 20
+"""What a replica can receive in a second, for each of its GPUs. It is 40% of a 400 Gb/s port."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """The timing of one model on one kind of GPU."""
+    """The timing of one model on a replica of so many GPUs of one kind."""
 
     step_ms: float
     token_ms: float
@@ -34,10 +36,14 @@ class Profile:
     """For each million pairs of a new prompt token and an earlier one."""
     kv_tokens: int
     gpus: int
+    kv_bytes: int = 131_072
+    """Of one token."""
     batch_tokens: int = 2048
     prefill_chunk_tokens: int | None = None
     """The most of one prompt that a step computes."""
     prefix_caching: bool = True
+    link_gigabytes_per_second: float = LINK_GIGABYTES_PER_GPU
+    """How fast it receives KV from other replicas."""
 
     def step_s(self, decoding: float, prefill_tokens: float, kv_tokens: float, pairs: float = 0) -> float:
         computing = self.token_ms * decoding + self.prefill_ms * prefill_tokens
@@ -67,15 +73,23 @@ class Profile:
 
 
 @functools.cache
-def profiles() -> dict[str, Profile]:
+def widths() -> dict[str, list[Profile]]:
+    """Each named profile at every width that is known, the narrowest first."""
     listed = yaml.safe_load(Path(__file__).with_name("profiles.yaml").read_text())
-    return {name: Profile(**fields) for name, fields in listed.items()}
+    return {name: [Profile(*row) for row in rows] for name, rows in listed.items()}
+
+
+def profiles() -> dict[str, Profile]:
+    """Each named profile, on the fewest GPUs that hold its model."""
+    return {name: known[0] for name, known in widths().items()}
 
 
 def profile_of(engine: EngineSettings) -> Profile:
+    """A width that is not known is timed as the next narrower one."""
     sim = engine.sim or Sim.model_validate({})
-    if (found := profiles().get((sim.profile or DEFAULT).lower())) is None:
-        raise InputError(f"there is no GPU profile {sim.profile!r}; there are: {', '.join(profiles())}")
+    if (known := widths().get((sim.profile or DEFAULT).lower())) is None:
+        raise InputError(f"there is no GPU profile {sim.profile!r}; there are: {', '.join(widths())}")
+    found = next((each for each in reversed(known) if each.gpus <= engine.width), known[0])
     if sim.timing:
         found = replace(found, **sim.timing.model_dump())
     if sim.tokens_per_second:
@@ -88,4 +102,5 @@ def profile_of(engine: EngineSettings) -> Profile:
         batch_tokens=engine.batch_tokens or found.batch_tokens,
         prefill_chunk_tokens=engine.prefill_chunk_tokens,
         prefix_caching=engine.prefix_caching is not False,
+        link_gigabytes_per_second=sim.link_gigabytes_per_second or LINK_GIGABYTES_PER_GPU * found.gpus,
     )

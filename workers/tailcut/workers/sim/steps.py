@@ -5,6 +5,9 @@ steps are alike, so one plan can stand for many, and a step costs the same whate
 
 When KV runs out, the latest sequence to start is preempted: it waits again, and then recomputes what the
 cache no longer has of it.
+
+In a hand-off, the first leg ends with its KV `kept` until someone calls `release`. The second leg is given
+room for that KV and is then `receiving`, outside the batch, until its caller says that the KV has `arrived`.
 """
 
 import heapq
@@ -31,6 +34,10 @@ class Sequence:
     blocks: Prefix = field(default_factory=list)
     priority: int = 0
     size_class: int = 0
+    keeps_kv: bool = False
+    """It is the first leg of a hand-off."""
+    pulls_kv: bool = False
+    """It is a second leg, whose KV has yet to arrive."""
     cached_tokens: int = 0
     generated: int = 0
     """Up to date except while it decodes: see `Steps.generated`."""
@@ -68,6 +75,8 @@ class Steps:
         self.waiting: set[Sequence] = set()
         self.prefilling: dict[Sequence, None] = {}
         self.decoding: dict[Sequence, None] = {}
+        self.receiving: set[Sequence] = set()
+        self.kept: set[Sequence] = set()
         self.decoding_by_class = [0] * (UNRANKED + 1)
         self.started: list[Sequence] = []
         """Those that the latest plan took from the queue."""
@@ -85,7 +94,9 @@ class Steps:
         heapq.heappush(self._queue, (sequence.priority, sequence.order, sequence))
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self.decoding or sequence in self.prefilling or sequence in self.waiting
+        return any(
+            sequence in each for each in (self.decoding, self.prefilling, self.waiting, self.receiving)
+        )
 
     def generated(self, sequence: Sequence) -> int:
         return sequence.generated + (self._step - sequence.since_step if sequence in self.decoding else 0)
@@ -99,10 +110,32 @@ class Steps:
             self._context_tokens -= sequence.tokens
         elif sequence in self.prefilling:
             del self.prefilling[sequence]
+        elif sequence in self.receiving:
+            self.receiving.remove(sequence)
         else:
             return
+        if sequence.keeps_kv and sequence.generated:
+            self.kept.add(sequence)
+        else:
+            self._free(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees the KV that a first leg has kept, if it still does."""
+        if sequence in self.kept:
+            self.kept.remove(sequence)
+            self._free(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
         self.cache.release(sequence.blocks)
         self._unshared_tokens -= sequence.unshared_tokens
+
+    def arrived(self, sequence: Sequence, *, is_whole: bool = True) -> None:
+        """Ends a transfer. After a whole one, only the last token of the prompt is computed again."""
+        if sequence in self.receiving:
+            self.receiving.remove(sequence)
+            sequence.pulls_kv = False
+            sequence.to_prefill = 1 if is_whole else sequence.to_prefill
+            self.prefilling[sequence] = None
 
     def plan(self) -> int:
         """Decides the next step. Returns how many times it can repeat, and 0 when there is nothing to do."""
@@ -132,6 +165,8 @@ class Steps:
         budget = max(1, self._profile.batch_tokens - len(self.decoding))
         begun = iter(list(self.prefilling))
         while budget > 0 and (sequence := next(begun, None) or self._start_next()):
+            if sequence.pulls_kv:
+                continue
             tokens = min(sequence.to_prefill, budget, most) if self._chunked else sequence.to_prefill
             self._chunks.append((sequence, tokens))
             self._pairs += pairs_in(tokens, sequence.tokens - sequence.to_prefill)
@@ -140,12 +175,12 @@ class Steps:
     def _start_next(self) -> Sequence | None:
         while self._queue and self._queue[0][2] not in self.waiting:
             heapq.heappop(self._queue)
-        running = len(self.decoding) + len(self.prefilling)
+        running = len(self.decoding) + len(self.prefilling) + len(self.receiving)
         if not self._queue or running >= self._slots:
             return None
         sequence = self._queue[0][2]
         more_kv = sequence.tokens - self.cache.find_held(sequence.blocks)
-        if running and self.kv_tokens + more_kv + running > 0.99 * self._profile.kv_tokens:
+        if (running or self.kept) and self.kv_tokens + more_kv + running > 0.99 * self._profile.kv_tokens:
             return None
         heapq.heappop(self._queue)
         self.waiting.remove(sequence)
@@ -154,7 +189,10 @@ class Steps:
             sequence.cached_tokens = cached
             self.started.append(sequence)
         sequence.to_prefill = sequence.tokens - cached
-        self.prefilling[sequence] = None
+        if sequence.pulls_kv:
+            self.receiving.add(sequence)
+        else:
+            self.prefilling[sequence] = None
         self.cache.hold(sequence.blocks)
         self._unshared_tokens += sequence.unshared_tokens
         self.cache.evict_to(self._profile.kv_tokens - self._unshared_tokens)
