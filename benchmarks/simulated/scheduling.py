@@ -61,22 +61,6 @@ def _harm(inputs: Inputs) -> Iterator[list[object]]:
         yield [name, *ratios, f"{ours['on_time']:.1%} / {theirs['on_time']:.1%}"]
 
 
-def _rebalancing(inputs: Inputs) -> Iterator[list[object]]:
-    for name, requests in {
-        "real": inputs.requests,
-        "random": workload.at_random(inputs.requests, 0),
-    }.items():
-        for slots in (8, 32):
-            scenario = Scenario(requests, 0.95, slots)
-            off, on = scenario.run(), scenario.run(router={"rebalance": True})
-            yield [
-                name,
-                slots,
-                on["moved"],
-                *(f"{a / b:.2f}x" for a, b in zip(totals(on), totals(off), strict=True)),
-            ]
-
-
 def _speed(inputs: Inputs) -> Iterator[list[object]]:
     for count in (10_000, 100_000):
         scenario, before = Scenario(inputs.requests, count=count, replicas=100), time.monotonic()
@@ -87,5 +71,4 @@ def _speed(inputs: Inputs) -> Iterator[list[object]]:
 def run(inputs: Inputs) -> None:
     print_table(["limit", "bursts", "requests/s with 95% on time", "baseline", "gain"], _capacity(inputs))
     print_table(["case", "short p99", "p50", "p99", "on time / baseline"], _harm(inputs))
-    print_table(["rebalancing: predictor", "slots", "moved", "short p99", "p50", "p99"], _rebalancing(inputs))
     print_table(["requests on 100 replicas", "seconds to simulate"], _speed(inputs))

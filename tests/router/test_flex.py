@@ -200,7 +200,7 @@ async def test_its_bodies_leave_room_for_standard_requests(stack, monkeypatch):
 def test_one_that_was_queued_twice_as_after_a_change_of_leader_times_out_once():
     config, now, timers = config_of(router={"flex": {"queueTimeout": "1s"}}), 0, []
     scheduler = Scheduler(config)
-    dispatcher = Dispatcher(config, scheduler, lambda: now, lambda _, action: timers.append(action))
+    dispatcher = Dispatcher(scheduler, lambda: now, lambda _, action: timers.append(action))
     ticket = ticket_of(flex=True)
     lease = Lease(ticket, dispatcher, Ledger(config, scheduler.costs), lambda: now, lambda _: None)
     lease.open()

@@ -1,7 +1,7 @@
 """What limits a replica, and how the router's picture of it is corrected."""
 
 import pytest
-from fakefleet import GRANTED, LONG, MEDIUM, SHORT, Fleet, waits
+from fakefleet import MEDIUM, SHORT, Fleet, waits
 from stack import ticket_of
 
 from tailcut.router.schedule.costs.timing import Timing
@@ -16,12 +16,6 @@ def test_even_an_overdue_request_is_not_sent_to_a_replica_whose_kv_is_overfull()
     overdue = fleet.ask(100)
     fleet.wait(60)
     assert waits(overdue)
-
-
-def test_a_request_that_was_moved_to_its_home_waits_for_it_beside_an_idle_pool():
-    fleet = Fleet(SHORT, LONG)
-    assert GRANTED[fleet.ask(900)].pool == LONG
-    assert waits(fleet.ask(900, home_only=True))
 
 
 def test_under_a_rival_policy_a_request_waits_until_there_is_a_replica():

@@ -12,7 +12,6 @@ from stack import chat
 from tailcut.core.prompt import read_prompt
 from tailcut.core.target import Target
 from tailcut.router.schedule.costs.timing import Timing
-from tailcut.router.schedule.rebalance import Rebalancer
 from tailcut.router.schedule.replicas.checks import Report
 from tailcut.router.schedule.replicas.replica import RAMP_S, Replica
 
@@ -337,16 +336,6 @@ def test_a_worker_in_the_routers_zone_is_preferred_but_not_waited_for():
     fleet = Fleet(LONG, zone="far")
     fleet.scheduler.add_replica(Replica("near", LONG, 2, SERVES, "here"), 0)
     assert [GRANTED[fleet.ask(900, zone="here")].zone for _ in range(3)] == ["here", "here", "far"]
-
-
-def test_only_an_answer_that_has_outrun_its_prediction_is_moved_and_only_for_a_short_request():
-    fleet = Fleet(SHORT, LONG, router={"rebalance": True})
-    outrunning, _ = fleet.ask(10, continuable=True), fleet.ask(900)
-    rebalancer = Rebalancer(fleet.config, fleet.scheduler)
-    assert rebalancer.to_move(60) == []
-    fleet.ask(10)
-    assert (rebalancer.to_move(0.1), rebalancer.to_move(60)) == ([], [outrunning])
-    assert rebalancer.to_move(61) == []
 
 
 @pytest.mark.parametrize(("policy", "counts"), [("round-robin", [1, 3]), ("least-loaded", [2, 2])])

@@ -23,8 +23,11 @@ def waits(booking):
 class Fleet:
     prefills_last = False
 
-    def __init__(self, *pools, slots=1, router=None, objective=None, **replica):
-        self.config, self.now = config_of(slots, router=router or {}, objective=objective or {}), 0.0
+    def __init__(self, *pools, slots=1, router=None, objective=None, spec=None, **replica):
+        self.config, self.now = (
+            config_of(slots, router=router or {}, objective=objective or {}, **spec or {}),
+            0.0,
+        )
         self.scheduler = Scheduler(self.config)
         self.replicas = [Replica(str(n), pool, slots, SERVES, **replica) for n, pool in enumerate(pools)]
         for each in self.replicas:

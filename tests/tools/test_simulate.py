@@ -161,3 +161,21 @@ def test_costs_are_learned_for_each_pool_from_a_profile_that_the_router_is_not_t
         assert learned.step_s(4, 30_000) == pytest.approx(true.step_s(4, 0, 30_000), rel=0.2)
         true_s = true.step_s(0, 16_000, 0, 16_000**2 / 2) - true.step_s(0, 0, 0)
         assert learned.prefill_s(16_000) == pytest.approx(true_s, rel=0.2)
+
+
+def test_narrow_replicas_that_hand_off_to_a_wide_one_finish_long_answers_sooner_unless_the_link_is_slow():
+    requests = [workload.Request(3000, *[100 + 60 * (n % 10)] * 3, [], []) for n in range(600)]
+
+    def run(has_roles, link=None):
+        pools = [
+            {"name": "narrow", "upToTokens": 64, "role": "prefill" if has_roles else None},
+            {"name": "wide", "role": "decode" if has_roles else None, "engine": {"tensorParallel": 4}},
+        ]
+        engine = {"slots": 256, "sim": {"linkGigabytesPerSecond": link}}
+        spec = parse_spec({"model": "m", "engine": engine, "pools": pools})
+        outcomes = Simulation(spec, [4, 1]).run(requests, np.arange(600) / 40)
+        return np.quantile(outcomes.total, 0.95), outcomes.more["moved"]
+
+    (whole_s, _), (split_s, moved), (slow_s, moved_slowly) = run(False), run(True), run(True, link=0.1)
+    assert (split_s < 0.8 * whole_s, moved > 400) == (True, True)
+    assert (slow_s < 1.15 * whole_s, moved_slowly < 60) == (True, True)

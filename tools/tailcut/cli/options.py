@@ -10,7 +10,10 @@ from typer import BadParameter, Option
 from tailcut.core.errors import InputError
 from tailcut.tools.readers.columns import SPELLINGS, Hints
 
-POLICIES = "tailcut, or a rival: round-robin, least-loaded, lmetric, llm-d-sticky, llm-d-weighted or dynamo."
+POLICIES = (
+    "tailcut, or a rival: round-robin, least-loaded, lmetric, llm-d-sticky, llm-d-weighted, dynamo, "
+    "llm-d-pd or dynamo-pd."
+)
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Host = Annotated[str, Option(help="Address to listen on. Without --api-keys, anyone there may call.")]
 PredictorFolder = Annotated[

@@ -103,12 +103,17 @@ def route(
         list[str] | None,
         Option(metavar="POOL=TOKENS", help="A pool's longest answer. Default: short=64, medium=512."),
     ] = None,
+    role: Annotated[
+        list[str] | None,
+        Option(metavar="POOL=ROLE", help="A pool's part in a hand-off of KV: prefill or decode. Repeat it."),
+    ] = None,
     policy: Annotated[str, Option(help=POLICIES)] = "tailcut",
+    pd_threshold_tokens: Annotated[
+        int | None,
+        Option(min=0, help="From how many uncached tokens the -pd policies hand off. Default: 2048."),
+    ] = None,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait.")] = 1024,
     max_delay: Annotated[str, Option(help="How far later requests may get ahead of a long one.")] = "10s",
-    rebalance: Annotated[
-        bool, Option("--rebalance", help="Move answers that outrun their prediction.")
-    ] = False,
     queue_timeout: Annotated[str, Option(help="Longest wait in the queue.")] = "10m",
     stall_timeout: Annotated[str, Option(help="How long a worker may show no progress.")] = "20s",
     client_timeout: Annotated[str, Option(help="How long in all a client may not read.")] = "60s",
@@ -148,15 +153,16 @@ def route(
     from tailcut.router.wiring.serving import Ports, serving
     from tailcut.tools.route import configure, peers_of
 
-    routing = {"policy": policy, "maxQueue": max_queue, "maxDelay": max_delay, "rebalance": rebalance}
+    routing = {"policy": policy, "maxQueue": max_queue, "maxDelay": max_delay}
     routing |= {"queueTimeout": queue_timeout, "stallTimeout": stall_timeout, "clientTimeout": client_timeout}
     routing |= {"continueAnswers": continue_answers, "corsOrigins": cors_origin}
+    routing["pdThresholdTokens"] = pd_threshold_tokens
     routing["flex"] = {
         "maxQueue": flex_max_queue,
         "queueTimeout": flex_queue_timeout,
         "maxSlowdownPercent": flex_max_slowdown_percent,
     }
-    config, resolver = configure(worker, up_to or [], slots, routing)
+    config, resolver = configure(worker, up_to or [], slots, routing, role or [])
     config.uses_shipped_model = shipped_predictor
     config.learn, peers = learn, peers_of(peer or [], peer_port)
 

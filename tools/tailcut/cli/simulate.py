@@ -55,9 +55,6 @@ def simulate(
     policy: Annotated[
         list[str] | None, Option(help=f"{POLICIES} Repeat it to compare. Default: tailcut and least-loaded.")
     ] = None,
-    rebalance: Annotated[
-        bool, Option("--rebalance", help="Move answers that outrun their prediction.")
-    ] = False,
     predictions: Predictions = None,
     predictor: PredictorFolder = None,
     requests: Annotated[
@@ -107,9 +104,7 @@ def simulate(
     if profile and base.engine.sim:
         base.engine.sim.timing = None  # it was measured on another GPU
     sim = {"profile": profile, "tokensPerSecond": tokens_per_second, "kvTokens": kv_tokens}
-    spec = with_changes(
-        base, {"engine": {"slots": slots, "sim": sim}, "router": {"rebalance": rebalance or None}}
-    )
+    spec = with_changes(base, {"engine": {"slots": slots, "sim": sim}})
     spec = hardware.with_profiles(spec)
     policies = policy or [spec.router.policy, "least-loaded"]
     specs = {name: with_changes(spec, {"router": {"policy": name}}) for name in policies}

@@ -23,6 +23,8 @@ class EngineMetrics:
 
     waiting: int
     """For room, and not for a grammar or an adapter, where the engine tells them apart."""
+    deferred: int
+    """Those that wait for something else, such as another replica's KV."""
     holds: int | None
     """Requests that run or wait."""
     kv_tokens: int | None
@@ -41,8 +43,10 @@ def parse_metrics(body: bytes) -> EngineMetrics:
     used, counters = _KV_USED.findall(text), _COUNTERS.findall(text)
     running, waiting = _RUNNING.findall(text), round(sum(map(float, _WAITING.findall(text))))
     for_room, aborts = _WAITING_FOR_ROOM.findall(text), _ABORTS.findall(text)
+    waiting_for_room = round(sum(map(float, for_room))) if for_room else waiting
     return EngineMetrics(
-        waiting=round(sum(map(float, for_room))) if for_room else waiting,
+        waiting=waiting_for_room,
+        deferred=max(0, waiting - waiting_for_room),
         holds=round(sum(map(float, running))) + waiting if running else None,
         kv_tokens=sum(map(int, _KV_SIZE.findall(text))) or None,
         kv_used=sum(map(float, used)) / len(used) if used else None,

@@ -11,7 +11,7 @@ from tailcut.router.peers.link import BEAT_S, Link
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
 from tailcut.router.schedule.refusal import Refusal
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
 
 SETTLE_S = 2 * BEAT_S
 """How long a new leader waits to be told what runs, before it gives out slots."""
@@ -39,6 +39,12 @@ class Follower:
             self._local.resume(lease, lease.url)
         else:
             self._local.submit(lease)
+
+    def hand_off(self, lease: Lease, first_leg: FirstLeg) -> None:
+        if self.leader:
+            self.leader.send(messages.HandOff(self._numbers[lease], *first_leg))
+        else:
+            self._local.hand_off(lease, first_leg)
 
     def prefilled(self, lease: Lease) -> None:
         if self.leader:
@@ -82,12 +88,14 @@ class Follower:
                 self.submit(lease)
                 if lease.state in (State.DECODING, State.RECALLED):
                     self.prefilled(lease)
+                elif lease.state is State.BETWEEN_LEGS:
+                    lease.stay()
 
     def heard(self, message: messages.Message) -> None:
         """From the leader."""
         match message:
-            case messages.Granted(number, url, pool) if number in self._leases:
-                self._leases[number].granted(url, pool)
+            case messages.Granted(number, url, pool, is_first_leg) if number in self._leases:
+                self._leases[number].granted(url, pool, is_first_leg)
             case messages.Refused(number, reason) if number in self._leases:
                 self._leases[number].refused(Refusal(reason))
             case messages.Recalled(number) if number in self._leases:

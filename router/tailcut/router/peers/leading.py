@@ -9,7 +9,7 @@ from tailcut.router.peers import messages
 from tailcut.router.peers.link import Link
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.refusal import Refusal
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
 
 
 @dataclass(slots=True, eq=False)
@@ -18,8 +18,8 @@ class _Remote:
     number: int
     ticket: Ticket
 
-    def granted(self, url: str, pool: str) -> None:
-        self.link.send(messages.Granted(self.number, url, pool))
+    def granted(self, url: str, pool: str, is_first_leg: bool = False) -> None:
+        self.link.send(messages.Granted(self.number, url, pool, is_first_leg))
 
     def refused(self, refusal: Refusal) -> None:
         self.link.send(messages.Refused(self.number, refusal.value))
@@ -50,8 +50,10 @@ class Leader:
                     self._dispatcher.submit(lease)
             case messages.Prefilled(number) if number in leases:
                 self._dispatcher.prefilled(leases[number])
-            case messages.Finish(number, tokens, cached_share, reads) if number in leases:
-                answer = Answer(tokens, cached_share, reads) if tokens else None
+            case messages.HandOff(number, cached_share, has_kv) if number in leases:
+                self._dispatcher.hand_off(leases[number], FirstLeg(cached_share, has_kv))
+            case messages.Finish(number, tokens, cached_share, reads, transfer_s) if number in leases:
+                answer = Answer(tokens, cached_share, reads, transfer_s) if tokens else None
                 self._dispatcher.finish(leases.pop(number), answer)
 
     def lost(self, link: Link) -> None:

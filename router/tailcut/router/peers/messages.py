@@ -44,6 +44,14 @@ class Prefilled(_Message, tag="prefilled"):
     number: int
 
 
+class HandOff(_Message, tag="hand-off"):
+    """A first leg has ended, and its lease asks for the second. The other fields are a `FirstLeg`'s."""
+
+    number: int
+    cached_share: float | None = None
+    has_kv: bool = True
+
+
 class Finish(_Message, tag="finish"):
     """A lease has ended. The other fields are an `Answer`'s, and with no tokens there was none."""
 
@@ -51,6 +59,7 @@ class Finish(_Message, tag="finish"):
     tokens: int = 0
     cached_share: float | None = None
     reads: int = 0
+    transfer_s: float | None = None
 
 
 class Granted(_Message, tag="granted"):
@@ -59,6 +68,7 @@ class Granted(_Message, tag="granted"):
     number: int
     url: str
     pool: str
+    is_first_leg: bool = False
 
 
 class Refused(_Message, tag="refused"):
@@ -80,4 +90,4 @@ class Suspect(_Message, tag="suspect"):
     url: str
 
 
-Message = Beat | Submit | Prefilled | Finish | Granted | Refused | Recalled | Suspect
+Message = Beat | Submit | Prefilled | HandOff | Finish | Granted | Refused | Recalled | Suspect

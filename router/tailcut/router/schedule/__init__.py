@@ -14,6 +14,7 @@ A request's way
    `Booking`, its private notes on this one stay, and prices it by what `costs/` has learned.
 3. The booking waits in `queue/`, which offers requests in order of priority, of tenants' shares and of size.
 4. `place/` picks one of the `replicas/` for each request that is offered, or says that it should wait.
+   It may give the replica only the prompt, as a first leg, and then picks again for the answer.
 5. The lease reports the first token and the end. Those two moments are what `costs/` learns from.
 
 `flex/` runs low-priority work in the gaps, and `stats/` keeps the totals that the autoscaler reads.
@@ -21,7 +22,7 @@ A request's way
 What always holds
 -----------------
 - Each booking is in exactly one place: in the queue, or on one replica.
-- No pool is a wall. A home pool only settles near ties, unless `rebalance.py` has moved a request there.
+- No pool is a wall. A home pool only settles near ties, and a replica of any role can serve a request whole.
 - An estimate holds or refuses a request only while the engine confirms it (`replicas/checks.py`).
 - Whoever opens a lease ends it, and that frees the slot.
 

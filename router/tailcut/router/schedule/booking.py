@@ -3,12 +3,23 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from tailcut.core.target import Target
 from tailcut.router.schedule.ticket import Ticket
 
 MOST_EXPECTED_TOKENS = 32_768
 """No answer is priced or given KV beyond this length, so that a client's wild hint cannot claim a replica."""
+
+
+class Leg(Enum):
+    """The part of a request that a replica is given."""
+
+    WHOLE = auto()
+    FIRST = auto()
+    """Only its prompt, whose KV another replica is to take."""
+    SECOND = auto()
+    """Only its answer."""
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +66,7 @@ class Booking:
 
     # Once it runs.
     started: float = 0.0
+    leg: Leg = Leg.WHOLE
     ended_choices: int = 0
     """How many of its choices the engine no longer counts. They hold no slot and no KV."""
     shows_first_token: bool = True
@@ -70,6 +82,11 @@ class Booking:
     @property
     def open_choices(self) -> int:
         return self.ticket.choices - self.ended_choices
+
+    @property
+    def tokens_here(self) -> float:
+        """The part of its expected length that its present replica generates."""
+        return 1.0 if self.leg is Leg.FIRST else self.expected
 
     @property
     def context_tokens(self) -> float:

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from tailcut.core.spec.routing import RouterConfig
-from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.booking import Booking, Leg
 from tailcut.router.schedule.flex.tier import Flex
-from tailcut.router.schedule.rebalance import Rebalancer
 from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.scheduler import Scheduler
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
 
 TICK_S = 0.05
 """While requests wait, the scheduler also runs this often: time alone can change its decisions."""
@@ -20,7 +18,7 @@ class Holder(Protocol):
 
     ticket: Ticket
 
-    def granted(self, url: str, pool: str) -> None: ...
+    def granted(self, url: str, pool: str, is_first_leg: bool = False) -> None: ...
     def refused(self, refusal: Refusal) -> None: ...
     def recalled(self) -> None: ...
 
@@ -30,13 +28,11 @@ class Dispatcher:
 
     def __init__(
         self,
-        config: RouterConfig,
         scheduler: Scheduler,
         now: Callable[[], float],
         call_later: Callable[[float, Callable[[], None]], object],
     ) -> None:
         self.scheduler = scheduler
-        self._rebalancer = Rebalancer(config, scheduler)
         self._now = now
         self._call_later = call_later
         self._holders: dict[Booking, Holder] = {}
@@ -74,6 +70,14 @@ class Dispatcher:
         """Counts a lease that an earlier leader granted."""
         self._remember(holder, self._tier_of(holder.ticket).resume(holder.ticket, url, self._now()))
 
+    def hand_off(self, holder: Holder, first_leg: FirstLeg) -> None:
+        """Grants the second leg at once, even during a pause, since the first leg's KV is not kept long."""
+        if booking := self._bookings.get(holder):
+            replica = self.scheduler.hand_off(booking, first_leg, self._now())
+            self._tell_recalled_flex()
+            holder.granted(replica.url, replica.pool)
+        self.dispatch()
+
     def prefilled(self, holder: Holder) -> None:
         if booking := self._bookings.get(holder):
             self._tier_of(holder.ticket).prefilled(booking, self._now())
@@ -102,15 +106,23 @@ class Dispatcher:
         started = scheduler.dispatch(now) if scheduler.queue and now >= self._paused_until else {}
         if flex_too and not scheduler.queue and now >= self._paused_until:
             started |= flex.dispatch(now)
-        # Recalls go first, so that an engine has room by the time that it gets the new request.
-        for booking in flex.take_recalled():
-            if booking in self._holders:
-                self._forget(booking).recalled()
+        self._tell_recalled_flex()
         for booking, replica in started.items():
-            self._holders[booking].granted(replica.url, replica.pool)
+            self._holders[booking].granted(replica.url, replica.pool, booking.leg is Leg.FIRST)
         if (scheduler.queue or flex.is_active) and not self._tick_is_due:
             self._tick_is_due = True
             self._call_later(TICK_S, self._tick)
+
+    def _tell_recalled_flex(self) -> None:
+        """Call it before a grant, so that an engine has room by the time that it gets the new request."""
+        for booking in self.scheduler.flex.take_recalled():
+            if booking in self._holders:
+                self._forget(booking).recalled()
+
+    def recall_stalled_transfers(self) -> None:
+        """Call it about once a second."""
+        for booking in self.scheduler.stalled_transfers(self._now()):
+            self._holders[booking].recalled()
 
     def _tick(self) -> None:
         self._tick_is_due = False
@@ -118,5 +130,3 @@ class Dispatcher:
         now = self._now()
         for booking, refusal in (*self.scheduler.expired(now), *self.scheduler.flex.expired(now)):
             self._end(booking).refused(refusal)
-        for booking in self._rebalancer.to_move(now):
-            self._holders[booking].recalled()

@@ -1,11 +1,15 @@
 """A request's hold on a replica. It alone tells the scheduler and the ledger what becomes of a request.
 
     WAITING ─granted─▶ PREFILLING ─prefilled─▶ DECODING ─recalled─▶ RECALLED
-       └─refused─▶ REFUSED                                  any state ─end─▶ ENDED
+       ├─refused─▶ REFUSED ▲
+       │                   └─────────granted or stay─────┐
+       └─granted a first leg─▶ FIRST_LEG ─hand_off─▶ BETWEEN_LEGS          any state ─end─▶ ENDED
 
 The scheduler causes `granted`, `refused` and `recalled`; the request causes the others. Whoever opens a lease
-must end it, whatever happens: that frees the slot. A retry is a new lease. Flex work may also be recalled
-before its first token.
+must end it, whatever happens: that frees the slot. A retry is a new lease. Flex work may be recalled at any
+time, and a second leg while its transfer has stalled.
+
+Both legs of a hand-off are one lease, so the request waits once, ends once, and is charged once.
 """
 
 from collections.abc import Callable
@@ -14,7 +18,7 @@ from typing import Protocol
 
 from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.stats.ledger import Ledger
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
 
 
 class State(Enum):
@@ -22,7 +26,11 @@ class State(Enum):
 
     WAITING = auto()
     REFUSED = auto()
+    FIRST_LEG = auto()
+    """Its replica computes only the prompt, and keeps the KV for another."""
+    BETWEEN_LEGS = auto()
     PREFILLING = auto()
+    """It has no first token yet. A second leg spends this time on the transfer."""
     DECODING = auto()
     RECALLED = auto()
     """Its answer should give its slot up, and go on elsewhere."""
@@ -33,12 +41,13 @@ class Lessor(Protocol):
     """What grants leases: this router's dispatcher, or a link to the dispatcher of the router that leads."""
 
     def submit(self, lease: "Lease", /) -> None: ...
+    def hand_off(self, lease: "Lease", first_leg: FirstLeg, /) -> None: ...
     def prefilled(self, lease: "Lease", /) -> None: ...
     def finish(self, lease: "Lease", answer: Answer | None, /) -> None: ...
 
 
 class Lease:
-    """One stay in the queue, and then on one replica."""
+    """One stay in the queue, and then on one replica, or on two in turn."""
 
     def __init__(
         self,
@@ -56,6 +65,8 @@ class Lease:
         self.granted_at = 0.0
         self.url = ""
         self.pool = ""
+        self.first_leg_url = ""
+        """The replica of its first leg, once that has ended."""
         self.refusal = Refusal.UNKNOWN
         self._lessor = lessor
         self._ledger = ledger
@@ -66,13 +77,26 @@ class Lease:
         self._ledger.queued(self._as_opened, self._now())
         self._lessor.submit(self)
 
-    def granted(self, url: str, pool: str) -> None:
+    def granted(self, url: str, pool: str, is_first_leg: bool = False) -> None:
+        if self.state not in (State.WAITING, State.BETWEEN_LEGS):
+            return
+        self.url = url
+        self.pool = pool
+        self.granted_at = self._now()
         if self.state is State.WAITING:
-            self.url = url
-            self.pool = pool
-            self.granted_at = self._now()
             self._ledger.started(self._as_opened, self.granted_at)
-            self._become(State.PREFILLING)
+        self._become(State.FIRST_LEG if is_first_leg else State.PREFILLING)
+
+    def hand_off(self, first_leg: FirstLeg, engine_wait_s: float | None) -> None:
+        """Ends the first leg, and asks for the second. That is granted at once, and never queues."""
+        self.state = State.BETWEEN_LEGS
+        self.first_leg_url = self.url
+        self._ledger.handed_off(self._as_opened, self._now(), engine_wait_s)
+        self._lessor.hand_off(self, first_leg)
+
+    def stay(self) -> None:
+        """Takes the first leg's replica for the second too, when the router that leads has not answered."""
+        self.granted(self.url, self.pool)
 
     def refused(self, refusal: Refusal) -> None:
         if self.state is State.WAITING:
@@ -80,7 +104,8 @@ class Lease:
             self._become(State.REFUSED)
 
     def recalled(self) -> None:
-        if self.state is State.DECODING or (self.state is State.PREFILLING and self.ticket.flex):
+        is_receiving = self.state is State.PREFILLING and self.first_leg_url
+        if is_receiving or (self.ticket.flex and self.state in (State.PREFILLING, State.DECODING)):
             self._become(State.RECALLED)
 
     def _become(self, state: State) -> None:

@@ -10,11 +10,12 @@ import functools
 import math
 from collections.abc import Mapping
 
+from tailcut.core.handoff import RENEWED_LEASE_S
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.stats import PoolStats
 from tailcut.core.target import Target
-from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.booking import Booking, Leg
 from tailcut.router.schedule.costs.fits import DELAY_PER_PREFILL_SECOND, Costs
 from tailcut.router.schedule.costs.meter import Meter
 from tailcut.router.schedule.costs.trust import Trust
@@ -34,7 +35,7 @@ from tailcut.router.schedule.replicas.replica import MANY_WAITING, Replica
 from tailcut.router.schedule.replicas.unseen import UnseenPrefills
 from tailcut.router.schedule.stats.demand import Demand
 from tailcut.router.schedule.stats.tiers import TierTime
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
 
 _DELAY_PER_DECODE_SECOND = 2.0
 """A request is due this many seconds later for each second of its predicted answer. On engines of few slots,
@@ -53,9 +54,10 @@ class Scheduler:
         self._max_queue = config.routing.max_queue
         self._max_delay_s = seconds(config.routing.max_delay)
         self._outage_s = config.outage_s
+        self._stall_s = min(seconds(config.routing.stall_timeout), RENEWED_LEASE_S)
         self.pools = Pools(config)
         self.replicas = self.pools.replicas
-        self.costs = Costs({pool.name: pool.slots for pool in config.pools})
+        self.costs = Costs({pool.name: pool.slots for pool in config.pools}, config.decode_pools)
         self.demand = Demand(self.pools, self.costs, config.objective)
         self.flex = Flex(config, self.pools, self.costs, self._refresh)
         self._tier_time = TierTime(self.pools.names, self.costs)
@@ -68,7 +70,7 @@ class Scheduler:
         self._affinity = Affinity()
         self._policy: Policy
         if rival := RIVALS.get(config.routing.policy):
-            self._policy = rival(self.pools)
+            self._policy = rival(self.pools, config.routing)
         else:
             self._policy = Placement(self.pools, self.costs, self.trust, self._affinity, config)
         self._shedding = Shedding(self.queue, self.pools, self.costs, seconds(config.routing.queue_timeout))
@@ -88,6 +90,7 @@ class Scheduler:
             if was_prefilled:
                 replica.prefilled(booking, now)
         replica.serving = True
+        replica.role = self.pools.routes[replica.pool].role
         self._note_kv(replica)
         self.flex.add_replica(replica)
         self._ramping.add(replica)
@@ -240,18 +243,46 @@ class Scheduler:
     def _start(self, booking: Booking, replica: Replica, now: float) -> None:
         booking.started = now
         replica.start(booking, self.costs.timings[replica.pool], now)
-        self._refresh(replica)
-        self.running[booking] = replica
+        self._put_on(booking, replica, now)
         if booking.ticket.choices > 1:
             self._with_several_choices[booking] = None
-        self.flex.standard_started(replica, now)
         self._policy.started(booking)
-        self._affinity.remember(replica, booking.ticket.prefix)
         if not booking.shows_first_token:
             self._unseen_prefills.expect(booking, replica.prefills_end_at(now))
 
+    def _put_on(self, booking: Booking, replica: Replica, now: float) -> None:
+        self._refresh(replica)
+        self.running[booking] = replica
+        self.flex.standard_started(replica, now)
+        self._affinity.remember(replica, booking.ticket.prefix)
+
+    def _take_off(self, booking: Booking, now: float) -> None:
+        replica = self.running.pop(booking)
+        replica.stop(booking, now)
+        self.flex.standard_ended(replica, now)
+        self._refresh(replica)
+
+    def hand_off(self, booking: Booking, first_leg: FirstLeg, now: float) -> Replica:
+        """Ends a first leg and starts the second. Returns its replica, which may be the same one."""
+        producer = self.running[booking]
+        producer.prefilled(booking, now)
+        if first_leg.cached_share is not None:
+            producer.take_cache_report(booking, first_leg.cached_share)
+        self._take_off(booking, now)
+        booking.leg = Leg.SECOND
+        self.pools.allow(booking)
+        chosen = self._policy.choose_second_leg(booking, producer, now)
+        replica = chosen if first_leg.has_kv else producer
+        replica.start_second_leg(booking, producer, self.costs.timings[replica.pool], now)
+        self._put_on(booking, replica, now)
+        return replica
+
+    def stalled_transfers(self, now: float) -> list[Booking]:
+        stalled = (key for r in self.replicas.values() for key in r.link.stalled(self._stall_s, now))
+        return [key for key in stalled if isinstance(key, Booking)]
+
     def prefilled(self, booking: Booking, now: float) -> None:
-        if (replica := self.running.get(booking)) and booking in replica.meter.prefills:
+        if replica := self.running.get(booking):
             replica.prefilled(booking, now)
             self._refresh(replica)
 
@@ -268,12 +299,9 @@ class Scheduler:
             if answer and booking.seen_from_start:
                 self.prefilled(booking, now)
                 self._learn(booking, replica, now, answer)
-            del self.running[booking]
             self._with_several_choices.pop(booking, None)
             self._policy.ended(booking, had_started=True)
-            replica.stop(booking, now)
-            self.flex.standard_ended(replica, now)
-            self._refresh(replica)
+            self._take_off(booking, now)
 
     def _learn(self, booking: Booking, replica: Replica, now: float, answer: Answer) -> None:
         ticket = booking.ticket
@@ -282,13 +310,14 @@ class Scheduler:
         if answer.reads and ticket.choices == 1:
             replica.tokens_at_once.observe(tokens, answer.reads)
         if not booking.ended_choices:  # otherwise it lasted as long as its longest choice, which is unknown
-            replica.answered(booking, length, now)
+            replica.answered(booking, answer, self.costs.timings[replica.pool], now)
             self.costs.answered(ticket, now - booking.started, tokens)
         self.trust.observe(ticket.predicted, length)
         cached_tokens = booking.cached_tokens * replica.cache_belief
         if cached_share is not None:
             cached_tokens = cached_share * ticket.prompt_tokens
-            replica.take_cache_report(booking, cached_share)
+            if booking.leg is Leg.WHOLE:
+                replica.take_cache_report(booking, cached_share)
         self.demand.answered(booking, tokens, cached_tokens)
         self.flex.standard_answered(booking, cached_tokens, now)
 

@@ -49,9 +49,10 @@ class Ticket(msgspec.Struct, frozen=True, eq=False, kw_only=True, omit_defaults=
     """It runs only on spare time."""
     continuable: bool = False
     """Another replica could go on from a part of its answer."""
+    may_hand_off: bool = False
+    """One replica could compute its prompt, and another take that KV and give the answer."""
 
     # What narrows the replicas that may take it.
-    home_only: bool = False
     avoid: tuple[str, ...] = ()
     """The URLs of replicas that have failed it."""
     needs_largest_context: bool = False
@@ -97,6 +98,15 @@ class Ticket(msgspec.Struct, frozen=True, eq=False, kw_only=True, omit_defaults=
         return pairs_in(new_tokens, cached_tokens)
 
 
+class FirstLeg(NamedTuple):
+    """What the scheduler is told when the first leg of a hand-off has ended."""
+
+    cached_share: float | None = None
+    """The share of its prompt that the engine had cached, where the engine says."""
+    has_kv: bool = True
+    """It is false if the engine has kept no KV for another, as when it has no connector."""
+
+
 class Answer(NamedTuple):
     """What the scheduler learns from a whole answer."""
 
@@ -106,3 +116,5 @@ class Answer(NamedTuple):
     """The share of its prompt that the engine had cached, where the engine says."""
     reads: int = 0
     """The number of pieces in which its stream reached the router. It is 0 where that is not known."""
+    transfer_s: float | None = None
+    """After a hand-off: how long it waited for its KV, where the engine says."""

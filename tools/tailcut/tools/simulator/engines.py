@@ -1,11 +1,13 @@
 """An engine for each way of batching. Each tells its `World` what happens, and when to call back."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from tailcut.core.prompt import Prefix, pairs_in
+from tailcut.workers.sim.link import Link
 from tailcut.workers.sim.profile import Profile
 from tailcut.workers.sim.steps import Sequence, Steps
 
@@ -20,6 +22,9 @@ class Batching:
     """How long a dynamic batch waits to fill. A static one waits until it is full."""
     by_length: bool = False
     """Static and dynamic batches hold only requests of one home pool."""
+    least_prefill_first: bool = False
+    """A continuous engine starts its waiting requests in order of their uncached tokens, as vLLM would if a
+    balancer sent that as their priority."""
 
 
 class World(Protocol):
@@ -46,17 +51,49 @@ class Continuous:
         self._steps = self._plan_id = 0
         self._since = self._stalled_s = 0.0
         self._taking_out: list[Sequence] = []
+        self._least_prefill_first = batching.least_prefill_first
+        self.link = Link(profile)
+        self._producers: dict[Sequence, Callable[[], None]] = {}
 
     def add(self, sequence: Sequence) -> None:
+        if self._least_prefill_first and not sequence.pulls_kv:
+            sequence.priority = sequence.prompt_tokens - self.cached_tokens(sequence.blocks)
         self._engine.add(sequence)
+        self._wake()
+
+    def pull(self, sequence: Sequence, release: Callable[[], None]) -> None:
+        """Adds a second leg. `release` is called once its first leg's KV is no longer needed."""
+        sequence.pulls_kv = True
+        self._producers[sequence] = release
+        self.add(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees the KV that a first leg has kept."""
+        self._engine.release(sequence)
+        if self._engine.waiting:
+            self._wake()
+
+    def _end_transfer(self, sequence: Sequence, _: int = 0) -> None:
+        if release := self._producers.pop(sequence, None):
+            release()
+            self._engine.arrived(sequence)
+            self._wake()
+
+    def _wake(self) -> None:
+        """Lets the next step see what has changed."""
         if not self._steps:
             self._plan()
         elif len(self._engine.decoding) < self._slots:
             self._interrupt()
 
     def take_out(self, sequence: Sequence) -> None:
-        self._taking_out.append(sequence)
-        self._interrupt()
+        if sequence.pulls_kv or not self._steps:
+            self._engine.remove(sequence)
+            self._end_transfer(sequence)
+            self._world.at(self._world.now, lambda _: self._world.left(sequence), 0)
+        else:
+            self._taking_out.append(sequence)
+            self._interrupt()
 
     def load(self) -> tuple[int, int]:
         """Waiting requests, and KV tokens in use."""
@@ -65,6 +102,11 @@ class Continuous:
             min(self._steps, engine.steps_to_cover(self._world.now - self._since)) if self._steps > 1 else 0
         )
         return len(engine.waiting), engine.kv_tokens + done * len(engine.decoding)
+
+    @property
+    def receiving(self) -> int:
+        """How many requests wait for their KV to arrive."""
+        return len(self._engine.receiving)
 
     def cached_tokens(self, prefix: Prefix) -> int:
         return self._engine.cache.find(prefix)
@@ -84,6 +126,9 @@ class Continuous:
         self._since, self._steps = self._world.now, self._engine.plan()
         for sequence in self._engine.started:
             self._world.started(sequence)
+            if sequence.pulls_kv:
+                arrives_at = self.link.transfer(sequence.to_prefill, self._since)
+                self._world.at(arrives_at, functools.partial(self._end_transfer, sequence), 0)
         if self._steps:
             self._schedule(self._steps)
 
@@ -117,6 +162,7 @@ class Padded:
 
     DEPTH = 4
     """Batches' worth of requests that it is given, so that it has some to choose from."""
+    receiving = 0
 
     def __init__(self, world: World, profile: Profile, slots: int, batching: Batching) -> None:
         self._world, self._profile, self._slots, self._batching = world, profile, slots, batching

@@ -78,6 +78,12 @@ class Fleet:
     def engine_at(self, url: str) -> Continuous | Padded:
         return self._pods[url].engine
 
+    def continuous_at(self, url: str) -> Continuous:
+        """For a leg of a hand-off, which no other kind of engine is given."""
+        engine = self.engine_at(url)
+        assert isinstance(engine, Continuous)
+        return engine
+
     def _add(self, pool: str, ready_at: float) -> None:
         profile, slots, url = self._profiles[pool], self._slots[pool], str(next(self._numbers))
         context = self._spec.context_of(self._pools[pool])
@@ -105,7 +111,8 @@ class Fleet:
                 pod.engine.consider(0)
             if replica.serving:
                 waiting, kv_tokens = pod.engine.load()
-                self._scheduler.report(url, Report(waiting, kv_tokens / (replica.kv_tokens or 1)), now)
+                kv_used = kv_tokens / (replica.kv_tokens or 1)
+                self._scheduler.report(url, Report(waiting, kv_used, deferred=pod.engine.receiving), now)
             elif pod.leaving and not replica.in_flight:
                 del self._pods[url]
             elif not pod.leaving and now >= pod.ready_at:

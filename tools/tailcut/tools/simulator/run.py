@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.service import Spec
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.lease import Lease, State
-from tailcut.router.schedule.rebalance import rest_of
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.stats.ledger import Ledger
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
 from tailcut.tools.simulator.backlog import Backlog, Job
-from tailcut.tools.simulator.engines import Batching
+from tailcut.tools.simulator.engines import Batching, Continuous
 from tailcut.tools.simulator.fleet import Fleet, Scaling
 from tailcut.tools.simulator.workload import Request, sizes, ticket_for
 from tailcut.tools.traffic.arrivals import Floats
@@ -32,10 +32,12 @@ from tailcut.workers.sim.profile import profile_of
 class _Flight:
     index: int
     lease: Lease = field(init=False)
-    generated: int = 0
     abandoned: bool = False
     engine_wait_s: float = 0.0
     sequence: steps.Sequence | None = None
+    kept: tuple[Continuous, steps.Sequence] | None = None
+    """Between the legs of a hand-off: the first leg, and the engine that keeps its KV."""
+    cached_tokens: int = 0
 
 
 class Simulation:
@@ -60,12 +62,13 @@ class Simulation:
         self._order = itertools.count()
         self._in_progress = 0
         self._gaps, self._gap_counts = array("d"), array("d")
-        self._cached_tokens = self._moved = self._over_context = 0
+        self._cached_tokens = self._handed_off = self._over_context = 0
+        self._batching = batching or Batching()
         self._most_context = max(pool.context_tokens or math.inf for pool in self._config.pools)
         scheduler = self.scheduler = Scheduler(self._config)
-        self._dispatcher = Dispatcher(self._config, scheduler, self._time, self._call_later)
+        self._dispatcher = Dispatcher(scheduler, self._time, self._call_later)
         self._ledger = Ledger(self._config, scheduler.costs)
-        self.fleet = Fleet(self, spec, replicas, batching or Batching(), scaling, scheduler, self._ledger)
+        self.fleet = Fleet(self, spec, replicas, self._batching, scaling, scheduler, self._ledger)
         self.backlog = Backlog(flex, self._config, self.fleet, self._lease, scheduler.flex)
 
     def run(
@@ -103,7 +106,7 @@ class Simulation:
             | {
                 "padding_waste": round(self.padded_tokens / (self.padded_tokens + output.sum()), 4),
                 "prefix_hit_rate": round(self._cached_tokens / prompt.sum(), 4),
-                "moved": self._moved,
+                "moved": self._handed_off,
             }
         )
         if self._over_context:
@@ -136,7 +139,10 @@ class Simulation:
             self._over_context += 1
             self._ended(flight)
             return
-        self._open_lease(flight, ticket_for(request, self._config, self.now))
+        ticket = ticket_for(request, self._config, self.now)
+        if self._batching.kind != "continuous":
+            ticket = replace(ticket, may_hand_off=False)
+        self._open_lease(flight, ticket)
         if request.deadline_s:
             self._call_later(request.deadline_s, functools.partial(self._hang_up, flight))
 
@@ -166,36 +172,54 @@ class Simulation:
         if lease.state is State.REFUSED:
             lease.end()
             self._ended(flight)
-        elif lease.state is State.PREFILLING:
-            request, size_class = self._requests[flight.index], self._classes[flight.index]
-            left = request.output_tokens - flight.generated
-            flight.sequence = steps.Sequence(
-                lease.ticket.prompt_tokens, left, flight, request.blocks, 0, size_class
-            )
-            self.fleet.engine_at(lease.url).add(flight.sequence)
+        elif lease.state in (State.PREFILLING, State.FIRST_LEG):
+            self._send(flight, lease)
         elif flight.sequence:
             self.fleet.engine_at(lease.url).take_out(flight.sequence)
+
+    def _send(self, flight: _Flight, lease: Lease) -> None:
+        request, size_class = self._requests[flight.index], self._classes[flight.index]
+        is_first_leg = lease.state is State.FIRST_LEG
+        left = 1 if is_first_leg else request.output_tokens
+        sequence = flight.sequence = steps.Sequence(
+            lease.ticket.prompt_tokens, left, flight, request.blocks, 0, size_class, keeps_kv=is_first_leg
+        )
+        engine = self.fleet.engine_at(lease.url)
+        if flight.kept is None:
+            engine.add(sequence)
+            return
+        (producer, first_leg), flight.kept = flight.kept, None
+        if engine is producer:
+            producer.release(first_leg)
+            producer.add(sequence)
+        else:
+            self._handed_off += 1
+            self.fleet.continuous_at(lease.url).pull(sequence, functools.partial(producer.release, first_leg))
 
     def _watch(self, second: int) -> None:
         self.fleet.each_second(second)
         self.backlog.top_up(self.now)
         self._dispatcher.dispatch()
+        self._dispatcher.recall_stalled_transfers()
         self.at(second + 1, self._watch, second + 1)
 
     def started(self, sequence: steps.Sequence) -> None:
         if isinstance(sequence.owner, Job):
             return
         flight: _Flight = sequence.owner
+        if flight.lease.first_leg_url:
+            return
         flight.engine_wait_s = self.now - flight.lease.granted_at
-        if not flight.generated:
+        flight.cached_tokens = sequence.cached_tokens
+        if not flight.lease.ticket.requeued:
             self._started_at[flight.index] = self.now
             self._cached_tokens += sequence.cached_tokens
 
     def first_token(self, sequence: steps.Sequence) -> None:
-        if isinstance(sequence.owner, Job):
+        if isinstance(sequence.owner, Job) or sequence.keeps_kv:
             return
         flight: _Flight = sequence.owner
-        self._first_at[flight.index] = min(self._first_at[flight.index], self.now)
+        self._first_at[flight.index] = self.now
         flight.lease.prefilled()
 
     def stepped(self, gap_s: float, tokens_by_class: list[int]) -> None:
@@ -207,17 +231,26 @@ class Simulation:
             self.backlog.left(sequence, self.now)
             return
         flight: _Flight = sequence.owner
-        flight.generated += sequence.generated
         flight.sequence = None
+        cached_share = flight.cached_tokens / sequence.prompt_tokens
+        if sequence.keeps_kv:
+            producer = self.fleet.continuous_at(flight.lease.url)
+            if flight.abandoned:
+                producer.release(sequence)
+                self._ended(flight)
+                flight.lease.end()
+            else:
+                flight.kept = producer, sequence
+                flight.lease.hand_off(FirstLeg(cached_share), flight.engine_wait_s)
+            return
         if sequence.generated >= sequence.output_tokens:
             self._ended_at[flight.index] = self.now
             self._ended(flight)
-            answer = Answer(flight.generated, sequence.cached_tokens / sequence.prompt_tokens)
+            answer = Answer(sequence.generated, cached_share)
             flight.lease.complete(answer, self._first_at[flight.index], flight.engine_wait_s)
         elif flight.abandoned:
             self._ended(flight)
             flight.lease.end()
-        else:
-            self._moved += 1
+        else:  # its transfer has stalled
             flight.lease.end()
-            self._open_lease(flight, rest_of(flight.lease.ticket, flight.generated, self._config))
+            self._open_lease(flight, replace(flight.lease.ticket, requeued=True, may_hand_off=False))

@@ -59,6 +59,7 @@ def ticket_for(request: Request, config: RouterConfig, now: float) -> Ticket:
         prompt_tokens=request.prompt_tokens,
         prefix=request.prefix if config.routing.policy == "tailcut" else request.blocks,
         continuable=True,
+        may_hand_off=True,
         tenant=request.tenant,
         deadline_s=request.deadline_s,
     )

@@ -1,14 +1,14 @@
 """How long work takes, learned in service. Order, placement, shedding and demand all ask here.
 
 The meters of `meter.py` give rows: a span of time, and what an engine computed in it. A `Timing` is fitted to
-each pool's rows, and another to all of them. A pool goes by its own only where that is clearly the better,
-since chance differences between like pools would tilt placement towards one of them.
+each pool's rows, and another to those of all pools with the same role. A pool goes by its own only where that
+is clearly the better, since chance differences between like pools would tilt placement towards one of them.
 """
 
 import math
 import operator
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from tailcut.core.fit import Fit
 from tailcut.core.kvcache import USABLE_KV
@@ -55,11 +55,12 @@ class Ratio:
 class Costs:
     """Each pool's timing, and the usual length of answers. Until there are rows, it goes by `PRIOR`."""
 
-    def __init__(self, slots: Mapping[str, int]) -> None:
-        """`slots` gives the slots of one replica of each pool."""
+    def __init__(self, slots: Mapping[str, int], decode_pools: Collection[str] = ()) -> None:
+        """Pools share a fit until their own proves better. Decode pools, which are wider, share one apart."""
         self._slots = slots
-        self.timings = dict.fromkeys(slots, PRIOR)
-        self._shared = Fit(PRIOR)
+        self.timings = dict.fromkeys(self._slots, PRIOR)
+        of_decode, of_others = Fit(PRIOR), Fit(PRIOR)
+        self._shared = {pool: of_decode if pool in decode_pools else of_others for pool in slots}
         self._own = {pool: Fit(PRIOR) for pool in self.timings}
         self._leads = dict.fromkeys(self.timings, 0.0)
         """How much nearer each pool's own fit has lately been than the shared one, as a share."""
@@ -72,17 +73,17 @@ class Costs:
 
     def observe(self, pool: str, terms: Timing, seconds: float) -> None:
         """`terms` holds how many there were of each thing that a `Timing` prices."""
-        shared_s = sum(map(operator.mul, terms, self._shared.coefficients))
+        shared_s = sum(map(operator.mul, terms, self._shared[pool].coefficients))
         own_s = sum(map(operator.mul, terms, self._own[pool].coefficients))
         lead = (abs(shared_s - seconds) - abs(own_s - seconds)) / max(seconds, shared_s, own_s, 1e-9)
         self._leads[pool] += (lead - self._leads[pool]) / _LEAD_MEMORY
-        changed = [fit.observe(terms, seconds) for fit in (self._shared, self._own[pool])]
+        changed = [fit.observe(terms, seconds) for fit in (self._shared[pool], self._own[pool])]
         if any(changed):
             for name in self.timings:
                 self.timings[name] = Timing(*self._fit_of(name).coefficients)
 
     def _fit_of(self, pool: str) -> Fit:
-        return self._own[pool] if self._leads[pool] > _CLEARLY_BETTER else self._shared
+        return self._own[pool] if self._leads[pool] > _CLEARLY_BETTER else self._shared[pool]
 
     def error(self, pool: str) -> float | None:
         """The median relative error of the pool's timing, on what it had not yet learned from."""

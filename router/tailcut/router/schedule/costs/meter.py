@@ -162,15 +162,15 @@ class Meter:
         self._answers += answers
         self._context_tokens += context_tokens
 
-    def answered(self, since: Reading, tokens: int, now: float, *, streamed: bool) -> None:
-        """Makes a row of a whole answer. `since` is from its first token, or its start if it was
-        unstreamed."""
+    def answered(self, since: Reading, tokens: int, now: float, *, streamed: bool, idle_s: float = 0) -> None:
+        """Makes a row of a whole answer. `since` is from its first token, or its start if it was unstreamed.
+        `idle_s` is a part of that time in which it took no steps."""
         if tokens > _LEAST_STEPS or not streamed:
-            self._row(since, self.read(now, with_unfinished=True), tokens - 1, requests=int(not streamed))
+            self._row(since, self.read(now, with_unfinished=True), tokens - 1, int(not streamed), idle_s)
 
-    def _row(self, start: Reading, end: Reading, steps: float, requests: int) -> None:
+    def _row(self, start: Reading, end: Reading, steps: float, requests: int, idle_s: float = 0) -> None:
         seconds, tokens = end.at - start.at, end.prompt_tokens - start.prompt_tokens
-        if seconds <= 0 or tokens < 0:
+        if seconds <= idle_s or tokens < 0:
             return
         answers = (end.answer_seconds - start.answer_seconds) / seconds
         context = (end.context_seconds - start.context_seconds) / seconds
@@ -178,5 +178,6 @@ class Meter:
             steps += tokens / self.step_tokens + 1
         pairs = max(0.0, end.pairs - start.pairs)
         self._observe(
-            Timing(steps, steps * answers, steps * max(0.0, context), tokens, pairs, requests), seconds
+            Timing(steps, steps * answers, steps * max(0.0, context), tokens, pairs, requests),
+            seconds - idle_s,
         )

@@ -160,7 +160,7 @@ class Spare:
     def answered(self, booking: Booking, answer: Answer, now: float) -> None:
         self.prefilled(booking, now)
         self._now = now
-        self.flex.answered(booking, max(1, answer.tokens // booking.ticket.choices), now)
+        self.flex.answered(booking, answer, self._timing, now)
         if answer.cached_share is not None:
             self.flex.take_cache_report(booking, answer.cached_share)
 

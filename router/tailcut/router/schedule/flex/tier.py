@@ -219,14 +219,18 @@ class Flex:
             if self._waiting[target] or any(spare.running for spare in spares):
                 running = sum([spare.replica.in_flight / spare.replica.slots for spare in spares])
                 count = lending.update(len(spares), running, now)
-            # The longest pool first, which spares the short pool's slots and has the largest context.
-            spares.sort(key=lambda spare: self._pools.names.index(spare.replica.pool))
+            spares.sort(key=self._readiness_to_lend)
             kept = len(spares) - count
             for place, spare in enumerate(spares):
                 self._set_lent(spare.replica, place >= kept)
             if count or lending.can_share_caches(now):
                 hosts += spares[kept:] or spares
         return hosts
+
+    def _readiness_to_lend(self, spare: Spare) -> tuple[bool, int]:
+        """The longest pool is lent first, which spares the short pool's slots and has the largest context.
+        But a decode pool is lent last: standard answers need its speed, and flex work does not."""
+        return spare.replica.role != "decode", self._pools.names.index(spare.replica.pool)
 
     def _set_lent(self, replica: Replica, is_lent: bool) -> None:
         if is_lent != (replica in self._pools.lent):

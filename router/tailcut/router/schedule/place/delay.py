@@ -29,9 +29,15 @@ _LEAST_STEP_S = 1e-4
 class Delay(NamedTuple):
     """What running one request on one replica would cost."""
 
-    weighted: float
+    of_prompt: float
+    of_answer: float
+    """The weighted delay that each part causes. A hand-off pays for them on different replicas."""
     prefill_s: float
     """The time of the request's own prefill there."""
+    answer_s: float
+    """The time of its own answer there."""
+    stall: float
+    """The part of `of_prompt` that falls on the other requests there."""
 
 
 def busyness(step_s: float, timing: Timing, prefill_share: float) -> float:
@@ -52,11 +58,15 @@ def delay_on(replica: Replica, booking: Booking, timing: Timing, now: float) -> 
     prefill_share = meter.prefill_share(now)
 
     # Prompts that come later will stretch its steps, as they have lately stretched others'.
-    steps_s = (new_tokens / meter.step_tokens + tokens) * (step_s + added_s) * math.exp(prefill_share)
-    own = booking.weight * (meter.prefill_ahead_s(now) + prefill_s + steps_s)
+    own_step_s = (step_s + added_s) * math.exp(prefill_share)
+    own_prompt_s = meter.prefill_ahead_s(now) + prefill_s + new_tokens / meter.step_tokens * own_step_s
+    of_prompt = booking.weight * own_prompt_s + others * prefill_s
     # Lengths are so uncertain that what is left of an answer is about its expected length, however old it is.
     their_tokens = replica.weighted_tokens / others if others > 0 else 0.0
     shared_steps = tokens * their_tokens / (tokens + their_tokens)
-    theirs = others * (prefill_s + shared_steps * added_s)
+    of_answer = booking.weight * tokens * own_step_s + others * shared_steps * added_s
 
-    return Delay((own + theirs) * busyness(step_s, timing, prefill_share), prefill_s)
+    factor = busyness(step_s, timing, prefill_share)
+    return Delay(
+        of_prompt * factor, of_answer * factor, prefill_s, tokens * own_step_s, others * prefill_s * factor
+    )

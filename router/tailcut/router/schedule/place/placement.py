@@ -2,7 +2,8 @@
 
 1. It goes to the replica where it adds the least weighted delay (`delay.py`), with small preferences for its
    home pool, the router's zone and a replica that has its adapter in use.
-   Slots and KV are limits, not the measure of load.
+   Slots and KV are limits, not the measure of load. Where pools have roles, that may be two replicas in turn
+   (`handoff.py`).
 2. A session's turn stays with its cache unless moving gains a great deal, since its later turns would follow.
 3. It waits while that replica has prefill ahead. In the router, a more urgent request can still pass it.
 4. A large prompt also waits, for a time in proportion to it, while it would stall many small requests.
@@ -23,7 +24,8 @@ from tailcut.router.schedule.booking import Booking
 from tailcut.router.schedule.costs.fits import DELAY_PER_PREFILL_SECOND, Costs
 from tailcut.router.schedule.costs.trust import Trust
 from tailcut.router.schedule.place.affinity import Affinity
-from tailcut.router.schedule.place.delay import busyness, delay_on
+from tailcut.router.schedule.place.delay import busyness
+from tailcut.router.schedule.place.handoff import HandOffs, Option
 from tailcut.router.schedule.place.policy import Policy
 from tailcut.router.schedule.place.reserve import Reserve
 from tailcut.router.schedule.place.shortlist import Shortlist
@@ -68,8 +70,7 @@ class Placement(Policy):
         self._trust = trust
         self._affinity = affinity
         self._max_delay_s = seconds(config.routing.max_delay)
-        measure, within_s = config.objective
-        self._first_token_within_s = within_s if measure == "first_token" else math.inf
+        self._hand_offs = HandOffs(costs, config)
         self._reserve = Reserve()
         self._shortlist = Shortlist(pools.names)
         self._priorities: Counter[int] = Counter()
@@ -88,6 +89,7 @@ class Placement(Policy):
         self._reserve.running += self.pools.is_short(booking.ticket)
 
     def ended(self, booking: Booking, *, had_started: bool) -> None:
+        self._hand_offs.forget(booking)
         ticket = booking.ticket
         self._priorities[ticket.priority] -= 1
         if not self._priorities[ticket.priority]:
@@ -112,8 +114,21 @@ class Placement(Policy):
         return len(replica.meter.prefills) < self.pools.routes[replica.pool].prefills_at_once
 
     def choose(self, booking: Booking, now: float) -> Replica | None:
+        if (plan := self._plan(booking, now)) is None:
+            return None
+        self._hand_offs.take(booking, plan, now)
+        return plan.replica
+
+    def choose_second_leg(self, booking: Booking, producer: Replica, now: float) -> Replica:
+        return self._hand_offs.choose_second_leg(booking, producer, self._consumers(booking), now)
+
+    def _consumers(self, booking: Booking) -> list[Replica]:
+        pools = self._hand_offs.decode_pools
+        return self._candidates(booking, pools) if pools and booking.ticket.may_hand_off else []
+
+    def _plan(self, booking: Booking, now: float) -> Option | None:
         if now - booking.lane_since >= self._max_delay_s:
-            return self._cheapest(booking, self._candidates(booking, booking.pools), now, overdue=True)[0]
+            return self._cheapest(booking, self._candidates(booking, booking.pools), now, overdue=True)
         # A quick first look, so that requests which wait for KV cost little.
         if (
             now < booking.held_until
@@ -122,19 +137,20 @@ class Placement(Policy):
             return None
         candidates = self._candidates(booking, self._without_reserve(booking, now))
         lent = self.pools.lent
-        if lent and (replica := self._to_start_on(booking, [r for r in candidates if r not in lent], now)):
-            return replica
-        return self._to_start_on(booking, candidates, now)
+        if lent and (plan := self._unless_held(booking, [r for r in candidates if r not in lent], now)):
+            return plan
+        return self._unless_held(booking, candidates, now)
 
-    def _to_start_on(self, booking: Booking, candidates: list[Replica], now: float) -> Replica | None:
-        """Returns the cheapest of the candidates, or None if the request should wait for it."""
-        replica, prefill_s = self._cheapest(booking, candidates, now, overdue=False)
-        if replica is None or not replica.has_room_for(booking):
+    def _unless_held(self, booking: Booking, candidates: list[Replica], now: float) -> Option | None:
+        """Returns the cheapest plan, or None if the request should wait for its replica."""
+        plan = self._cheapest(booking, candidates, now, overdue=False)
+        if plan is None or not plan.replica.has_room_for(booking):
             return None
+        replica = plan.replica
         is_behind = replica.opens_at(self._costs.timings[replica.pool]) > now
         if is_behind and not self._takes_another_prompt(replica):
             return None
-        prefill_s *= replica.checks.prefill_belief
+        prefill_s = plan.prefill_s * replica.checks.prefill_belief
         stalls_many = prefill_s * replica.weight > _MOST_STALL
         outranks_some = booking.ticket.priority < max(self._priorities) if stalls_many else False
         if (
@@ -145,7 +161,7 @@ class Placement(Policy):
             booking.held_until = now + _LOOK_AGAIN_S
             replica.held_a_prompt = True
             return None
-        return replica
+        return plan
 
     def _longest_hold_s(self, booking: Booking, prefill_s: float) -> float:
         """For how long after its arrival a large prompt may be held.
@@ -153,7 +169,7 @@ class Placement(Policy):
         One that could meet an objective for first tokens is held for at most half of the time that it has to
         spare. One with a deadline is held for at most a quarter of that, so that the hold never gets it shed.
         """
-        slack_s = self._first_token_within_s - prefill_s
+        slack_s = self._hand_offs.first_token_within_s - prefill_s
         limits_s = slack_s / 2 if slack_s > 0 else math.inf, booking.ticket.deadline_s / 4 or math.inf
         return min(DELAY_PER_PREFILL_SECOND * prefill_s, *limits_s)
 
@@ -190,41 +206,36 @@ class Placement(Policy):
 
     def _cheapest(
         self, booking: Booking, candidates: list[Replica], now: float, *, overdue: bool
-    ) -> tuple[Replica | None, float]:
-        """Returns the cheapest replica, and the seconds of the request's prefill there.
-
-        A replica with no KV room comes last, unless it has the cache of the request's session.
-        """
+    ) -> Option | None:
+        """A replica with no KV room comes last, unless it has the cache of the request's session."""
         ticket = booking.ticket
         is_turn = self._is_session_turn(booking)
         spared = self.pools.shortest if self.pools.has_long_prompt(ticket) else None
-        best, least, best_prefill_s = None, math.inf, 0.0
-        for replica in candidates:
-            timing = self._costs.timings[replica.pool]
-            weighted, prefill_s = delay_on(replica, booking, timing, now)
-            cost = (
-                weighted
-                * replica.slowness
-                * (
-                    1
-                    + _AWAY_FROM_HOME * (replica.pool != ticket.home)
-                    + _OTHER_ZONE * (replica.zone != ticket.zone)
-                    + _LONG_PROMPT_IN_SHORT_POOL * (replica.pool == spared)
-                    + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
-                )
+        best, least = None, math.inf
+        consumers = [] if overdue else self._consumers(booking)
+        for option in self._hand_offs.options(booking, candidates, consumers, now):
+            replica = option.replica
+            cost = option.cost * (
+                1
+                + _AWAY_FROM_HOME * (replica.pool != ticket.home)
+                + _OTHER_ZONE * (replica.zone != ticket.zone)
+                + _LONG_PROMPT_IN_SHORT_POOL * (replica.pool == spared)
+                + _ALL_SLOTS_TAKEN * replica.in_flight / replica.limit
             )
             if (adapter := booking.target.adapter) and adapter not in replica.adapters_in_use:
                 cost *= 1 + _ADAPTER_NOT_IN_USE
             if is_turn:
-                cost += _SESSION_MISS * prefill_s
+                cost += _SESSION_MISS * option.prefill_s
             if not replica.has_room_for(booking):
                 if overdue and replica.room <= 0:
                     continue
                 if is_turn and replica.cached_tokens(booking) > ticket.prompt_tokens / 2:
-                    step_s = timing.step_s(replica.in_flight, replica.running_context)
+                    step_s = self._costs.timings[replica.pool].step_s(
+                        replica.in_flight, replica.running_context
+                    )
                     cost += booking.weight * booking.expected * step_s  # until an answer there ends
                 else:
                     cost += _NO_ROOM * (2 - replica.room / booking.kv_tokens)
             if cost < least:
-                best, least, best_prefill_s = replica, cost, prefill_s
-        return best, best_prefill_s
+                best, least = option, cost
+        return best

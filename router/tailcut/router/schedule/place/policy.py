@@ -16,8 +16,12 @@ class Policy:
         self.pools = pools
 
     def choose(self, booking: Booking, now: float) -> Replica | None:
-        """Returns None to leave the request waiting."""
+        """Returns None to leave the request waiting. To hand it off, it also sets the booking's `leg`."""
         raise NotImplementedError
+
+    def choose_second_leg(self, booking: Booking, producer: Replica, now: float) -> Replica:
+        """It may not wait, so the replica of the first leg is always a valid answer."""
+        return producer
 
     def can_place_any(self, now: float) -> bool:
         return True

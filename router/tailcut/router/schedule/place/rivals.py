@@ -1,9 +1,10 @@
-"""Other balancers' rules, for comparison. They ignore pools, and leave queueing to the engines.
+"""Other balancers' rules, for comparison. They know pools only by their roles, and never queue a request.
 
 In the simulator they see each engine's cache, queue and KV exactly. In a router they have its beliefs.
 """
 
-from tailcut.router.schedule.booking import Booking
+from tailcut.core.spec.router import Routing
+from tailcut.router.schedule.booking import Booking, Leg
 from tailcut.router.schedule.costs.timing import PRIOR
 from tailcut.router.schedule.place.policy import Policy
 from tailcut.router.schedule.replicas.pools import Pools
@@ -13,7 +14,9 @@ from tailcut.router.schedule.replicas.replica import Replica
 class Rival(Policy):
     """Sends each request on at once. Ties go to each replica in turn."""
 
-    _turn = 0
+    def __init__(self, pools: Pools, routing: Routing) -> None:
+        super().__init__(pools)
+        self._turn = 0
 
     def pick(self, booking: Booking, replicas: list[Replica]) -> Replica:
         raise NotImplementedError
@@ -52,8 +55,8 @@ def _cached_tokens(replica: Replica, booking: Booking) -> float:
 class _ByPrefill(Rival):
     """Counts, for each replica, the uncached tokens that were sent there and are not yet prefilled."""
 
-    def __init__(self, pools: Pools) -> None:
-        super().__init__(pools)
+    def __init__(self, pools: Pools, routing: Routing) -> None:
+        super().__init__(pools, routing)
         self._uncached: dict[object, float] = {}
 
     def choose(self, booking: Booking, now: float) -> Replica | None:
@@ -131,6 +134,58 @@ class Dynamo(_ByPrefill):
         return min(replicas, key=cost)
 
 
+class _ByThreshold(_ByPrefill):
+    """Picks a decode replica, and has a prefill replica compute the prompt if enough of it is uncached there.
+
+    Each is picked by the rule of the class that this is mixed into.
+    """
+
+    USUAL_THRESHOLD_TOKENS = 2048
+
+    def __init__(self, pools: Pools, routing: Routing) -> None:
+        super().__init__(pools, routing)
+        given = routing.pd_threshold_tokens
+        self.threshold_tokens = self.USUAL_THRESHOLD_TOKENS if given is None else given
+        self._consumers: dict[Booking, Replica] = {}
+
+    def hands_off(self, uncached_tokens: float, prompt_tokens: int) -> bool:
+        return uncached_tokens >= self.threshold_tokens
+
+    def pick(self, booking: Booking, replicas: list[Replica]) -> Replica:
+        ticket = booking.ticket
+        producers = [replica for replica in replicas if replica.role == "prefill"]
+        consumer = super().pick(booking, [r for r in replicas if r.role != "prefill"] or replicas)
+        uncached_tokens = ticket.prompt_tokens - _cached_tokens(consumer, booking)
+        is_possible = producers and consumer.role == "decode" and ticket.may_hand_off
+        if not (is_possible and self.hands_off(uncached_tokens, ticket.prompt_tokens)):
+            return consumer
+        booking.leg = Leg.FIRST
+        self._consumers[booking] = consumer
+        return super().pick(booking, producers)
+
+    def choose_second_leg(self, booking: Booking, producer: Replica, now: float) -> Replica:
+        consumer = self._consumers.pop(booking, producer)
+        return consumer if consumer.serving else producer
+
+    def ended(self, booking: Booking, *, had_started: bool) -> None:
+        super().ended(booking, had_started=had_started)
+        self._consumers.pop(booking, None)
+
+
+class LlmdPd(_ByThreshold, LlmdSticky):
+    """llm-d with prefill and decode apart."""
+
+
+class DynamoPd(_ByThreshold, Dynamo):
+    """Dynamo with prefill and decode apart. It also hands off any prompt that is mostly uncached."""
+
+    UNCACHED_SHARE = 0.7
+
+    def hands_off(self, uncached_tokens: float, prompt_tokens: int) -> bool:
+        is_mostly_new = uncached_tokens >= self.UNCACHED_SHARE * prompt_tokens
+        return is_mostly_new or super().hands_off(uncached_tokens, prompt_tokens)
+
+
 RIVALS: dict[str, type[Rival]] = {
     "round-robin": RoundRobin,
     "least-loaded": LeastLoaded,
@@ -138,4 +193,6 @@ RIVALS: dict[str, type[Rival]] = {
     "llm-d-sticky": LlmdSticky,
     "llm-d-weighted": LlmdWeighted,
     "dynamo": Dynamo,
+    "llm-d-pd": LlmdPd,
+    "dynamo-pd": DynamoPd,
 }

@@ -43,6 +43,8 @@ class Report(NamedTuple):
     """The size of its KV."""
     sequences: int | None = None
     """Choices that it runs or queues."""
+    deferred: int = 0
+    """Requests that wait for something other than room, such as their KV. They are not in `waiting`."""
 
 
 @dataclass(slots=True)

@@ -95,8 +95,6 @@ class Pools:
             needed = max(min(needed, largest), ticket.too_small_context + 1)
         fitting = (name for name in names if self._windows[name] >= needed or name in self._not_saying)
         pools = tuple(name for name in fitting if self.slots[name])
-        if ticket.home_only and ticket.home in pools:
-            pools = (ticket.home,)
         # Just above the largest window that is too small, so that tickets with the same choices share a lane.
         too_small = bisect.bisect_left(self._replicas_windows, needed)
         return pools, self._replicas_windows[too_small - 1] + 1 if too_small else 0

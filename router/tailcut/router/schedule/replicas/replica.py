@@ -12,13 +12,16 @@ from typing import Protocol
 
 from tailcut.core.kvcache import KvCache
 from tailcut.core.prompt import Prefix
+from tailcut.core.spec.roles import Role
 from tailcut.core.spec.service import ADAPTERS_AT_ONCE
 from tailcut.core.target import Target
-from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.booking import Booking, Leg
 from tailcut.router.schedule.costs.fits import Ratio
+from tailcut.router.schedule.costs.link import Link, Transfer
 from tailcut.router.schedule.costs.meter import Meter, Prefill, Reading
 from tailcut.router.schedule.costs.timing import Timing
 from tailcut.router.schedule.replicas.checks import Checks, Report
+from tailcut.router.schedule.ticket import Answer
 
 RAMP_S = 4.0
 """A new replica's slots open over this time. It looks the emptiest, and would otherwise get a whole
@@ -68,6 +71,8 @@ class Replica:
 
     # The scheduler's own.
     meter: Meter = field(init=False)
+    role: Role | None = None
+    link: Link = field(default_factory=Link)
     serving: bool = False
     limit: int = 0
     """How many of its slots may be used now."""
@@ -131,35 +136,68 @@ class Replica:
         kv_tokens = booking.kv_tokens
         return self.room >= kv_tokens or self.room >= kv_tokens - self.cache.find_held(booking.ticket.prefix)
 
+    def restart_s(self, timing: Timing, now: float) -> float:
+        """How long a second leg waits for its first token here, apart from the transfer. It waits for the
+        prompts ahead and the step in progress, and makes that token again."""
+        return self.meter.prefill_ahead_s(now) + 2 * timing.step_s(self.in_flight, self.running_context)
+
     def start(self, booking: Booking, timing: Timing, now: float) -> None:
+        """Starts a whole request, or a first leg."""
         ticket = booking.ticket
-        self._latest_starts.append(now)
-        if adapter := booking.target.adapter:
-            if adapter in self.adapters_in_use:
-                self.adapters_in_use.remove(adapter)
-            self.adapters_in_use.append(adapter)
         booking.cached_tokens = self.cache.find(ticket.prefix)
         cached = booking.cached_tokens * self.cache_belief
         tokens, pairs = max(1.0, ticket.prompt_tokens - cached), ticket.pairs(cached)
         steps_s = tokens / self.meter.step_tokens * timing.step_s(self.in_flight, self.running_context)
         work_s = timing.prompt * tokens + timing.pair * pairs
-        is_seen = ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
+        is_seen = booking.leg is Leg.FIRST or self._would_show_first_token(booking)
         booking.shows_first_token = is_seen
         if not is_seen:
             self._readings[booking] = self.meter.read(now, with_unfinished=True)
         self.meter.sent(booking, Prefill(tokens, pairs, work_s, work_s + steps_s, is_seen), now)
-        self.cache.hold(ticket.prefix)
+        self._take(booking, now)
+
+    def start_second_leg(self, booking: Booking, producer: "Replica", timing: Timing, now: float) -> None:
+        """It has no prompt to compute. On its own producer, it has no KV to receive either."""
+        is_seen = booking.shows_first_token = self._would_show_first_token(booking)
+        if not is_seen:
+            self._readings[booking] = self.meter.read(now, with_unfinished=True)
+        if producer is not self:
+            tokens = booking.ticket.prompt_tokens - self.cached_tokens(booking)
+            self.link.send(booking, Transfer(tokens, producer.url, self.restart_s(timing, now), is_seen), now)
+        self.meter.add_answers(booking.open_choices, booking.context_tokens, now)
+        self._take(booking, now)
+
+    def _would_show_first_token(self, booking: Booking) -> bool:
+        return booking.ticket.streamed and self.tokens_at_once.value <= _MOST_TOKENS_AT_ONCE
+
+    def _take(self, booking: Booking, now: float) -> None:
+        self._latest_starts.append(now)
+        if adapter := booking.target.adapter:
+            if adapter in self.adapters_in_use:
+                self.adapters_in_use.remove(adapter)
+            self.adapters_in_use.append(adapter)
+        self.cache.hold(booking.ticket.prefix)
         self._count(booking, 1)
         self.cache.evict_to((self.kv_tokens or ASSUMED_KV_TOKENS) - self.unshared_kv, _MAX_UNUSED_BLOCKS)
 
     def prefilled(self, booking: Booking, now: float) -> None:
-        self.meter.prefilled(booking, booking.open_choices, booking.context_tokens, now)
+        """Takes a first token. Telling it of the same one again changes nothing."""
+        if booking in self.meter.prefills:
+            self.meter.prefilled(booking, booking.open_choices, booking.context_tokens, now)
+        self.link.first_token(booking, now)
         if booking not in self._readings:
             self._readings[booking] = self.meter.read(now)
 
-    def answered(self, booking: Booking, tokens: int, now: float) -> None:
-        """Lets the meter learn from a whole answer, each of whose choices had `tokens`."""
-        self.meter.answered(self._readings[booking], tokens, now, streamed=booking.shows_first_token)
+    def answered(self, booking: Booking, answer: Answer, timing: Timing, now: float) -> None:
+        """Lets the meter and the link learn from a whole answer."""
+        tokens = max(1, answer.tokens // booking.ticket.choices)
+        since, is_streamed, waited_s = self._readings[booking], booking.shows_first_token, 0.0
+        if booking.leg is Leg.SECOND and not is_streamed:
+            # Where the engine does not say, only what is beyond twice its steps is put down to the transfer.
+            beyond_s = now - since.at - 2 * tokens * timing.step_s(self.in_flight, self.running_context)
+            waited_s = max(0.0, beyond_s) if answer.transfer_s is None else answer.transfer_s
+            self.link.answered(booking, waited_s, now)
+        self.meter.answered(since, tokens, now, streamed=is_streamed, idle_s=waited_s)
 
     def stop(self, booking: Booking, now: float) -> None:
         if booking in self.meter.prefills:
@@ -167,6 +205,7 @@ class Replica:
         else:
             self.meter.add_answers(-booking.open_choices, -booking.context_tokens, now)
         self._readings.pop(booking, None)
+        self.link.ended(booking, now)
         self.cache.release(booking.ticket.prefix)
         self._count(booking, -1)
 
@@ -182,7 +221,7 @@ class Replica:
         self.in_flight += sign * booking.open_choices
         self.running_context += sign * booking.context_tokens
         self.weight += sign * booking.weight
-        self.weighted_tokens += sign * booking.weight * booking.expected
+        self.weighted_tokens += sign * booking.weight * booking.tokens_here
         self.unshared_kv += sign * (
             booking.kv_tokens - (booking.ticket.prefix[-1][1] if booking.ticket.prefix else 0)
         )
@@ -214,6 +253,8 @@ class Replica:
         checks, meter = self.checks, self.meter
         is_behind = meter.prefill_until > now or self.held_a_prompt
         self.held_a_prompt = False
+        is_receiving = bool(self.link.under_way)
+        self.link.take_report(report.waiting + report.deferred, now)
         # A request waits for the step in progress even on an engine that has room, which is no queue.
         has_queue = report.waiting > sum(now - at < _ONE_STEP_S for at in self._latest_starts)
         has_room = self.in_flight < self.limit and (report.kv_used or 0) < _NEARLY_FULL_KV
@@ -225,4 +266,5 @@ class Replica:
             checks.check_kv(report, charged_share, in_flight, is_holding=waiting_share > MANY_WAITING)
         # Placement sees a queue for prefill or for KV, and sees it end. Flex work gives way by itself.
         is_explained = not has_queue or bool(flex.in_flight) or self.room <= 0 or meter.is_prefilling(now)
+        is_explained = is_explained or is_receiving
         checks.check_limit(report, self.in_flight, self.slots, is_explained=is_explained)

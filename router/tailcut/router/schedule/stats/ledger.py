@@ -71,8 +71,16 @@ class Ledger:
 
     def prefilled(self, ticket: Ticket, now: float) -> None:
         account = self._account_of(ticket)
-        if now - account.started[ticket] < max(_TOO_SOON_TO_MATTER_S, account.open_waits[ticket] / 2):
+        wait_s = account.open_waits.get(ticket)
+        if wait_s is not None and now - account.started[ticket] < max(_TOO_SOON_TO_MATTER_S, wait_s / 2):
             account.waited(account.open_waits.pop(ticket))
+
+    def handed_off(self, ticket: Ticket, now: float, engine_wait_s: float | None) -> None:
+        """The wait ends with the first leg. An engine calls the transfer a wait too, but more replicas would
+        not shorten it."""
+        account = self._account_of(ticket)
+        self._add_engine_wait(ticket, now, now, engine_wait_s)
+        account.waited(account.open_waits.pop(ticket))
 
     def stopped(self, ticket: Ticket, now: float) -> None:
         """Ends one stay in the queue or on a replica."""
@@ -97,6 +105,15 @@ class Ledger:
         alone_s = self._costs.first_token_alone_s(ticket, 0, self._step_tokens[ticket.home])
         return max(0.0, until_first_token_s - _SLOWEST_PREFILL * alone_s)
 
+    def _add_engine_wait(
+        self, ticket: Ticket, now: float, first_token_at: float, engine_wait_s: float | None
+    ) -> None:
+        account = self._account_of(ticket)
+        started = account.started[ticket]
+        if engine_wait_s is None:
+            engine_wait_s = self._unexplained_s(ticket, first_token_at - started)
+        account.open_waits[ticket] += min(engine_wait_s, now - started)
+
     def completed(
         self,
         ticket: Ticket,
@@ -109,15 +126,13 @@ class Ledger:
         account = self._account_of(ticket)
         started = account.started[ticket]
         if ticket in account.open_waits:
-            if engine_wait_s is None:
-                engine_wait_s = self._unexplained_s(ticket, (first_token_at or started) - started)
-            account.open_waits[ticket] += min(engine_wait_s, now - started)
+            self._add_engine_wait(ticket, now, first_token_at or started, engine_wait_s)
         if not ticket.flex:
             self._costs.relayed(ticket, now - started, tokens)
         observe(account.stats.total, now - ticket.arrival)
         # An answer that is not streamed shows no first token: the end of its queue wait is all that is known.
         observe(account.stats.first_token, (first_token_at or started) - ticket.arrival)
-        if (steps := tokens // ticket.choices - 1) > 0 and not ticket.home_only:
+        if (steps := tokens // ticket.choices - 1) > 0 and not ticket.has_begun:
             account.stats.decode_seconds += now - (first_token_at or started)
             account.stats.decode_tokens += steps
 
