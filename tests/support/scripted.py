@@ -57,6 +57,7 @@ class Scripted:
         self.healthy = self.lists_models = True
         self.metrics = ""
         self.owner = "vllm"
+        self.root = "team/m"
 
     async def _handle(self, request):
         if request.path == "/health":
@@ -65,7 +66,10 @@ class Scripted:
             return web.Response(status=502)
         if request.path == "/v1/models":
             return web.json_response(
-                {"object": "list", "data": [{"id": "m", "object": "model", "owned_by": self.owner}]}
+                {
+                    "object": "list",
+                    "data": [{"id": "m", "object": "model", "owned_by": self.owner, "root": self.root}],
+                }
             )
         if request.path == "/metrics":
             return web.Response(text=self.metrics)

@@ -20,8 +20,10 @@ from tailcut.router.wiring.serving import Ports, serving
 from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
 from tailcut.workers import server
+from tailcut.workers.sim.connector import Connector
 from tailcut.workers.sim.engine import SimEngine
 from tailcut.workers.sim.lengths import Lengths
+from tailcut.workers.sim.link import Link
 from tailcut.workers.sim.profile import profile_of
 
 SHORT = "Answer yes or no: is the sky blue?"
@@ -160,7 +162,17 @@ class Stack:
     def __init__(self, exits):
         self.exits = exits
 
-    async def sim(self, slots=2, speed=1000, context=None, model="m", faults=None, batch_tokens=None, **sim):
+    async def sim(
+        self,
+        slots=2,
+        speed=1000,
+        context=None,
+        model="m",
+        faults=None,
+        batch_tokens=None,
+        hands_off=False,
+        **sim,
+    ):
         timing = profile_of(
             parse_spec(
                 {
@@ -169,7 +181,9 @@ class Stack:
                 }
             ).engine
         )
-        engine = SimEngine(timing, slots, Lengths(), context, faults)
+        engine = SimEngine(
+            timing, slots, Lengths(), context, faults, Connector(Link(timing)) if hands_off else None
+        )
         port, task = await self.exits.enter_async_context(
             _apart(server.serving(engine, model, "127.0.0.1", 0, 0))
         )

@@ -57,6 +57,21 @@ async def batching_window(stack):
         await router.post(USUAL)
 
 
+async def a_slow_link(stack):
+    pools = [{"name": role, "role": role} for role in ("prefill", "decode")]
+    workers = {
+        pool["name"]: await stack.sim(32, 200, hands_off=True, linkGigabytesPerSecond=1) for pool in pools
+    }
+    always = {"policy": "llm-d-pd", "pdThresholdTokens": 0}
+    router = await stack.router(
+        workers, slots=32, pools=pools, router=always, files={"request_log": stack.log}
+    )
+    await traffic(
+        router,
+        special=lambda: router.post(chat(f"{random.random()} " * 1500 + "Say 60 tokens.", stream=True)),
+    )
+
+
 async def cold_start(stack):
     await traffic(await fleet(stack, faults=[Faults(cold_s=2)] * 2), 7)
 
@@ -218,3 +233,10 @@ async def test_it_reads_a_live_router_and_marks_unreported_stages_unknown(stack)
     result = await asyncio.to_thread(tailcut, "explain", f"http://127.0.0.1:{router.ports.admin}")
     assert "Of 100 whole answers" in result.stdout
     assert ["prefill", "unknown", "unknown"] in [line.split() for line in result.stdout.splitlines()]
+
+
+def test_it_names_a_slow_hand_off_and_the_stages_still_add_up(tmp_path):
+    diagnosis, by_id = explained(a_slow_link, tmp_path)
+    assert diagnosis.most_delayed[0].losses[0].cause == "transfer"
+    for times in (timeline.timings_ms for timeline in by_id.values()):
+        assert sum(times[stage] or 0 for stage in STAGES) == pytest.approx(times["total"], abs=0.01)

@@ -14,6 +14,7 @@ STAGES = (
     "network",
     "engine_queue",
     "prefill",
+    "transfer",
     "decode",
     "send",
     "unattributed",
@@ -52,6 +53,11 @@ class Timeline(msgspec.Struct, kw_only=True):
     worker: str | None = None
     worker_age_s: float | None = None
     """How long the router had been using that worker."""
+    hand_off: str | None = None
+    """If it was begun in two legs: moved, stayed (with the KV unused), failed or cancelled."""
+    prefill_pool: str | None = None
+    prefill_worker: str | None = None
+    """Where its first leg ran. `pool` and `worker` gave the answer."""
     attempts: int = 0
     predicted_tokens: int | None = None
     predicted_p90: int | None = None

@@ -80,13 +80,14 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("receive_ms", "predict_ms", "queue_ms", "network_ms", "engine_queue_ms", "prefill_ms", "decode_ms", "send_ms", "unattributed_ms", "total_ms", "first_token_ms", "stalls_ms")
+    __slots__ = ("receive_ms", "predict_ms", "queue_ms", "network_ms", "engine_queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "send_ms", "unattributed_ms", "total_ms", "first_token_ms", "stalls_ms")
     RECEIVE_MS_FIELD_NUMBER: _ClassVar[int]
     PREDICT_MS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
     NETWORK_MS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_QUEUE_MS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
     DECODE_MS_FIELD_NUMBER: _ClassVar[int]
     SEND_MS_FIELD_NUMBER: _ClassVar[int]
     UNATTRIBUTED_MS_FIELD_NUMBER: _ClassVar[int]
@@ -99,13 +100,14 @@ class Timings(_message.Message):
     network_ms: float
     engine_queue_ms: float
     prefill_ms: float
+    transfer_ms: float
     decode_ms: float
     send_ms: float
     unattributed_ms: float
     total_ms: float
     first_token_ms: float
     stalls_ms: float
-    def __init__(self, receive_ms: _Optional[float] = ..., predict_ms: _Optional[float] = ..., queue_ms: _Optional[float] = ..., network_ms: _Optional[float] = ..., engine_queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., send_ms: _Optional[float] = ..., unattributed_ms: _Optional[float] = ..., total_ms: _Optional[float] = ..., first_token_ms: _Optional[float] = ..., stalls_ms: _Optional[float] = ...) -> None: ...
+    def __init__(self, receive_ms: _Optional[float] = ..., predict_ms: _Optional[float] = ..., queue_ms: _Optional[float] = ..., network_ms: _Optional[float] = ..., engine_queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., send_ms: _Optional[float] = ..., unattributed_ms: _Optional[float] = ..., total_ms: _Optional[float] = ..., first_token_ms: _Optional[float] = ..., stalls_ms: _Optional[float] = ...) -> None: ...
 
 class Prediction(_message.Message):
     __slots__ = ("tokens", "p90", "pool")

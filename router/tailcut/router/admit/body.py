@@ -14,6 +14,7 @@ from tailcut.core.tiers import FLEX
 from tailcut.router.admit import form, readers, sharing, tokenids
 from tailcut.router.admit.continuable import is_continuable
 from tailcut.router.admit.routes import Route
+from tailcut.router.admit.separable import is_separable
 
 MAX_NESTING = 128
 PRIORITIES = -(1 << 31), (1 << 31) - 1
@@ -39,6 +40,8 @@ class Asked(msgspec.Struct):
     priority: int | None = None
     continuable: bool = False
     """Whether another worker could go on from a part of the answer."""
+    separable: bool = False
+    """Whether another worker could answer from its prompt's KV."""
     sequences: int = 1
     """How many answers an engine would work on: each choice of each prompt, and any that `best_of` drops."""
     most_tokens: int = 0
@@ -167,6 +170,7 @@ def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
     stream = bool(_typed(request, "stream", bool, "true or false") and route.events)
     sharing.refuse_internal_fields(request)
     sequences, most_tokens = _most_asked_for(request, prompt, route)
+    may_be_truncated = any(request.get(name) not in _NO_TRUNCATION for name in _TRUNCATING)
     asked = Asked(
         prompt=prompt,
         model=_typed(request, "model", str, "a string"),
@@ -174,13 +178,17 @@ def admit(body: bytes, route: Route) -> tuple[Asked, bytes]:
         tier=_tier(request),
         priority=whole_number(request, "priority", *PRIORITIES),
         continuable=stream and route.has_choices and is_continuable(request, prompt),
+        separable=route.takes_kv
+        and sequences == 1
+        and not may_be_truncated
+        and is_separable(request, prompt),
         sequences=sequences,
         texts=0 if route.generates or not route.needs_gpu else readers.count_of_texts(request),
         most_tokens=most_tokens,
         cache_salt=_typed(request, "cache_salt", str, "a string"),
         names_cached_media=sharing.names_cached_media(request),
         has_stops=bool(request.get("stop")),
-        may_be_truncated=any(request.get(name) not in _NO_TRUNCATION for name in _TRUNCATING),
+        may_be_truncated=may_be_truncated,
         needs_plain_decoding=_needs_plain_decoding(request),
     )
     if asked.tier == FLEX:

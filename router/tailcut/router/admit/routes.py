@@ -26,6 +26,8 @@ class Route:
     """Its reader finds just what the model reads. Otherwise that is a rough size."""
     may_hide_an_abort: bool = False
     """Its reply has no way to say that the engine gave the answer up."""
+    takes_kv: bool = False
+    """vLLM can answer it in the two legs of a hand-off."""
 
     @property
     def has_choices(self) -> bool:
@@ -39,7 +41,7 @@ class Route:
 def _generating(
     path: bytes, operation: str, read: readers.Reader, events: Literal["chunks", "named"]
 ) -> Route:
-    return Route(path, operation, read, events, generates=True, is_read_exactly=True)
+    return Route(path, operation, read, events, generates=True, is_read_exactly=True, takes_kv=True)
 
 
 def _all(operation: str, read: readers.Reader, paths: bytes) -> list[Route]:
@@ -51,13 +53,16 @@ COMPLETIONS = _generating(b"/v1/completions", "text_completion", readers.complet
 MESSAGES = _generating(b"/v1/messages", "chat", readers.messages, "named")
 RESPONSES = replace(_generating(b"/v1/responses", "chat", readers.responses, "named"), may_hide_an_abort=True)
 COHERE_CHAT = Route(
-    b"/cohere/v2/chat", "chat", readers.cohere, "plain", generates=True, may_hide_an_abort=True
+    b"/cohere/v2/chat", "chat", readers.cohere, "plain", generates=True, may_hide_an_abort=True, takes_kv=True
+)
+TOKEN_IDS = Route(
+    b"/inference/v1/generate", "text_completion", readers.token_ids, "plain", generates=True, takes_kv=True
 )
 _OTHERS = (
     RESPONSES,
     Route(b"/v1/chat/completions/batch", "chat", readers.chats, generates=True),
     COHERE_CHAT,
-    Route(b"/inference/v1/generate", "text_completion", readers.token_ids, "plain", generates=True),
+    TOKEN_IDS,
     Route(b"/invocations", "invoke", readers.by_shape, "plain"),
     Route(b"/v1/audio/transcriptions", "transcription", None, "plain", may_hide_an_abort=True),
     Route(b"/v1/audio/translations", "translation", None, "plain", may_hide_an_abort=True),

@@ -30,7 +30,7 @@ CHANGES = {
     "engine.batchTokens or engine.prefillChunkTokens so that a prefill takes smaller steps.",
     "misprediction": "Leave predictor.learn on, or train one on the request log "
     "(predictor.configMap). Clients that "
-    "know can send x-tailcut-expected-tokens, and router.rebalance moves such answers.",
+    "know can send x-tailcut-expected-tokens.",
 }
 
 

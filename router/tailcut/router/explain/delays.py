@@ -28,7 +28,7 @@ class Loss:
     """One part of a request's delay."""
 
     cause: str
-    """router-queue, engine-queue, prefill, cache-miss, client or decode."""
+    """router-queue, engine-queue, prefill, transfer, cache-miss, client or decode."""
     seconds: float
     detail: str
 
@@ -45,30 +45,38 @@ class Delayed:
 
 def timings_in(table: Table) -> dict[str, Timing]:
     """By pool."""
-    costs = Costs(dict.fromkeys(set(table.pool), 1))
+    costs = Costs(
+        dict.fromkeys({*table.pool, *table.prefill_pool}, 1),
+        set(table.pool[table.pool != table.prefill_pool]),
+    )
+    producers = list(zip(table.prefill_worker, table.prefill_pool, strict=True))
+    consumers = list(zip(table.worker, table.pool, strict=True))
     meters = {
         place: Meter(BATCH_TOKENS, functools.partial(costs.observe, place[1]))
-        for place in set(zip(table.worker, table.pool, strict=True))
+        for place in {*producers, *consumers}
     }
     count, readings = len(table.total), {}
-    moments = np.concatenate([table.sent, np.minimum(table.flowing, table.ended), table.ended])
+    moments = np.minimum(
+        np.tile(table.ended, 4), np.concatenate([table.sent, table.prefilled, table.flowing, table.ended])
+    )
     new, context = np.maximum(1, table.prompt - table.cached), table.prompt + table.output / 2
     for event in np.argsort(moments, kind="stable").tolist():
         (stage, row), now = divmod(event, count), float(moments[event])
-        meter, is_seen = meters[table.worker[row], table.pool[row]], bool(table.has_first_token[row])
+        producer, consumer = meters[producers[row]], meters[consumers[row]]
+        is_seen = bool(table.has_first_token[row])
         if stage == 0:
-            seconds = costs.timings[table.pool[row]].prefill_s(new[row], table.cached[row])
-            readings[row] = meter.read(now, with_unfinished=True)
-            meter.sent(
-                row, Prefill(new[row], pairs_in(new[row], table.cached[row]), seconds, seconds, is_seen), now
-            )
+            seconds = costs.timings[table.prefill_pool[row]].prefill_s(new[row], table.cached[row])
+            readings[row] = consumer.read(now, with_unfinished=True)
+            pairs = pairs_in(new[row], table.cached[row])
+            producer.sent(row, Prefill(new[row], pairs, seconds, seconds, is_seen), now)
         elif stage == 1:
-            meter.prefilled(row, 1, context[row], now)
-            if is_seen:
-                readings[row] = meter.read(now)
-        else:
-            meter.answered(readings.pop(row), max(1, int(table.output[row])), now, streamed=is_seen)
-            meter.add_answers(-1, -context[row], now)
+            producer.prefilled(row, 0, 0, now)
+            consumer.add_answers(1, context[row], now)
+        elif stage == 2 and is_seen:
+            readings[row] = consumer.read(now)
+        elif stage == 3:
+            consumer.answered(readings.pop(row), max(1, int(table.output[row])), now, streamed=is_seen)
+            consumer.add_answers(-1, -context[row], now)
     return costs.timings
 
 
@@ -96,10 +104,10 @@ class Delays:
     def _stalls(self, row: int, since: float, until: float) -> Floats:
         """What each other prompt took of the request's worker in that time."""
         table = self._table
-        began = np.maximum(table.sent, table.flowing - self._prefill)
-        met = np.minimum(until, table.flowing) - np.maximum(since, began)
+        began = np.maximum(table.sent, table.prefilled - self._prefill)
+        met = np.minimum(until, table.prefilled) - np.maximum(since, began)
         met[row] = 0
-        return np.asarray(np.maximum(0, met) * (table.worker == table.worker[row]))
+        return np.asarray(np.maximum(0, met) * (table.prefill_worker == table.worker[row]))
 
     def _whose(self, stalls: Floats) -> str:
         most = int(stalls.argmax())
@@ -125,6 +133,7 @@ class Delays:
                 f"the router's queue, with pool {table.home[row]} as home",
             ),
             ("client", table.parts["client"][row], "its client's sending or reading"),
+            ("transfer", np.nan_to_num(table.stages["transfer"][row]), f"the hand-off to {worker}"),
             ("cache-miss", self._missed[row], f"a cache miss on {worker}, of {missed}"),
             ("prefill", stalls.sum(), self._whose(stalls)),
             ("engine-queue", max(0, in_engine - behind_prompts), f"the queue inside {worker}"),

@@ -24,6 +24,7 @@ _LOST_TO = {
     "router-queue": "the router's queue",
     "engine-queue": "queues inside engines",
     "prefill": "other requests' prefills",
+    "transfer": "hand-offs between workers",
     "cache-miss": "cache misses",
     "client": "their clients",
 }
@@ -88,7 +89,9 @@ def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
     low, high, p99 = np.quantile(table.total, [0.45, 0.55, 0.99], method="nearest")
     middle = (table.total >= low) & (table.total <= high)
     stages = [
-        Stage(name, _mean(table.stages[name][middle]), _mean(table.stages[name][slowest])) for name in STAGES
+        Stage(name, _mean(table.stages[name][middle]), _mean(table.stages[name][slowest]))
+        for name in STAGES
+        if name != "transfer" or any(answer.hand_off for answer in answers)
     ]
     causes = causes_of(table, others["queue_full"] + others["shed"])
     late = round(float(np.mean(table.total > 0.5 + 3 * delays.unloaded)), 4)

@@ -39,6 +39,9 @@ class Table:
         known = {name: np.nan_to_num(values) for name, values in self.stages.items()}
         self.total, self.arrival = known["total"], column("timestamp") - answers[0].timestamp
         self.worker, self.home, self.pool, self.client = map(words, ("worker", "home", "pool", "client"))
+        has_legs = words("prefill_worker") != ""
+        self.prefill_worker = np.where(has_legs, words("prefill_worker"), self.worker)
+        self.prefill_pool = np.where(has_legs, words("prefill_pool"), self.pool)
         self.prompt = np.nan_to_num(column("prompt_tokens"))
         self.output = np.nan_to_num(column("output_tokens")) / column("choices")
         cached, repeated = column("cached_tokens"), np.nan_to_num(column("repeated_tokens"))
@@ -53,8 +56,9 @@ class Table:
         decode = np.maximum(0, self.total - before - start - known["send"] - known["stalls"])
         self.sent, self.ended = self.arrival + before, self.arrival + self.total
         self.flowing = self.sent + start
+        self.prefilled = np.maximum(self.sent, self.flowing - known["transfer"])
         self.is_large = self.prompt > max(1000, 4 * float(np.median(self.prompt)))
-        prefill = self._prefill(np.maximum(0, start - known["engine_queue"]))
+        prefill = self._prefill(np.maximum(0, start - known["engine_queue"] - known["transfer"]))
         paced = self.output >= min(5, self.output.max())
         steps = np.maximum(1, self.output - 1)
         self.per_token = decode / steps

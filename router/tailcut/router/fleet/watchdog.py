@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tailcut.core import handoff
 from tailcut.router.fleet.workers import Trouble, Worker, Workers
 from tailcut.router.relay.reply import Relay
 from tailcut.router.schedule.costs.fits import Costs
@@ -27,6 +28,7 @@ _LONGEST_SILENT_TOKENS = 32_768
 """For a call without max_tokens. Other routers' requests can hide a lost one from the engine's count."""
 _LATELY_S = 3.0
 _ON_ITS_WAY_S = 2.0
+_RENEWS_IN_TIME_S = handoff.RENEWED_LEASE_S - handoff.RENEWS_EVERY_S - _LATELY_S
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +39,14 @@ class Watch:
     ticket: Ticket
     give_up: Callable[[], None]
     sent_at: float
+    kv_since: float | None = None
+    """For the second leg of a hand-off: when the lease on its KV began."""
+
+    def may_outlast_its_kv(self, stood_still_s: float, now: float) -> bool:
+        """A worker that stands still renews no lease, and would go on from blocks that have been freed."""
+        if self.kv_since is None or self.relay.is_flowing or stood_still_s < _RENEWS_IN_TIME_S:
+            return False
+        return now - self.kv_since > handoff.LEASE_S - handoff.RENEWS_EVERY_S
 
     def silent_s(self, now: float) -> float:
         return now - (self.relay.gaps.last_read_at or self.sent_at)
@@ -118,6 +128,9 @@ class Watchdog:
                 for call in calls:
                     call.give_up()
                 continue
+            for call in calls:
+                if call.may_outlast_its_kv(silent_s, now):
+                    call.give_up()
             if lost := self._lost(watched, calls, worker, now):
                 lost.give_up()
             if silent_s > self._stall_s / 2 and not watched.probe:

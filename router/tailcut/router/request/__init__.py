@@ -5,7 +5,8 @@
 | whether a failed request is tried again | `retry.py`: a kind in `Failure`, and a rule in `decide` |
 | which service and revision answer | `directory.py`, `service.py`, `visits.py` |
 | what follows a failure or a recall | `answering.py` |
-| how one worker is called, and given up | `attempt.py` |
+| how one worker is called, and given up | `attempt.py`, `calls.py` |
+| the two legs of a hand-off | `handoff.py`, `legs.py` |
 | which routes reach a worker | `admit/routes.py` |
 | where and when a request runs | `schedule/place/` |
 | what the scheduler is told of a request | `tickets.py` |

@@ -17,10 +17,10 @@ from tailcut.router.request import retry
 from tailcut.router.request.attempt import Attempt, Backend, Stop
 from tailcut.router.request.client import Client
 from tailcut.router.request.ending import TurnedBackError, error_for
+from tailcut.router.request.handoff import NotSeparableError
 from tailcut.router.request.retry import Budget, Failure, Verdict
 from tailcut.router.request.unlike import Unlike
 from tailcut.router.schedule.lease import Lease
-from tailcut.router.schedule.rebalance import rest_of
 from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
@@ -47,10 +47,12 @@ class Answering:
         """Streams the answer to the client, or returns an unstreamed one."""
         transcript, prompt_tokens = self._new_transcript(), ticket.prompt_tokens
         unlike = Unlike(self.config, self.backend.workers)
+        if ticket.may_hand_off and self.backend.hand_offs.are_paused:
+            ticket = replace(ticket, may_hand_off=False)
         while True:
-            attempt = Attempt(self.backend, ticket, self.asked, self.record, self.client, transcript)
+            attempt = Attempt(self.backend, ticket, self.asked, self.record, self.client, transcript, headers)
             try:
-                answer = await attempt.run(body, headers)
+                answer = await attempt.run(body)
             except (TransportError, RequestError) as error:
                 if attempt.stop is Stop.REFUSED:
                     raise
@@ -69,15 +71,15 @@ class Answering:
             if so_far and so_far.is_at_cap and not self.asked.has_stops:
                 attempt.finish_at_cap(so_far)
                 return b""
-            ticket = replace(ticket, requeued=True, has_begun=has_begun)
+            ticket = replace(ticket, requeued=True, has_begun=has_begun, may_hand_off=False)
             if attempt.stop is Stop.MISPLACED:
                 ticket = await self._elsewhere(ticket, attempt.lease.url)
             elif attempt.stop is Stop.RECALLED and ticket.flex and (so_far or not has_begun):
                 with_answer = prompt_tokens + (so_far.tokens if so_far else 0)
-                lost_s = 0 if with_answer > ticket.prompt_tokens else ticket.lost_s + attempt.ran_s
+                lost_s = 0 if with_answer > ticket.prompt_tokens else ticket.lost_s + attempt.calls.latest_s
                 ticket = replace(ticket, prompt_tokens=with_answer, lost_s=lost_s)
-            elif attempt.stop is Stop.RECALLED and so_far:
-                ticket = rest_of(ticket, so_far.tokens or 1, self.config)
+            elif not has_begun and (attempt.stop is Stop.RECALLED or isinstance(failed, NotSeparableError)):
+                pass  # its hand-off has stalled or was turned down, so it is served whole
             elif not has_begun and (again := unlike.after_refusal(ticket, attempt.lease.url, failed)):
                 ticket = again
             else:

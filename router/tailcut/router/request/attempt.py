@@ -1,4 +1,4 @@
-"""One try at an answer: a lease, and a call to its replica under the watchdog.
+"""One try at an answer: a lease, and a call to its replica under the watchdog. A hand-off makes two calls.
 
 Cancelling `run` frees the slot and closes the connection, which ends the answer in the engine.
 """
@@ -15,7 +15,7 @@ from tailcut.core.spec.router import Routing
 from tailcut.router.admit.body import Asked
 from tailcut.router.fleet.aborts import AbortCheck
 from tailcut.router.fleet.failures import Failures
-from tailcut.router.fleet.watchdog import Watch, Watchdog
+from tailcut.router.fleet.watchdog import Watchdog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.relay.chunks import Chunks
 from tailcut.router.relay.events import Events
@@ -23,14 +23,20 @@ from tailcut.router.relay.hold import Hold
 from tailcut.router.relay.reply import Relay
 from tailcut.router.relay.seam import Seam
 from tailcut.router.relay.transcript import Transcript
+from tailcut.router.request.calls import Calls
 from tailcut.router.request.client import Client
 from tailcut.router.request.continuing import Continuing
 from tailcut.router.request.ending import error_for
+from tailcut.router.request.handoff import HandOff, HandOffs
+from tailcut.router.request.legs import Kept
 from tailcut.router.request.phrasing import Phrasing
 from tailcut.router.schedule.lease import Lease, Lessor, State
 from tailcut.router.schedule.stats.ledger import Ledger
-from tailcut.router.schedule.ticket import Answer, Ticket
+from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
 from tailcut.router.telemetry.record import Record
+
+_SECOND_GRANT_S = 2.0
+"""A leader grants a second leg at once. If it has not in this time, the answer stays where its prompt is."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Backend:
     watchdog: Watchdog
     failures: Failures
     continuing: Continuing
+    hand_offs: HandOffs
 
 
 class Stop(Enum):
@@ -79,6 +86,7 @@ class Attempt:
         record: Record,
         client: Client,
         transcript: Transcript | None,
+        headers: bytes,
     ) -> None:
         self._backend = backend
         self._asked = asked
@@ -87,35 +95,32 @@ class Attempt:
         self._transcript = transcript
         self._continued = transcript if record.first_token_at else None
         self._decided = asyncio.Event()
-        self._patience: asyncio.Timeout | None = None
-        """Set while a call runs."""
+        self.calls = Calls(backend.workers, backend.watchdog, record.route.path, headers)
         self.stop: Stop | None = None
-        self.ran_s = 0.0
-        """How long its call to a worker took."""
         self.lease = Lease(ticket, backend.lessor, backend.ledger, time.monotonic, self._lease_changed)
         self._hold = None
         if ticket.flex and not self._continued:
             self._hold = Hold(transcript, functools.partial(_open_client, record, client), client.write)
 
-    async def run(self, body: list[bytes], headers: bytes) -> bytes:
+    async def run(self, body: list[bytes]) -> bytes:
         """Streams the answer to the client, or returns an unstreamed one."""
         lease, record = self.lease, self._record
         try:
             await self._wait_for_replica()
+            if lease.state is State.FIRST_LEG:
+                return await self._in_two_legs(body)
             body = self._phrasing.request(body)
-            if self._transcript and (self._continued or lease.ticket.flex or self._backend.routing.rebalance):
+            if self._transcript and (self._continued or lease.ticket.flex):
                 body = await self._ready_to_continue(self._transcript, body)
             if self._continued and self._continued.is_at_cap:
                 self.finish_at_cap(self._continued)
                 return b""
-            answer = await self._call(body, headers)
-            if self._hold:
-                self._hold.release()
-            return self._phrasing.unstreamed(answer)
+            return await self._call(body)
         finally:
             if record.is_whole and record.route.generates:
                 summary = record.summary
-                learned = Answer(summary.output_tokens or 0, summary.cached_share, record.reads)
+                transfer_s = summary.engine_wait_s if lease.first_leg_url else None
+                learned = Answer(summary.output_tokens or 0, summary.cached_share, record.reads, transfer_s)
                 lease.complete(learned, record.first_token_at, summary.engine_wait_s)
             lease.end()
 
@@ -135,12 +140,36 @@ class Attempt:
             self._record.waited(now - queued_at)
         if self.stop is Stop.REFUSED:
             raise error_for(lease.refusal, self._backend.routing, flex=lease.ticket.flex)
-        self._phrasing = Phrasing(workers, lease.url, lease.ticket, self._asked, self._record)
+        self._phrase_for_replica()
+        self._record.sent(lease.url, lease.pool, workers.age_s(lease.url, now), now)
+
+    def _phrase_for_replica(self) -> None:
+        lease = self.lease
+        self._phrasing = Phrasing(self._backend.workers, lease.url, lease.ticket, self._asked, self._record)
         if not (self.stop or self._phrasing.is_served):
             self.stop = Stop.MISPLACED
         if self.stop:
             raise TransportError("it was not sent")
-        self._record.sent(lease.url, lease.pool, workers.age_s(lease.url, now), now)
+
+    async def _in_two_legs(self, body: list[bytes]) -> bytes:
+        with HandOff(self._backend.hand_offs, self.lease, self._record) as hand_off:
+            kept = await hand_off.first_leg(self.calls, self._phrasing.request(body))
+            await self._wait_for_second_replica(kept)
+            body = hand_off.second_leg_body(kept, self._phrasing.request(body))
+            return await self._call(body, hand_off.kv_since)
+
+    async def _wait_for_second_replica(self, kept: Kept) -> None:
+        lease = self.lease
+        self._decided.clear()
+        lease.hand_off(FirstLeg(kept.summary.cached_share, kept.is_usable), kept.summary.engine_wait_s)
+        try:
+            async with asyncio.timeout(_SECOND_GRANT_S):
+                await self._decided.wait()
+        except TimeoutError:
+            lease.stay()
+        self._record.worker, self._record.pool = lease.url, lease.pool
+        self._phrase_for_replica()
+        self._phrasing.prompt_usage = kept.usage
 
     async def _ready_to_continue(self, transcript: Transcript, body: list[bytes]) -> list[bytes]:
         """For an answer that is being continued, or that may be recalled. Returns the body to send."""
@@ -184,51 +213,26 @@ class Attempt:
             is_generated=record.route.generates,
         )
 
-    async def _call(self, body: list[bytes], headers: bytes) -> bytes:
+    async def _call(self, body: list[bytes], kv_since: float | None = None) -> bytes:
         """Whatever happens, the record gets what is known of the reply."""
-        url, watchdog = self.lease.url, self._backend.watchdog
         relay = self._relay(Seam(self._continued) if self._continued else None)
         self._client.backpressure.follow(relay)
-        watch = Watch(relay, self.lease.ticket, self._give_up, time.monotonic())
-        watchdog.watch(url, watch)
         abort_check = self._abort_check()
         try:
-            try:
-                await self._read_reply(relay, body, headers)
-            finally:
-                self._patience = None
-                self.ran_s = time.monotonic() - watch.sent_at
-                watchdog.forget(url, watch)
-                relay.transport = None  # it may be another request's by now
+            await self.calls.make(self.lease, body, relay, kv_since)
             if abort_check and await abort_check.was_aborted():
                 raise TransportError("the engine gave the answer up as it went away")
-            return relay.result()
+            answer = relay.result()
         finally:
             self._record.take_reply(relay)
-
-    async def _read_reply(self, relay: Relay, body: list[bytes], headers: bytes) -> None:
-        """Raises unless the reply looks like a whole answer. Only its closing events may be missing."""
-        try:
-            try:
-                async with asyncio.timeout(None) as self._patience:
-                    origin = self._backend.workers.origin(self.lease.url)
-                    await origin.request(self._record.route.path, relay, body, headers)
-            except TimeoutError:
-                raise TransportError("it has hung") from None
-            relay.check_end()
-        except (TransportError, RequestError):
-            if not relay.has_every_finish:
-                raise
-        self._backend.watchdog.answered(self.lease.url)
+        if self._hold:
+            self._hold.release()
+        return self._phrasing.unstreamed(answer)
 
     def _abort_check(self) -> AbortCheck | None:
         workers, url = self._backend.workers, self.lease.url
         is_needed = self._record.route.may_hide_an_abort and workers.dialect_at(url).hides_aborts
         return AbortCheck(workers.known[url]) if is_needed and url in workers.known else None
-
-    def _give_up(self) -> None:
-        if self._patience and not self._patience.expired():
-            self._patience.reschedule(0)
 
     def _lease_changed(self, lease: Lease) -> None:
         self._decided.set()
@@ -236,7 +240,7 @@ class Attempt:
             self.stop = Stop.REFUSED
         elif lease.state is State.RECALLED and self._can_leave_off():
             self.stop = Stop.RECALLED
-            self._give_up()
+            self.calls.give_up()
 
     def _can_leave_off(self) -> bool:
         if self._record.first_token_at is None:

@@ -1,5 +1,5 @@
-"""Puts a request in one worker's terms, and its reply back in the client's: the model's name, the priority
-and the cache salt."""
+"""Puts a request in one worker's terms, and its reply back in the client's: the model's name, the priority,
+the cache salt, and what was cached."""
 
 import re
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 from tailcut.router.admit.body import Asked, with_changes
 from tailcut.router.admit.routes import CHAT, COHERE_CHAT
 from tailcut.router.fleet.workers import Workers
+from tailcut.router.relay.promptusage import PromptUsage
 from tailcut.router.relay.renaming import Renaming
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
@@ -47,19 +48,23 @@ class Phrasing:
         is_smaller = target.base != record.named.base
         shown = target.weights if is_smaller else record.model or name or theirs
         self._renaming = Renaming(theirs, shown) if shown != theirs else None
+        self.prompt_usage: PromptUsage | None = None
+        """For a second leg."""
 
     def request(self, body: list[bytes]) -> list[bytes]:
         return with_changes(body, self._changes, self._route) if self._changes else body
 
     def streamed(self, write: Callable[[bytes], None]) -> Callable[[bytes], None]:
-        renaming, hides_cache = self._renaming, self._hides_cache
+        renaming, hides_cache, prompt_usage = self._renaming, self._hides_cache, self.prompt_usage
 
         def rephrased(events: bytes) -> None:
+            events = prompt_usage.events(events) if prompt_usage else events
             events = _without_cached_tokens(events) if hides_cache else events
             write(renaming.events(events) if renaming else events)
 
-        return rephrased if renaming or hides_cache else write
+        return rephrased if renaming or hides_cache or prompt_usage else write
 
     def unstreamed(self, answer: bytes) -> bytes:
+        answer = self.prompt_usage.unstreamed(answer) if self.prompt_usage and answer else answer
         answer = _without_cached_tokens(answer) if self._hides_cache else answer
         return self._renaming.unstreamed(answer) if self._renaming and answer else answer

@@ -101,6 +101,7 @@ class Tickets:
             tenant=record.tenant,
             deadline_s=deadline_s,
             continuable=asked.continuable,
+            may_hand_off=asked.separable and record.tier != FLEX and bool(config.decode_pools),
             needs_largest_context=needs_largest,
             needs_plain_decoding=asked.needs_plain_decoding,
             avoid=tuple(self.workers.speculating) if asked.needs_plain_decoding else (),

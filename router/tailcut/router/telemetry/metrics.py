@@ -47,6 +47,7 @@ _Reading = tuple[float | None, Mapping[str, str]]
 _COUNTERS = {
     "tailcut.requests": "Requests by home pool and ending.",
     "tailcut.retries": "Times that a request was sent to a further worker.",
+    "tailcut.hand_offs": "Requests begun in two legs, by outcome: moved, stayed, failed or cancelled.",
     "tailcut.demand.slot_seconds": "Work done or shed, by home pool.",
     "tailcut.demand.replica_seconds": "Work offered, in a replica's time, by home pool.",
     "tailcut.replica.seconds": "The replicas' time, by pool and by tier: standard, flex or idle.",
@@ -65,6 +66,7 @@ _GAUGES = {
     "tailcut.costs.error": "Median relative error of the learned times of steps and prefills, by pool.",
     "tailcut.costs.step_seconds": "The learned time of a step with one answer of 1,000 tokens, by pool.",
     "tailcut.costs.prefill_seconds": "The learned time that a prompt of 1,000 tokens adds, by pool.",
+    "tailcut.costs.transfer_seconds": "The learned time to move the KV of 1,000 tokens, by decode pool.",
     "tailcut.prompt_size.error": "Median relative error of the estimated tokens of recent prompts.",
     "tailcut.peers.disagreeing": "Routers that were given other workers, slots or pool bounds than this one.",
     "tailcut.peers.cut_off": "1 while this router reaches far fewer workers than another does.",
@@ -94,6 +96,8 @@ class Metrics:
         """By service, revision, home pool and ending. An alert sees a burst only in a series that began
         at zero."""
         self._flex_endings: Counter[tuple[str, str]] = Counter()
+        self._hand_offs: Counter[tuple[str, str, str]] = Counter()
+        """By service, revision and outcome."""
         readers: list[MetricReader] = [
             PrometheusMetricReader(scope_info_enabled=False, registry=self._registry)
         ]
@@ -130,6 +134,9 @@ class Metrics:
         self._queue_wait = histogram(
             "tailcut.queue_wait", "The wait in the router and the engine, by home pool."
         )
+        self._transfer = histogram(
+            "tailcut.transfer", "From the end of a first leg to the first token, by the pool that answers."
+        )
         self._lag = histogram("tailcut.event_loop.lag", "How late the event loop runs a timer.")
         self._gc_pause = histogram("tailcut.gc.pause", "Garbage collections of the oldest generation.")
 
@@ -150,6 +157,10 @@ class Metrics:
         self._retries += max(0, timeline.attempts - 1)
         if timeline.attempts or (times["queue"] or 0) > 20:  # a refusal at once is no short wait
             self._queue_wait.record(((times["queue"] or 0) + (times["engine_queue"] or 0)) / 1000, pool)
+        if timeline.hand_off:
+            self._hand_offs[timeline.service, timeline.revision, timeline.hand_off] += 1
+        if timeline.hand_off == "moved" and times["transfer"]:
+            self._transfer.record(times["transfer"] / 1000, pool | {"pool": timeline.pool or ""})
         if whole:
             for stage in self._stage_s:
                 self._stage_s[stage] += (times[stage] or 0) / 1000
@@ -170,6 +181,8 @@ class Metrics:
             yield "requests", count, _labels(service, revision, pool=home, ending=ending)
         for (service, ending), count in self._flex_endings.items():
             yield "flex.requests", count, _labels(service, "", ending=ending)
+        for (service, revision, outcome), count in self._hand_offs.items():
+            yield "hand_offs", count, _labels(service, revision, outcome=outcome)
         for stage, total_s in self._stage_s.items():
             yield "stage.seconds", total_s, {"stage": stage}
         yield "retries", self._retries, {}

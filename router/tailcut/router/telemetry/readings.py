@@ -14,6 +14,7 @@ Reading = tuple[str, float | None, Mapping[str, str]]
 def of_revision(overview: Overview) -> Iterator[Reading]:
     stats = overview.stats()
     costs = overview.scheduler.costs
+    replicas, now = overview.scheduler.replicas.values(), time.monotonic()
     serving = Counter(replica.pool for replica in stats.replicas if replica.serving)
     for route in overview.config.pools:
         pool, labels = stats.pools[route.name], {"pool": route.name}
@@ -29,6 +30,8 @@ def of_revision(overview: Overview) -> Iterator[Reading]:
             yield "costs.error", error, labels
             yield "costs.step_seconds", costs.timings[route.name].step_s(1, 1000), labels
             yield "costs.prefill_seconds", costs.timings[route.name].prefill_s(1000), labels
+            if links := [each.link for each in replicas if each.pool == route.name and each.role == "decode"]:
+                yield "costs.transfer_seconds", 1000 * max(link.s_per_token(now) for link in links), labels
     yield "prompt_size.error", overview.sizes.error, {}
     yield "flex.recalls", overview.scheduler.flex.recalls, {}
     yield "flex.waiting_requests", len(overview.scheduler.flex.queue), {}

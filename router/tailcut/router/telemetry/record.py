@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tailcut.core.endings import Ending
 from tailcut.core.prompt import Prompt
@@ -15,6 +16,20 @@ from tailcut.router.admit.routes import CHAT, Route
 from tailcut.router.predict.learner import Prediction
 from tailcut.router.relay.reply import Relay
 from tailcut.router.relay.summary import EngineTimes, Summary
+
+
+class _FirstLeg(NamedTuple):
+    worker: str
+    pool: str
+    summary: Summary
+    ended_at: float
+
+
+def _seconds(times: EngineTimes | None) -> list[float | None]:
+    """Its queue, its prefill and its decode."""
+    times = times or EngineTimes()
+    stages = times.queue_time_ms, times.time_to_first_token_ms, times.generation_time_ms
+    return [None if ms is None else max(0.0, ms / 1000) for ms in stages]
 
 
 @dataclass(slots=True)
@@ -50,6 +65,8 @@ class Record:
     worker: str = ""
     worker_age_s: float | None = None
     attempts: int = 0
+    hand_off: str | None = None
+    _first_leg: _FirstLeg | None = None
     summary: Summary = field(default_factory=Summary)
     reply_headers: bytes = b""
     """Lines for an unstreamed answer, from the worker's."""
@@ -86,34 +103,46 @@ class Record:
         if not self.first_token_at:
             self.sent_at = now
             self.worker_age_s = worker_age_s
+            self._first_leg = None
+
+    def first_leg_ended(self, summary: Summary) -> None:
+        self._first_leg = _FirstLeg(self.worker, self.pool, summary, time.monotonic())
 
     def take_reply(self, relay: Relay) -> None:
         self.is_whole = relay.done
         self.reply_headers = relay.header_lines
         if (summary := relay.summary()).output_tokens is not None or relay.done:
             self.summary = summary
+            if self._first_leg:
+                summary.cached_tokens = self._first_leg.summary.cached_tokens
         if relay.is_flowing:
             self.reads = relay.gaps.reads
             self.stalls_s = (self.stalls_s or 0) + relay.gaps.stalls_s()
 
     def _worker_stages(self, ended_at: float) -> dict[str, float | None]:
-        engine = self.summary.engine or EngineTimes()
-        if self.first_token_at and self.attempts > 1 and self.requeued_s:
-            engine = EngineTimes()  # its figures are those of a continuation
-        queue, prefill, decode = (
-            None if ms is None else max(0.0, ms / 1000)
-            for ms in (engine.queue_time_ms, engine.time_to_first_token_ms, engine.generation_time_ms)
-        )
+        is_continuation = self.first_token_at and self.attempts > 1 and self.requeued_s
+        queue, prefill, decode = _seconds(None if is_continuation else self.summary.engine)
         if self.first_token_at:
             decode = max(0.0, ended_at - self.first_token_at - self.send_s - self.requeued_s)
-        network = None
-        if self.sent_at and prefill is not None and decode is not None:
+        prefilled_at = None if decode is None else self.first_token_at or ended_at - decode
+        transfer = network = None
+        if self._first_leg:
+            transfer = prefilled_at and max(0.0, prefilled_at - self._first_leg.ended_at)
+            queue, prefill, _ = _seconds(self._first_leg.summary.engine)
+            prefilled_at = self._first_leg.ended_at
+        if self.sent_at and prefill is not None and prefilled_at is not None:
             # The engine's clock is not ours, so its stages are held within the time that we saw.
-            left = max(0.0, (self.first_token_at or ended_at - decode) - self.sent_at)
+            left = max(0.0, prefilled_at - self.sent_at)
             queue = queue and min(queue, left)
             prefill = min(prefill, left - (queue or 0))
             network = left - prefill - (queue or 0)
-        return {"network": network, "engine_queue": queue, "prefill": prefill, "decode": decode}
+        return {
+            "network": network,
+            "engine_queue": queue,
+            "prefill": prefill,
+            "transfer": transfer,
+            "decode": decode,
+        }
 
     def timings_ms(self) -> dict[str, float | None]:
         """Before the end, only the stages that are over."""
@@ -134,7 +163,7 @@ class Record:
         return {name: value and round(value * 1000, 3) for name, value in times.items()}
 
     def timeline(self) -> Timeline:
-        prediction = self.prediction
+        prediction, first_leg = self.prediction, self._first_leg
         prompt_tokens = self.summary.prompt_tokens or self.prompt_tokens
         return Timeline(
             timestamp=round(time.time() - time.monotonic() + self.received_at, 6),
@@ -152,6 +181,9 @@ class Record:
             pool=self.pool or None,
             worker=self.worker or None,
             worker_age_s=self.worker_age_s,
+            hand_off=self.hand_off,
+            prefill_pool=first_leg.pool if first_leg else None,
+            prefill_worker=first_leg.worker if first_leg else None,
             attempts=self.attempts,
             predicted_tokens=prediction.tokens if prediction else None,
             predicted_p90=prediction.p90 if prediction else None,

@@ -17,6 +17,7 @@ from tailcut.router.predict.size import Sizes
 from tailcut.router.request.attempt import Backend
 from tailcut.router.request.continuing import Continuing
 from tailcut.router.request.cpuwork import CpuWork
+from tailcut.router.request.handoff import HandOffs
 from tailcut.router.request.retry import Budget
 from tailcut.router.request.service import Revision, Service
 from tailcut.router.request.tickets import Tickets
@@ -45,7 +46,7 @@ class Parts:
         self.on_event: Callable[[events.Event], None] = lambda _: None
         sizes = Sizes()
         self.scheduler = Scheduler(config)
-        self._dispatcher = Dispatcher(config, self.scheduler, time.monotonic, _call_later)
+        self._dispatcher = Dispatcher(self.scheduler, time.monotonic, _call_later)
         ledger = Ledger(config, self.scheduler.costs)
         self.catalog = Catalog(route)
         workers = self.workers = Workers(self.catalog, self._on_fleet_event, worker_keys)
@@ -69,7 +70,14 @@ class Parts:
             catalog=self.catalog,
             tickets=Tickets(config, predictor, workers, sizes),
             backend=Backend(
-                config.routing, mesh.follower, ledger, workers, watchdog, failures, Continuing(workers)
+                config.routing,
+                mesh.follower,
+                ledger,
+                workers,
+                watchdog,
+                failures,
+                Continuing(workers),
+                HandOffs(config, workers),
             ),
             cpu_work=CpuWork(workers),
             budget=Budget(max(self._slots.values())),
@@ -88,7 +96,9 @@ class Parts:
             case events.Offers(url, serves):
                 scheduler.set_targets(url, serves)
             case events.Measured(url, metrics):
-                report = Report(metrics.waiting, metrics.kv_used, metrics.kv_tokens, metrics.holds)
+                report = Report(
+                    metrics.waiting, metrics.kv_used, metrics.kv_tokens, metrics.holds, metrics.deferred
+                )
                 scheduler.report(url, report, now)
                 self._dispatcher.dispatch()
             case events.Left(url):
@@ -111,6 +121,7 @@ class Parts:
         self.mesh.review(pools, len(self.scheduler.replicas), now)
         if self.mesh.follower.leader is None:
             self.scheduler.each_second(span_s, now)
+            self._dispatcher.recall_stalled_transfers()
         self.turn_back()
 
     def close(self) -> None:

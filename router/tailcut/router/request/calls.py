@@ -1,0 +1,57 @@
+"""An attempt's calls to its workers, one at a time, each under the watchdog."""
+
+import asyncio
+import time
+
+from tailcut.core.endings import RequestError
+from tailcut.core.http.client import TransportError
+from tailcut.router.fleet.watchdog import Watch, Watchdog
+from tailcut.router.fleet.workers import Workers
+from tailcut.router.relay.reply import Relay
+from tailcut.router.schedule.lease import Lease
+
+
+class Calls:
+    """Cancelling a call closes its connection, which ends the answer in the engine."""
+
+    def __init__(self, workers: Workers, watchdog: Watchdog, path: bytes, headers: bytes) -> None:
+        self._workers = workers
+        self._watchdog = watchdog
+        self._path = path
+        self._headers = headers
+        self._patience: asyncio.Timeout | None = None
+        """Set while a call runs."""
+        self.latest_s = 0.0
+        """How long the latest call took."""
+
+    async def make(
+        self, lease: Lease, body: list[bytes], relay: Relay, kv_since: float | None = None
+    ) -> None:
+        """Raises unless the reply looks like a whole answer. Only its closing events may be missing."""
+        url, watch = lease.url, Watch(relay, lease.ticket, self.give_up, time.monotonic(), kv_since)
+        self._watchdog.watch(url, watch)
+        try:
+            await self._read_reply(url, body, relay)
+            self._watchdog.answered(url)
+        finally:
+            self._patience = None
+            self.latest_s = time.monotonic() - watch.sent_at
+            self._watchdog.forget(url, watch)
+            relay.transport = None  # it may be another request's by now
+
+    async def _read_reply(self, url: str, body: list[bytes], relay: Relay) -> None:
+        try:
+            try:
+                async with asyncio.timeout(None) as self._patience:
+                    await self._workers.origin(url).request(self._path, relay, body, self._headers)
+            except TimeoutError:
+                raise TransportError("it has hung") from None
+            relay.check_end()
+        except (TransportError, RequestError):
+            if not relay.has_every_finish:
+                raise
+
+    def give_up(self) -> None:
+        """Makes the call that is running raise, if there is one."""
+        if self._patience and not self._patience.expired():
+            self._patience.reschedule(0)
