@@ -140,3 +140,18 @@ def test_a_new_spec_field_with_a_default_restarts_no_engine_until_it_is_set():
 )
 def test_status_names_why_a_pod_is_stuck(seen, reason):
     assert podstates.stuck([], [{"metadata": {"name": "p"}, "status": seen}])[0] == reason
+
+
+@pytest.mark.parametrize("is_fenced", [False, True])
+def test_only_workers_reach_each_others_kv_and_each_announces_its_own_address(is_fenced):
+    pools = [{"name": "p", "role": "prefill"}, {"name": "d", "role": "decode"}]
+    made = children(pools=pools, networkPolicy=is_fenced)
+    policy = made["NetworkPolicy", "chat-workers"].body["spec"]
+    api, any_port = policy["ingress"]
+    assert (api["ports"], "from" in api) == ([{"port": 8000}], is_fenced)
+    assert any_port == {"from": [{"podSelector": policy["podSelector"]}]}
+    address = {
+        "name": "VLLM_NIXL_SIDE_CHANNEL_HOST",
+        "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}},
+    }
+    assert address in pod(made, "p")["containers"][0]["env"]

@@ -233,19 +233,25 @@ def _peers(owner: Owner, endpoint: str) -> Child:
     return _child(owner, resources.SERVICES, name, _labels(owner, "peers"), spec=spec)
 
 
-def _fences(owner: Owner, endpoints: Sequence[str]) -> list[Child]:
+def _fences(owner: Owner, spec: Spec, endpoints: Sequence[str]) -> list[Child]:
+    """NIXL's ports give out KV to anyone, so workers that have roles are always fenced."""
     routers, workers = _labels(owner, "router"), _labels(owner, "worker")
 
     def fence(part: str, labels: dict[str, str], *rules: Json) -> Child:
-        spec = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": list(rules)}
-        return _child(owner, resources.NETWORK_POLICIES, names.child(owner.name, part), labels, spec=spec)
+        policy = {"podSelector": {"matchLabels": labels}, "policyTypes": ["Ingress"], "ingress": list(rules)}
+        return _child(owner, resources.NETWORK_POLICIES, names.child(owner.name, part), labels, spec=policy)
 
     own = {
         "from": [{"podSelector": {"matchLabels": each}} for each in (routers, *map(_routers_of, endpoints))]
     }
     public = {"ports": [{"port": port} for port in (HTTP_PORT, GRPC_PORT, ADMIN_PORT)]}
+    api: Json = {"ports": [{"port": WORKER_PORT}]}
+    # On any port, since UCX picks its own.
+    between_workers = [{"from": [{"podSelector": {"matchLabels": workers}}]}] if spec.has_roles else []
+    if not spec.network_policy:
+        return [fence("workers", workers, api, *between_workers)] if between_workers else []
     return [
-        fence("workers", workers, own | {"ports": [{"port": WORKER_PORT}]}),
+        fence("workers", workers, own | api, *between_workers),
         fence("router", routers, own | {"ports": [{"port": PEER_PORT}]}, public),
     ]
 
@@ -260,6 +266,6 @@ def front(
 ) -> list[Child]:
     """All of a service but its workers. `endpoints` are those that select it, and `key_secrets` hold the API
     keys that guard it."""
-    fences = _fences(owner, endpoints) if spec.network_policy else []
+    fences = _fences(owner, spec, endpoints)
     own = routers(owner, spec.router, spec.router, service_mounts(spec, key_secrets), told, installation)
     return [*fences, *own, *(_peers(owner, endpoint) for endpoint in endpoints)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tailcut.core import handoff
 from tailcut.core.kube.resources import COMPONENT_LABEL, SERVICE_LABEL, Json
 from tailcut.core.ports import (
     ADMIN_PORT,
@@ -143,6 +144,8 @@ def worker_template(spec: Spec, pool: Pool, labels: dict[str, str], installation
         command += [flag, "$(VLLM_API_KEY)"]
     env = _with_secret(env, "HF_TOKEN", settings.token_secret, "token")
     env = _with_secret(env, "VLLM_API_KEY", engine.api_key_secret, "key")
+    if pool.role and handoff.HOST_VARIABLE not in (engine.env or {}):
+        env.append({"name": handoff.HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
     claim, gpu_resource = settings.cache_claim, engine.gpu_resource or "nvidia.com/gpu"
     volumes: dict[str, Json] = {
         "/tmp": {"name": "tmp", "emptyDir": {}},
