@@ -45,9 +45,11 @@ bench-ray: .venv/.bench .venv/.ray
 bench-vllm: .venv/.bench .venv/.torch
 	$(FETCH_MODEL)
 	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/python -m benchmarks.live.onvllm "$(PROMPTS)"
+	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/python -m benchmarks.live.gaps
 
 chaos: .venv/.dev
 	$(BIN)/python -m benchmarks.live.chaos $(if $(REQUESTS),--requests $(REQUESTS))
+	$(BIN)/python -m benchmarks.live.chaos_legs
 
 # Today's code against each release, which is taken from git history.
 releases: .venv/.dev
@@ -57,7 +59,7 @@ releases: .venv/.dev
 e2e: .venv/.dev
 	$(BIN)/pytest e2e/kubernetes --kubeconfig "$(E2E_KUBECONFIG)" --image "$(E2E_IMAGE)"
 
-# e2e-differential, e2e-manual, e2e-monitoring, e2e-ray and e2e-vllm.
+# e2e-differential, e2e-manual, e2e-monitoring, e2e-nixl, e2e-ray and e2e-vllm.
 e2e-differential: .venv/.clients
 e2e-ray: .venv/.ray
 e2e-%: .venv/.dev .venv/.torch
