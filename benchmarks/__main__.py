@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 SIMULATED = (
-    "profiles rivals pools costs scheduling batching tuning autoscaling flex sharing learning overload "
-    "misled rules"
+    "profiles handoff rivals pools costs scheduling batching tuning autoscaling flex sharing learning "
+    "overload misled rules"
 )
-LIVE = "real latency cost routers cutoff"
+LIVE = "real split latency cost routers cutoff"
 MODULES = {name: f"benchmarks.simulated.{name}" for name in SIMULATED.split()}
 MODULES |= {name: f"benchmarks.live.{name}" for name in LIVE.split()}
 NAMES = list(MODULES)

@@ -1,17 +1,18 @@
-"""Live, on two real vLLM servers of 4 slots on the CPU, at 95% of the rate that they carry when flooded.
+"""Live, on two real vLLM servers of 4 slots on the CPU, each at 95% of the rate that it carries when flooded.
 
-The machine's speed drifts, so the routers take turns on the same requests, and each pair of runs gives a
-ratio. Tailcut keeps what it has learned from one run to the next. Times are in seconds.
+The machine's speed drifts, so both routers run at the same time on the same requests, each before a server of
+its own. They then swap servers. Each pair of runs gives a ratio. Times are in seconds.
 
 So small a model rambles whatever it is asked. Each answer is therefore held to an eighth of its row's
 recorded length, by fields that the router does not read. Small requests make enough of them for a p90.
 """
 
+import asyncio
 import contextlib
+import os
 import random
 import statistics
-import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +21,7 @@ import typer
 
 from benchmarks.support import processes
 from benchmarks.support.inputs import Inputs, print_table
-from tailcut.core import lifetime
+from tailcut.core import handoff, lifetime
 from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic import load, report, senders
 from tailcut.tools.traffic.arrivals import Floats, poisson
@@ -35,15 +36,13 @@ _ENGINE = f"""--served-model-name {MODEL} --host 127.0.0.1 --dtype bfloat16 --en
 
 
 @contextlib.contextmanager
-def _engines() -> Iterator[list[str]]:
+def engines(*flags_of_each: Sequence[object]) -> Iterator[list[str]]:
     with contextlib.ExitStack() as stack:
-        ports = [processes.free_port() for _ in range(2)]
-        servers = [
-            stack.enter_context(
-                processes.started("vllm", "serve", MODEL, *_ENGINE.split(), "--port", p, port=p)
-            )
-            for p in ports
-        ]
+        servers = []
+        for flags in flags_of_each:
+            port, env = processes.free_port(), {handoff.PORT_VARIABLE: str(processes.free_port())}
+            command = "vllm", "serve", MODEL, *_ENGINE.split(), *flags, "--port", port
+            servers.append(stack.enter_context(processes.started(*command, port=port, env=env)))
         yield [server.wait().url for server in servers]
 
 
@@ -51,72 +50,58 @@ def _length(row: Row) -> int:
     return min(MAX_TOKENS, 1 + (row.output_tokens or 0) // 8)
 
 
-def _sent(url: str, rows: list[Row], arrivals: Floats, salt: str) -> report.Outcomes:
-    """The salt keeps a run from finding an earlier one's prompts in the cache."""
+def _sent(urls: Sequence[str], rows: list[Row], arrivals: Floats) -> list[report.Outcomes]:
+    """Sends the same requests to each URL at once. The salt keeps them from finding earlier ones cached."""
     fields = {
         "max_tokens": MAX_TOKENS,
-        "cache_salt": salt,
+        "cache_salt": os.urandom(8).hex(),
         "logit_bias": {_END_OF_TURN: 100},
         "temperature": 0,
     }
     held = [replace(r, request=r.request | fields | {"min_tokens": _length(r)}) for r in rows]
 
-    async def drive() -> report.Outcomes:
+    async def drive(url: str) -> report.Outcomes:
         async with senders.connected(url, MODEL) as send:
             return await load.drive(send, held, arrivals, 300)
 
-    run = lifetime.run(drive())
-    assert not run.more["errors"], run.more
-    return run
+    async def drive_all() -> list[report.Outcomes]:
+        return await asyncio.gather(*map(drive, urls))
+
+    runs = lifetime.run(drive_all())
+    assert not any(run.more["errors"] for run in runs), [run.more for run in runs]
+    return runs
 
 
-def _pairs(rows: list[Row], ours: str, theirs: str, pairs: int, span_s: float) -> Iterator[list[object]]:
-    rng = random.Random(0)
-    _sent(ours, rng.sample(rows, 2), np.zeros(2), "warm")
-    flood = _sent(ours, rng.sample(rows, 100), np.zeros(100), "flood")
-    # The slot time of a token, its share of prefill included, over all the slots.
-    token_s = float((flood.total - flood.queue_wait).sum() / flood.output_tokens.sum()) / (2 * SLOTS)
-    rate = LOAD / token_s / statistics.mean(_length(row) for row in rows)
-    ratios = []
-    for pair in range(pairs):
+def _pair(servers: list[str], rows: list[Row], span_s: float, seed: int) -> list[float]:
+    """Floods both routers first, which gives the rate and lets Tailcut learn."""
+    rng, fewest = random.Random(seed), ("--balance-abs-threshold", 0, "--balance-rel-threshold", 1.0)
+    with (
+        processes.tailcut(servers[:1], ["all"], SLOTS) as ours,
+        processes.peer(servers[1:], "cache_aware", *fewest) as theirs,
+    ):
+        urls = ours.url, theirs.url
+        flood = _sent(urls, rng.sample(rows, 60), np.zeros(60))[0]
+        # The slot time of a token, its share of prefill included, over all the slots.
+        token_s = float((flood.total - flood.queue_wait).sum() / flood.output_tokens.sum()) / SLOTS
+        rate = LOAD / token_s / statistics.mean(_length(row) for row in rows)
         sample = rng.sample(rows, round(rate * span_s))
-        arrivals = poisson(len(sample), rate, pair, bursts=False)
-        runs = {
-            url: _sent(url, sample, arrivals, f"{pair}-{url == ours}")
-            for url in [ours, theirs][:: (-1) ** pair]
-        }
-        short = report.thirds(runs[ours].unloaded + runs[theirs].unloaded) == 0
-        p90 = [float(np.quantile(runs[url].total[short], 0.9)) for url in (ours, theirs)]
-        every = [float(np.quantile(runs[url].total, 0.99)) for url in (ours, theirs)]
-        ratios.append(p90[0] / p90[1])
-        yield [len(sample), *p90, f"{ratios[-1]:.2f}x", *every]
-    yield ["median", "", "", f"{statistics.median(ratios):.2f}x", "", ""]
+        runs = _sent(urls, sample, poisson(len(sample), rate, seed, bursts=False))
+    short = report.thirds(runs[0].unloaded + runs[1].unloaded) == 0
+    p90 = [float(np.quantile(run.total[short], 0.9)) for run in runs]
+    p99 = [float(np.quantile(run.total, 0.99)) for run in runs]
+    return [len(sample), *p90, p90[0] / p90[1], *p99, p99[0] / p99[1]]
 
 
-def main(prompts: Path, pairs: int = 3, span_s: float = 50) -> None:
+def main(prompts: Path, pairs: int = 4, span_s: float = 60) -> None:
     rows = [
         row
         for row in Inputs(prompts, None).rows
         if (row.prompt_tokens or row.prompt.tokens) <= MOST_PROMPT_TOKENS
     ]
-    fewest = "--balance-abs-threshold", 0, "--balance-rel-threshold", 1.0
-    with (
-        _engines() as urls,
-        processes.tailcut(urls, ["short", "long"], SLOTS) as ours,
-        processes.peer(urls, "cache_aware", *fewest) as theirs,
-    ):
-        heads = [
-            "requests",
-            "short p90: Tailcut",
-            "vllm-router",
-            "ratio",
-            "p99 of all: Tailcut",
-            "vllm-router",
-        ]
-        print_table(heads, _pairs(rows, ours.url, theirs.url, pairs, span_s))
-        with urllib.request.urlopen(f"{ours.admin}/metrics") as reply:
-            lines = reply.read().decode().splitlines()
-    print(*(line for line in lines if line.startswith(("tailcut_costs", "tailcut_prompt_size"))), sep="\n")
+    heads = ["requests", "short p90: Tailcut", "vllm-router", "ratio", "p99: Tailcut", "vllm-router", "ratio"]
+    with engines([], []) as servers:
+        _sent(servers, rows[:2], np.zeros(2))
+        print_table(heads, (_pair(servers[:: (-1) ** pair], rows, span_s, pair) for pair in range(pairs)))
 
 
 if __name__ == "__main__":

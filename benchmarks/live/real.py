@@ -1,14 +1,14 @@
 """Live, on eight simulated workers of real size: three minutes each of Mooncake and of the blend.
 
 Each cell is short p99 in seconds / percent late / p99 of all in seconds. The traces have no text, so each
-prompt is made up from its blocks, and Tailcut is told a length of Kendall tau 0.4 by header. Every router
+prompt is made up from its blocks, and Tailcut is told a length of Kendall tau 0.3 by header. Every router
 gets fresh workers, and Tailcut starts with nothing learned.
 """
 
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -82,9 +82,15 @@ class Live:
         async with senders.connected(url, "simulated", more_headers=self._hint) as send:
             return await load.drive(send, self._rows, self._arrivals, 300)
 
-    def through(self, router: Start) -> report.Outcomes:
-        engine = "--profile", self._race.profile, "--max-num-batched-tokens", 2048
-        with processes.workers(self._race.replicas, 256, None, *engine) as urls, router(urls) as server:
+    def through(self, router: Start, widths: Sequence[int] = (), *flags: object) -> report.Outcomes:
+        """`widths` has each worker's GPUs, if they are not the race's own fleet."""
+        engine = "--profile", self._race.profile, "--max-num-batched-tokens", 2048, *flags
+        with contextlib.ExitStack() as exits:
+            workers = [
+                exits.enter_context(processes.worker(256, None, *engine, "--tensor-parallel-size", width))
+                for width in widths or [1] * self._race.replicas
+            ]
+            server = exits.enter_context(router([worker.wait().url for worker in workers]))
             run = lifetime.run(self._drive(server.url))
         return replace(run, unloaded=self.simulated("round-robin").unloaded)
 

@@ -1,6 +1,6 @@
 """Fits the simulator's GPU profiles to NVIDIA's aiconfigurator, which works offline from measured kernels.
 
-It prints each fit as a line of `profiles.yaml`, and the error of the profile that is shipped.
+It prints each fit for `profiles.yaml`, and the error of the profile that is shipped.
 """
 
 import logging
@@ -13,7 +13,7 @@ from scipy.optimize import nnls
 
 from benchmarks.support.inputs import Inputs, print_table
 from tailcut.core.prompt import pairs_in
-from tailcut.workers.sim.profile import profiles
+from tailcut.workers.sim.profile import widths
 
 MODELS = {"8b": "meta-llama/Meta-Llama-3.1-8B", "70b": "meta-llama/Meta-Llama-3.1-70B"}
 LONGEST = 100_000
@@ -31,7 +31,7 @@ def _steps(engine: Any, kv_tokens: int) -> Iterator[tuple[tuple[float, ...], flo
 
 
 def _rows() -> Iterator[list[object]]:
-    for name, shipped in profiles().items():
+    for name, shipped in ((name, each) for name, known in widths().items() for each in known):
         gpu, size, *_ = name.split("-")
         modes = {"gemm_quant_mode": "fp8"} if name.endswith("fp8") else {}
         engine = EngineHandle.compile(MODELS[size], f"{gpu}_sxm", "vllm", tp_size=shipped.gpus, **modes)
@@ -41,9 +41,9 @@ def _rows() -> Iterator[list[object]]:
         names = "step_ms", "token_ms", "prefill_ms", "kv_ms", "pairs_ms"
         errors = np.abs([1000 * shipped.step_s(*step) for step in steps] / true_ms - 1)
         fitted = ", ".join(f"{field}: {value:.3g}" for field, value in zip(names, fit, strict=True))
-        yield [name, fitted, f"{np.median(errors):.1%}", f"{errors.max():.0%}"]
+        yield [name, shipped.gpus, fitted, f"{np.median(errors):.1%}", f"{errors.max():.0%}"]
 
 
 def run(inputs: Inputs) -> None:
     logging.getLogger("aiconfigurator_core").setLevel(logging.ERROR)
-    print_table(["profile", "fit", "median error of a step", "largest"], _rows())
+    print_table(["profile", "GPUs", "fit", "median error of a step", "largest"], _rows())

@@ -19,7 +19,7 @@ from tailcut.tools.traffic import report
 from tailcut.tools.traffic.arrivals import Floats, poisson, replayed
 from tailcut.workers.sim.profile import profile_of
 
-TAU = "0.4"
+TAU = str(workload.DEFAULT_TAU)
 RIVALS = ["llm-d-weighted", "llm-d-sticky", "dynamo", "lmetric"]
 LOADS = {"Mooncake": 0.6, "blend": 0.5, "Azure code": 0.15, "Azure conversation": 0.45, "prompts": 0.6}
 _FILES = {"Mooncake": "mooncake*", "Azure code": "Azure*_code.csv", "Azure conversation": "Azure*_conv.csv"}
@@ -33,12 +33,14 @@ class Figures(NamedTuple):
     late: float
     p99: float
     cache_hits: float
+    first_token_p90: float
 
     @classmethod
     def of(cls, run: report.Outcomes) -> "Figures":
         short = run.total[report.thirds(run.unloaded) == 0]
         short_p99, p99 = (float(np.quantile(times, 0.99, method="nearest")) for times in (short, run.total))
-        return cls(short_p99, float(1 - run.on_time.mean()), p99, run.more.get("prefix_hit_rate", 0))
+        late, hits = float(1 - run.on_time.mean()), run.more.get("prefix_hit_rate", 0)
+        return cls(short_p99, late, p99, hits, float(np.quantile(run.first_token, 0.9, method="nearest")))
 
     def __str__(self) -> str:
         return f"{self.short_p99:.1f} / {100 * self.late:.1f} / {self.p99:.1f}"
