@@ -159,6 +159,26 @@ def test_pools_scale_drain_and_outlive_a_node_and_stopping_removes_only_our_appl
     )
 
 
+def test_kv_is_handed_from_one_node_to_the_other(second_node, tmp_path):
+    pools = [
+        {"name": role, "role": role, "minReplicas": 2, "maxReplicas": 2} for role in ("prefill", "decode")
+    ]
+    pools[1] |= {"minReplicas": 1, "maxReplicas": 1}
+    always = {"policy": "llm-d-pd", "pdThresholdTokens": 0}
+    spec = manifest("chat", model="simulated", engine={"type": "sim"}, pools=pools, router=always)
+    (path := tmp_path / "s.yaml").write_text(json.dumps(spec))
+    with serving("up", "-f", path, "--ray", ADDRESS, *ANY_PORTS, "--admin-port", 0) as up:
+        until(lambda: len(serving_workers(up)) == 3)
+        assert {HEAD in url for url in serving_workers(up)} == {True, False}
+        with calling(up, 4) as answers:
+            until(lambda: len(answers) > 12)
+        metrics = "".join(
+            urllib.request.urlopen(f"{url}/metrics").read().decode() for url in serving_workers(up)
+        )
+    assert all(is_whole(text, 200) and "freed" not in text for text, _ in answers)
+    assert f"vllm:nixl_xfer_time_seconds_count {len(answers)}\n" in metrics
+
+
 def test_a_real_model_scales_and_outlives_a_node(second_node, tmp_path):
     path = service_file(tmp_path, {"type": "torch", "slots": 1}, "HuggingFaceTB/SmolLM2-135M-Instruct")
     with (

@@ -1,6 +1,7 @@
 """A client that never stops asking loses no request, and waits for no pod, while models are shipped."""
 
 import contextlib
+import re
 
 import pytest
 from cluster import manifest, until
@@ -109,3 +110,27 @@ def test_models_join_and_leave_an_endpoint_while_one_gets_good_weights_and_adapt
         assert "the queue is now run by the router at" in cluster.kubectl("logs", router) + cluster.kubectl(
             "logs", own
         )
+
+
+def test_pods_hand_kv_over_by_their_own_addresses_while_new_weights_roll_out(cluster):
+    pools = [
+        {"name": role, "role": role, "minReplicas": 1, "maxReplicas": 1} for role in ("prefill", "decode")
+    ]
+    always = {"policy": "llm-d-pd", "pdThresholdTokens": 0}
+    engine = {"type": "sim", "sim": {"tokensPerSecond": 40}}
+    cluster.apply(service("split", pools=pools, router=always, engine=engine, servedNames=["chat"]))
+    cluster.ready("split")
+    cluster.settled("split")
+    with never_failing(cluster, "split", "chat") as answers:
+        cluster.patch("split", model="v2")
+        assert cluster.settled("split")[0] == "Done"
+        until(lambda: len(cluster.pods("split")) == 2)
+        [consumer] = [name for name in cluster.pods("split") if "decode" in name]
+        until(
+            lambda: re.search(
+                r"nixl_xfer_time_seconds_count [1-9]", cluster.fetch(consumer, 8000, "/metrics")
+            )
+        )
+    assert len({each["revision"] for each in answers}) == 2
+    assert not any("freed" in each["start"] for each in answers)
+    assert cluster.get("networkpolicy", "split-workers")

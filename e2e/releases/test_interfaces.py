@@ -12,6 +12,8 @@ from commands import ANY_PORTS
 from stack import CHAT, SHORT, chat
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+REMOVED_FLAGS = (" --rebalance",)
+"""Those that are gone on purpose. CHANGELOG.md gives the upgrade step."""
 
 
 def paths_in(value, path=""):
@@ -116,4 +118,4 @@ def metrics_in_the_manual(version, _):
 def test_nothing_that_a_release_offered_is_gone(offered, release, today, tmp_path):
     then, now = set(offered(release, tmp_path)), set(offered(today, tmp_path))
     assert len(then) > 10
-    assert sorted(then - now) == []
+    assert [each for each in sorted(then - now) if not each.endswith(REMOVED_FLAGS)] == []

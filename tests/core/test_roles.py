@@ -43,10 +43,6 @@ def test_giving_a_pool_a_role_replaces_its_engines():
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"pools": [PREFILL, {"name": "d"}]}, "needs both"),
-        ({"pools": [PREFILL | {"model": "small"}, DECODE]}, "the service's own model"),
-        ({"engine": {"type": "torch"}}, "torch engine cannot"),
-        ({"existingPods": {"matchLabels": {"a": "b"}}}, "take no role"),
         ({"decode_engine": {"kvCacheType": "fp8"}}, "the same kvCacheType"),
         ({"decode_engine": {"quantization": "fp8"}}, "the same quantization"),
         ({"decode_engine": {"speculative": {"method": "eagle3", "model": "e"}}}, "the same speculative"),

@@ -22,3 +22,10 @@ BAD_SPECS += [
     ({"servedNames": ["a"], "adapters": [{"name": "a", "source": "x"}]}, "not the model's"),
     ({"engine": {"type": "torch"}, "adapters": []}, "takes no adapters"),
 ]
+_PREFILL, _DECODE = {"name": "p", "role": "prefill"}, {"name": "d", "role": "decode"}
+BAD_SPECS += [
+    ({"pools": [_PREFILL, {"name": "d"}]}, "needs both"),
+    ({"pools": [_PREFILL | {"model": "small"}, _DECODE]}, "with a role must run the service's own model"),
+    ({"pools": [_PREFILL, _DECODE], "engine": {"type": "torch"}}, "torch engine cannot hand KV over"),
+    ({"pools": [_PREFILL, _DECODE], "existingPods": {"matchLabels": {"a": "b"}}}, "take no role"),
+]

@@ -10,7 +10,7 @@ for the link and for two more steps. It is chosen where three things hold:
 
 The decode replica is picked again when the first leg ends, and the answer may then stay where it is.
 A request that has waited `maxDelay` runs whole: a fleet that far behind needs throughput, and this adds none.
-The constants were chosen in the simulator, on the traffic and links of docs/hand-off.md.
+The constants were chosen in the simulator, on the traffic and links of docs/performance.md.
 """
 
 import math
