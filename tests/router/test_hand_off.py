@@ -11,6 +11,7 @@ from stack import CHAT, chat, chunks_of, is_whole, message, text_of, until
 
 from tailcut.core.timeline import timeline_of
 from tailcut.router.fleet import watchdog
+from tailcut.router.relay.promptusage import PromptUsage
 from tailcut.router.request import attempt, legs
 
 POOLS = [{"name": "prefill", "role": "prefill"}, {"name": "decode", "role": "decode"}]
@@ -181,17 +182,58 @@ async def test_a_consumer_that_stands_still_is_given_up_before_the_lease_can_run
     assert (reply.status, producer.bodies[-1]) == (200, chat("Why?"))
 
 
-async def test_a_leg_that_is_turned_down_is_served_whole_and_held_against_nobody(stack):
+@pytest.mark.parametrize("leg", ["first", "second"])
+async def test_a_leg_that_gets_an_error_is_served_whole_and_held_against_nobody(stack, leg):
     async def only_whole(request):
         if "kv_transfer_params" in await request.json():
-            return web.json_response({"error": {"message": "could not load the KV"}}, status=500)
+            return web.json_response({"error": {"message": "could not move the KV"}}, status=500)
         return web.json_response(WHOLE)
 
-    producer, consumer, router = await scripts(stack, second=only_whole)
+    producer, _, router = await scripts(stack, **{leg: only_whole})
     statuses = [(await router.post(chat("Why?")))[0].status for _ in range(6)]
     assert statuses == [200] * 6
     assert len(producer.bodies) == 3  # then hand-offs are paused
-    assert router.parts.workers.known[consumer.url].faults == 0
+    assert [worker.faults for worker in router.parts.workers.known.values()] == [0, 0]
+
+
+async def test_a_second_leg_that_is_refused_before_the_engine_sees_it_has_its_kv_freed(stack):
+    _, consumer, router = await scripts(stack, second=answers({"error": {"message": "bad stop"}}, 400))
+    assert (await router.post(chat("Why?", stop=[5])))[0].status == 400
+    await until(lambda: any(body.get("prompt") == "-" for body in consumer.bodies), timeout_s=5)
+
+
+async def test_a_decode_server_with_no_connector_is_sent_no_kv(stack, caplog):
+    router = await route(stack, await stack.sim(8, hands_off=True), await stack.sim(8))
+    for _ in range(3):
+        await router.post(chat(PROMPT))
+        assert last_timeline(router).hand_off == "stayed"
+    assert "as a kv_consumer" in caplog.text
+
+
+async def test_a_stalled_transfer_is_given_up_within_its_lease_though_the_scheduler_has_lost_it(
+    stack, monkeypatch
+):
+    monkeypatch.setattr(watchdog.handoff, "RENEWS_EVERY_S", watchdog.handoff.LEASE_S - 3.5)
+    _, consumer, router = await sims(stack, link=1e-4)
+    posting = asyncio.create_task(router.post(chat(PROMPT, stream=True)))
+    await until(lambda: consumer.engine.load().receiving)
+    router.parts.mesh.follower.follow(None)
+    async with asyncio.timeout(10):
+        assert is_whole(text_of(chunks_of((await posting)[1])), 20)
+
+
+async def test_a_long_unstreamed_answer_that_has_its_kv_is_left_alone(stack, monkeypatch):
+    monkeypatch.setattr(watchdog.handoff, "RENEWS_EVERY_S", watchdog.handoff.LEASE_S - 5)
+    _, _, router = await sims(stack)
+    await router.post(chat("Say 6500 tokens."))
+    assert (last_timeline(router).hand_off, last_timeline(router).attempts) == ("moved", 1)
+
+
+def test_an_event_that_counts_the_whole_prompt_is_left_as_it_is():
+    usage = PromptUsage(b'{"input_tokens":4,"cache_read_input_tokens":96}', 96)
+    start = b'data: {"usage":{"input_tokens":100}}\n\n'
+    delta = b'data: {"usage":{"input_tokens":%d,"cache_read_input_tokens":%d}}\n\n'
+    assert usage.events(start + delta % (0, 100)) == start + delta % (4, 96)
 
 
 async def test_a_bad_request_gets_the_engines_own_error_and_pauses_nothing(stack):
@@ -224,7 +266,8 @@ async def test_a_stalled_transfer_is_given_up_and_the_request_served_whole(stack
     producer, consumer, router = await sims(stack, link=1e-4, stallTimeout="1s")
     _, body = await router.post(chat(PROMPT, stream=True))
     assert is_whole(text_of(chunks_of(body)), 20)
-    assert (last_timeline(router).hand_off, last_timeline(router).timings_ms["transfer"]) == ("failed", None)
+    timeline = last_timeline(router)
+    assert (timeline.hand_off, timeline.timings_ms["transfer"], timeline.cached_tokens) == ("failed", None, 0)
     await until(lambda: router.idle and holds_nothing(producer, consumer), timeout_s=5)
 
 

@@ -108,3 +108,12 @@ def test_an_unstreamed_transfer_has_arrived_once_the_engine_no_longer_waits_for_
     assert link.stalled(20, 25) == ["quiet"]
     link.take_report(0, 26)
     assert link.stalled(20, 26) == []
+
+
+def test_a_stream_that_is_silent_after_its_kv_has_arrived_does_not_make_the_link_look_slow():
+    link = Link()
+    now = taught(link, 1e-6)
+    link.send("a tool call", Transfer(1000, "a", 0, is_seen=True), now)
+    link.take_report(0, now + 2)
+    link.first_token("a tool call", now + 30)
+    assert link.s_per_token(now + 30) < 1e-5

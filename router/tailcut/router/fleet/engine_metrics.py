@@ -36,6 +36,8 @@ class EngineMetrics:
     """It takes requests, and answers none until it is woken."""
     aborts: float | None
     """How many answers the engine has aborted. Those whose callers left are not counted."""
+    lacks_nixl: bool
+    """It has vLLM's metrics, but not those of the connector that hands KV over."""
 
 
 def parse_metrics(body: bytes) -> EngineMetrics:
@@ -54,6 +56,7 @@ def parse_metrics(body: bytes) -> EngineMetrics:
         progress=(*counters, *used) if counters else (),
         is_asleep=not all(map(float, _AWAKE.findall(text))),
         aborts=sum(map(float, aborts)) if aborts else None,
+        lacks_nixl=bool(running) and b"\nvllm:nixl_" not in text,
     )
 
 

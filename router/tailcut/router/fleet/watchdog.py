@@ -41,12 +41,8 @@ class Watch:
     sent_at: float
     kv_since: float | None = None
     """For the second leg of a hand-off: when the lease on its KV began."""
-
-    def may_outlast_its_kv(self, stood_still_s: float, now: float) -> bool:
-        """A worker that stands still renews no lease, and would go on from blocks that have been freed."""
-        if self.kv_since is None or self.relay.is_flowing or stood_still_s < _RENEWS_IN_TIME_S:
-            return False
-        return now - self.kv_since > handoff.LEASE_S - handoff.RENEWS_EVERY_S
+    seems_received: bool = False
+    """Whether its engine has since reported that it does not wait for that KV."""
 
     def silent_s(self, now: float) -> float:
         return now - (self.relay.gaps.last_read_at or self.sent_at)
@@ -60,6 +56,22 @@ class _Busy:
     probed_at: float = -math.inf
     short_since: float | None = None
     """Since when the engine has said that it has fewer requests than it should."""
+
+
+def _may_outlast_their_kv(
+    calls: set[Watch], worker: Worker | None, silent_s: float, now: float
+) -> list[Watch]:
+    """The second legs that might go on from freed blocks. The lease on their KV is not renewed while their
+    link has stalled, or while their worker stands still. The engine's deferred requests are taken to be the
+    latest legs."""
+    legs = [call for call in calls if call.kv_since is not None and not call.relay.is_flowing]
+    for later, call in enumerate(sorted(legs, key=lambda call: -call.sent_at)):
+        if worker and worker.measured_at > call.sent_at + _ON_ITS_WAY_S and worker.metrics.deferred <= later:
+            call.seems_received = True
+    at_risk = [call for call in legs if silent_s > _RENEWS_IN_TIME_S or not call.seems_received]
+    return [
+        call for call in at_risk if now - (call.kv_since or now) > handoff.LEASE_S - handoff.RENEWS_EVERY_S
+    ]
 
 
 class Watchdog:
@@ -128,9 +140,8 @@ class Watchdog:
                 for call in calls:
                     call.give_up()
                 continue
-            for call in calls:
-                if call.may_outlast_its_kv(silent_s, now):
-                    call.give_up()
+            for call in _may_outlast_their_kv(calls, worker, silent_s, now):
+                call.give_up()
             if lost := self._lost(watched, calls, worker, now):
                 lost.give_up()
             if silent_s > self._stall_s / 2 and not watched.probe:

@@ -1,6 +1,7 @@
 """Puts a first leg's counts of the prompt into the second leg's usage.
 
-To the second leg the whole prompt looks cached, which the client would be told, and perhaps billed by.
+To the second leg, or to a retry on the producer, the whole prompt looks cached. The client would be told so,
+and perhaps billed by it.
 """
 
 import re
@@ -18,14 +19,21 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 class PromptUsage:
     """Made from the usage of a first leg, as JSON."""
 
-    def __init__(self, usage: bytes) -> None:
+    def __init__(self, usage: bytes, cached_tokens: int | None) -> None:
+        self.cached_tokens = cached_tokens
         self._counts = {found[1]: found[0] for found in _COUNT.finditer(usage)}
 
     def _true_count(self, found: re.Match[bytes]) -> bytes:
         return self._counts.get(found[1], found[0])
 
     def events(self, events: bytes) -> bytes:
-        return _COUNT.sub(self._true_count, events) if b'"usage"' in events else events
+        """An event that says nothing of the cache gives the whole prompt as `input_tokens`, which is true."""
+        if b'"cache' not in events:
+            return events
+        each = events.split(b"\n\n")
+        return b"\n\n".join(
+            [_COUNT.sub(self._true_count, event) if b'"cache' in event else event for event in each]
+        )
 
     def unstreamed(self, body: bytes) -> bytes:
         """Only at the top: a tool's input is JSON too."""

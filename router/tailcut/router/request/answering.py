@@ -60,7 +60,7 @@ class Answering:
             else:
                 summary, is_streamed = self.record.summary, self.asked.stream
                 if again := unlike.after_answer(ticket, attempt.lease.url, summary, is_streamed=is_streamed):
-                    ticket, self.record.is_whole = again, False
+                    ticket, self.record.is_whole = replace(again, may_hand_off=False), False
                     continue
                 self._judge_workers(attempt.lease.url)
                 return answer

@@ -169,7 +169,6 @@ class Attempt:
             lease.stay()
         self._record.worker, self._record.pool = lease.url, lease.pool
         self._phrase_for_replica()
-        self._phrasing.prompt_usage = kept.usage
 
     async def _ready_to_continue(self, transcript: Transcript, body: list[bytes]) -> list[bytes]:
         """For an answer that is being continued, or that may be recalled. Returns the body to send."""

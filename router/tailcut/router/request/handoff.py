@@ -3,8 +3,8 @@
 A consumer answers from whatever blocks it is pointed to. So it is told of them only if it has the same
 weights as their producer, and only well within their lease. Otherwise it computes the prompt itself.
 
-The router frees the blocks only if no consumer has been sent them. After that it is left to the consumer, or
-to the lease: blocks that the router freed might be overwritten while they are read.
+The router frees the blocks only if no consumer was sent them, or the consumer has answered with an error.
+Otherwise that is left to the consumer, or to the lease: freed blocks may be overwritten while they are read.
 """
 
 import asyncio
@@ -73,14 +73,18 @@ class HandOffs:
             return None
         return [offer.cards.get(name, {}).get("root") for name in (offer.name, target.adapter) if name]
 
-    def release(self, params: dict[str, Any]) -> None:
+    def cannot_pull(self, url: str) -> bool:
+        """Such a server would ignore the KV, and leave it held."""
+        return url in self._workers.known and self._workers.known[url].metrics.lacks_nixl
+
+    def release(self, params: dict[str, Any], *, not_through: str) -> None:
         """Frees kept KV sooner than its lease would.
 
         vLLM has no route for that. But a consumer tells the producer when it refuses a second leg, so one is
         sent a request that it must refuse.
         """
         body = msgspec.json.encode({"model": _NO_SUCH_MODEL, "prompt": "-", handoff.FIELD: params})
-        known = self._workers.known.values()
+        known = (worker for url, worker in self._workers.known.items() if url != not_through)
         if consumer := next((w for w in known if w.offer and w.address.pool in self._decode_pools), None):
             self._releases.add(task := asyncio.create_task(_send_release(consumer.origin, body)))
             task.add_done_callback(self._releases.discard)
@@ -116,7 +120,7 @@ class HandOff:
             self._shared.failed(
                 f"{self._producer} kept no KV: give it a --kv-transfer-config, as a kv_producer"
             )
-        self._record.first_leg_ended(kept.summary)
+        self._record.first_leg_ended(kept.summary, kept.usage)
         return kept
 
     def second_leg_body(self, kept: Kept, body: list[bytes]) -> list[bytes]:
@@ -126,16 +130,22 @@ class HandOff:
         if (source := self._shared.source_at(url, self._lease.ticket.target)) != self._source:
             self._shared.failed(f"{self._producer} has loaded {self._source}, and {url} has loaded {source}")
             return body
+        if self._shared.cannot_pull(url):
+            self._shared.failed(
+                f"{url} has no NIXL metrics: give it a --kv-transfer-config, as a kv_consumer"
+            )
+            return body
         self.kv_since = kept.since
         # A client may have sent the field as null. Of two fields with one name, the last counts.
         return with_field(body, handoff.FIELD, kept.params)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         kept, record = self._kept, self._record
-        was_sent = self.kv_since is not None and not isinstance(error, ConnectError)
-        if kept and kept.params and not was_sent:
-            self._shared.release(kept.params)
+        is_unreachable = isinstance(error, ConnectError)
+        was_sent = self.kv_since is not None and not is_unreachable
         failure = Failure.of(error) if isinstance(error, RequestError) else None
+        if kept and kept.params and (not was_sent or (failure and not record.first_token_at)):
+            self._shared.release(kept.params, not_through=self._lease.url if is_unreachable else "")
         if record.is_whole or record.first_token_at:
             record.hand_off = "moved" if was_sent else "stayed"
             if was_sent:
@@ -144,8 +154,6 @@ class HandOff:
             record.hand_off = "cancelled"
         elif failure is Failure.BAD_REQUEST and not kept:
             raise NotSeparableError(str(error))
-        elif failure is Failure.ERROR and was_sent:
-            self._shared.failed(
-                f"{self._lease.url} could not answer from the KV of {self._producer}: {error}"
-            )
+        elif failure is Failure.ERROR and (was_sent or not kept):
+            self._shared.failed(f"{self._lease.url} answered its leg with an error: {error}")
             raise NotSeparableError(str(error))

@@ -32,7 +32,7 @@ def first_leg_body(body: list[bytes], route: Route) -> list[bytes]:
     """It differs from the request only in fields that have no bearing on the prompt."""
     one_token: dict[str, Any] = dict.fromkeys(_ABOUT_THE_ANSWER) | {"max_tokens": 1}
     if route is RESPONSES:
-        one_token = {"stream_options": None, "max_output_tokens": 1, "store": False}
+        one_token = {"stream_options": None, "stop": None, "max_output_tokens": 1, "store": False}
     elif route is TOKEN_IDS:
         given = msgspec.json.decode(b"".join(body), type=_Sampling).sampling_params
         fields = given.items() if isinstance(given, dict) else ()
@@ -64,7 +64,12 @@ class Kept:
         in_engine_s = ((times.queue_time_ms or 0) + (times.time_to_first_token_ms or 0)) / 1000
         since = min(sent_at + in_engine_s, time.monotonic())
         is_kept = params and params.get("do_remote_prefill")
-        return cls(params if is_kept else None, since, summary, PromptUsage(bytes(first.usage)))
+        return cls(
+            params if is_kept else None,
+            since,
+            summary,
+            PromptUsage(bytes(first.usage), summary.cached_tokens),
+        )
 
     @property
     def is_usable(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 from tailcut.router.admit.body import Asked, with_changes
 from tailcut.router.admit.routes import CHAT, COHERE_CHAT
 from tailcut.router.fleet.workers import Workers
-from tailcut.router.relay.promptusage import PromptUsage
 from tailcut.router.relay.renaming import Renaming
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
@@ -48,14 +47,13 @@ class Phrasing:
         is_smaller = target.base != record.named.base
         shown = target.weights if is_smaller else record.model or name or theirs
         self._renaming = Renaming(theirs, shown) if shown != theirs else None
-        self.prompt_usage: PromptUsage | None = None
-        """For a second leg."""
+        self._prompt_usage = record.prompt_usage
 
     def request(self, body: list[bytes]) -> list[bytes]:
         return with_changes(body, self._changes, self._route) if self._changes else body
 
     def streamed(self, write: Callable[[bytes], None]) -> Callable[[bytes], None]:
-        renaming, hides_cache, prompt_usage = self._renaming, self._hides_cache, self.prompt_usage
+        renaming, hides_cache, prompt_usage = self._renaming, self._hides_cache, self._prompt_usage
 
         def rephrased(events: bytes) -> None:
             events = prompt_usage.events(events) if prompt_usage else events
@@ -65,6 +63,6 @@ class Phrasing:
         return rephrased if renaming or hides_cache or prompt_usage else write
 
     def unstreamed(self, answer: bytes) -> bytes:
-        answer = self.prompt_usage.unstreamed(answer) if self.prompt_usage and answer else answer
+        answer = self._prompt_usage.unstreamed(answer) if self._prompt_usage and answer else answer
         answer = _without_cached_tokens(answer) if self._hides_cache else answer
         return self._renaming.unstreamed(answer) if self._renaming and answer else answer

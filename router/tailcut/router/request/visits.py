@@ -67,6 +67,7 @@ class Visits:
     def _ticket(self, revision: Revision, prefix: Prefix | None = None) -> Ticket:
         record = self.record
         self._latest, record.revision = revision, revision.name
+        record.prompt_usage = None  # it was counted on other workers
         record.named = self.service.target_in(revision, record.model) or revision.config.target
         self.asked.continuable &= revision.config.routing.continue_answers
         ticket = revision.tickets.write(record, self.asked, self.priority, self.client.timeout_s or 0, prefix)

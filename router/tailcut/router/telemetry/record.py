@@ -14,6 +14,7 @@ from tailcut.core.timeline import Timeline
 from tailcut.router.admit.access import safe_word
 from tailcut.router.admit.routes import CHAT, Route
 from tailcut.router.predict.learner import Prediction
+from tailcut.router.relay.promptusage import PromptUsage
 from tailcut.router.relay.reply import Relay
 from tailcut.router.relay.summary import EngineTimes, Summary
 
@@ -67,6 +68,8 @@ class Record:
     attempts: int = 0
     hand_off: str | None = None
     _first_leg: _FirstLeg | None = None
+    prompt_usage: PromptUsage | None = None
+    """A first leg's. It stands for every later call, even if the hand-off fails."""
     summary: Summary = field(default_factory=Summary)
     reply_headers: bytes = b""
     """Lines for an unstreamed answer, from the worker's."""
@@ -105,7 +108,8 @@ class Record:
             self.worker_age_s = worker_age_s
             self._first_leg = None
 
-    def first_leg_ended(self, summary: Summary) -> None:
+    def first_leg_ended(self, summary: Summary, usage: PromptUsage) -> None:
+        self.prompt_usage = usage
         self._first_leg = _FirstLeg(self.worker, self.pool, summary, time.monotonic())
 
     def take_reply(self, relay: Relay) -> None:
@@ -113,8 +117,8 @@ class Record:
         self.reply_headers = relay.header_lines
         if (summary := relay.summary()).output_tokens is not None or relay.done:
             self.summary = summary
-            if self._first_leg:
-                summary.cached_tokens = self._first_leg.summary.cached_tokens
+            if self.prompt_usage:
+                summary.cached_tokens = self.prompt_usage.cached_tokens
         if relay.is_flowing:
             self.reads = relay.gaps.reads
             self.stalls_s = (self.stalls_s or 0) + relay.gaps.stalls_s()

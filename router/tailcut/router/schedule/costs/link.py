@@ -23,6 +23,9 @@ _LATENCY_S = 0.01
 _MEMORY_TRANSFERS = 16
 _MEMORY_S = 60.0
 """What was learned fades over this many transfers, and over this time."""
+_HELD_BACK_S = 1.0
+"""A stream that has its KV and is still silent after this long teaches nothing: an engine may hold a tool
+call back until it is whole."""
 _OVERDUE_S = 5.0
 """A transfer that is given up sooner than this may have lost only its client, or waited for a handshake."""
 
@@ -125,11 +128,11 @@ class Link:
             self._arrived_at = now
             self._remove(key, now)
 
-    def take_report(self, waiting: int, now: float) -> None:
-        """`waiting` is how many requests the engine has not begun. They are taken to be the latest."""
+    def take_report(self, deferred: int, now: float) -> None:
+        """`deferred` is how many requests the engine says wait for KV. They are taken to be the latest."""
         self._reported_at = now
-        for key in list(self.under_way)[: max(0, len(self.under_way) - waiting)]:
-            if key in self._unseen:
+        for key, sent in list(self.under_way.items())[: max(0, len(self.under_way) - deferred)]:
+            if not sent.transfer.is_seen or now - sent.at > _HELD_BACK_S:
                 self._arrived_at = now
                 self._remove(key, now)
 

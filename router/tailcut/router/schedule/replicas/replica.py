@@ -254,7 +254,7 @@ class Replica:
         is_behind = meter.prefill_until > now or self.held_a_prompt
         self.held_a_prompt = False
         is_receiving = bool(self.link.under_way)
-        self.link.take_report(report.waiting + report.deferred, now)
+        self.link.take_report(report.deferred, now)
         # A request waits for the step in progress even on an engine that has room, which is no queue.
         has_queue = report.waiting > sum(now - at < _ONE_STEP_S for at in self._latest_starts)
         has_room = self.in_flight < self.limit and (report.kv_used or 0) < _NEARLY_FULL_KV
