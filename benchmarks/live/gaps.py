@@ -69,7 +69,7 @@ def _rows(servers: list[str], rounds: int, span_s: float, interval_s: float) -> 
             yield [way, *lifetime.run(_measure(router.url, span_s, interval_s))]
 
 
-def main(rounds: int = 2, span_s: float = 40, interval_s: float = 4) -> None:
+def main(rounds: int = 1, span_s: float = 40, interval_s: float = 4) -> None:
     heads = ["way", "gaps", "median", "p99", "longest", "over 5 medians", "a long prompt's first token"]
     with engines(
         [CONNECTOR_FLAG, connector_for("prefill")], [CONNECTOR_FLAG, connector_for("decode")]

@@ -92,7 +92,7 @@ def _pair(servers: list[str], rows: list[Row], span_s: float, seed: int) -> list
     return [len(sample), *p90, p90[0] / p90[1], *p99, p99[0] / p99[1]]
 
 
-def main(prompts: Path, pairs: int = 4, span_s: float = 60) -> None:
+def main(prompts: Path, pairs: int = 2, span_s: float = 50) -> None:
     rows = [
         row
         for row in Inputs(prompts, None).rows

@@ -12,8 +12,6 @@ from benchmarks.support.traffics import LOADS, Race, source_of
 LAYOUTS = [
     "2048",
     "2048 2048 2048",
-    "8192 4096 2048",
-    "2048 2048:1024 2048:512",
     "1024 2048:1024 512",
     "1024",
 ]
