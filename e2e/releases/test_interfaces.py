@@ -90,8 +90,9 @@ def what_a_running_router_says(version, folder):
                 "explain": [f"http://{admin}"],
             }.items():
                 printed = json.loads(version.tailcut(name, *arguments, "--json").replace(http, "ROUTER"))
-                # Whether there is a cause to name depends on the run.
-                yield from (path for path in paths_in(printed, name) if "causes[]" not in path)
+                # Whether there is a cause or a delayed request to name depends on the run.
+                paths = paths_in(printed, name)
+                yield from (path for path in paths if not re.search(r"(causes|most_delayed)\[\]", path))
             metrics = _direct.open(f"http://{admin}/metrics").read().decode()
     for name, labels in re.findall(r"^(\w+)(?:\{(.*)\})? ", metrics, re.M):
         if not name.startswith("tailcut_gc_pause"):  # it appears only after a full collection
