@@ -7,7 +7,7 @@ import typer
 
 SIMULATED = (
     "profiles timing handoff rivals pools costs scheduling batching tuning autoscaling mixes planning flex "
-    "sharing learning overload misled rules"
+    "sharing learning overload tiers misled rules"
 )
 LIVE = "real split latency cost routers cutoff"
 MODULES = {name: f"benchmarks.simulated.{name}" for name in SIMULATED.split()}

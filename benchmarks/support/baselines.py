@@ -14,7 +14,7 @@ _TOLERANCE = 0.1
 
 
 def _waiting(window: Window) -> float:
-    return sum(window.waiting_ages.values())
+    return window.times.waiting
 
 
 METRICS: dict[str, Callable[[Window], float]] = {

@@ -2,14 +2,14 @@
 
 import random
 
+import msgspec
 import numpy as np
 import pytest
 
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.scaling.mix import SPOT_COUNTS_FOR, Demand, Supply, mix
 from tailcut.core.scaling.pace import Pace
-from tailcut.core.scaling.spell import Spell
-from tailcut.core.stats import observe
+from tailcut.core.stats import no_times, observe
 from tailcut.core.work import Speed, Work
 from tailcut.tools.simulator.fleet import Scaling, SpotLoss
 from tailcut.tools.simulator.run import Simulation
@@ -90,11 +90,11 @@ def test_whatever_the_pools_no_limit_is_passed_and_work_is_left_only_where_all_a
 
 
 def test_a_bound_on_the_p99_becomes_a_time_between_tokens_once_answers_show_their_length():
-    objective = parse_spec({"model": "m", "objective": {"totalP99": "12s"}}).objective
-    pace, spell = Pace(), Spell(decode_seconds=10, decode_tokens=1000)
+    objective = parse_spec({"model": "m", "objective": {"totalP99": "12s"}}).objective.goal()
+    pace, times = Pace(), msgspec.structs.replace(no_times(), decode_seconds=10, decode_tokens=1000)
     assert pace.token_s(objective) == np.inf
-    observe(spell.total, 8, times=200)
-    pace.learn(spell)
+    observe(times.total, 8, times=200)
+    pace.learn(times)
     assert pace.token_s(objective) == pytest.approx(0.015, rel=0.1)
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from tailcut.core.files.spec import parse_spec
+from tailcut.core.goal import Goal
 from tailcut.core.scaling.autoscaler import Autoscaler, Decision
 from tailcut.core.scaling.loop import ScalingLoop
 from tailcut.core.scaling.pools import Count
 from tailcut.core.scaling.windows import Window, Windows
-from tailcut.core.stats import PoolStats, RouterStats, merged, observe, quantile_s
+from tailcut.core.stats import PoolStats, RouterStats, merged, no_times, observe, quantile_s
 from tailcut.tools.simulator import workload
 from tailcut.tools.simulator.fleet import Scaling
 from tailcut.tools.simulator.run import Simulation
@@ -29,11 +30,13 @@ def spec_of(minimum=1, most=50, short=None, **fields):
     return parse_spec({"model": "m", "engine": engine, "pools": pools, **fields})
 
 
-def window(replicas=0.0, wait_s=0.0, peak=None, **fields):
+def window(replicas=0.0, wait_s=0.0, peak=None, first_token=None, alone=None, **fields):
     """GPU time is offered, and no slot is seen to be held."""
-    made = Window(replicas=replicas, requests=round(100 * replicas), **fields)
-    observe(made.queue_wait, wait_s, made.requests)
-    observe(made.load, peak or replicas, made.requests)
+    made = Window(replicas=replicas, alone={None: alone or {}}, **fields)
+    made.times.first_token = first_token or {}
+    made.times.requests = round(100 * replicas)
+    observe(made.times.queue_wait, wait_s, made.times.requests)
+    observe(made.load, peak or replicas, made.times.requests)
     return made
 
 
@@ -167,9 +170,21 @@ def test_replicas_that_did_not_help_are_given_back_and_the_reason_is_given():
 
 
 def test_a_roomy_engine_that_is_too_slow_gets_replicas_though_nothing_queues():
-    slow = window(2.4, decode_seconds=50, decode_tokens=1000)
+    slow = window(2.4)
+    slow.times.decode_seconds, slow.times.decode_tokens = 50, 1000
     assert sum(Loop(spec_of()).run(80, long=slow)) == 3
     assert sum(Loop(spec_of(objective={"timePerOutputToken": "30ms"})).run(80, long=slow)) > 3
+
+
+@pytest.mark.parametrize(("within_s", "is_a_miss"), [(0.1, True), (10, False)])
+def test_requests_are_judged_by_their_own_objective_however_few_they_are(within_s, is_a_miss):
+    own = msgspec.structs.replace(no_times(), requests=8 if is_a_miss else 400)
+    observe(own.queue_wait, 0.2 if is_a_miss else 5, own.requests)
+    traffic = window(4, by_goal={Goal("queue_wait", within_s): own})
+    traffic.times = traffic.times.plus(own)
+    loop = Loop(spec_of())
+    loop.run(120, long=traffic)
+    assert any(" over " in reason for reason in loop.reasons) == is_a_miss
 
 
 def test_noise_at_the_threshold_does_not_make_it_flap():
@@ -191,7 +206,7 @@ def test_the_histograms_of_routers_are_merged_and_a_new_router_is_no_fall_in_dem
     windows = Windows()
     assert windows.advance([report("a", 1, {}), report("b", 1, {})], ["p"]) is None
     merged = windows.advance([report("a", 3, {0: 90}), report("b", 3, {80: 10})], ["p"])["p"]
-    assert (merged.slots, quantile_s(merged.queue_wait, 0.95)) == (2, pytest.approx(1, rel=0.1))
+    assert (merged.slots, quantile_s(merged.times.queue_wait, 0.95)) == (2, pytest.approx(1, rel=0.1))
     assert windows.advance([report("a", 5, {0: 90}), report("c", 5, {})], ["p"]) is None
 
 
@@ -256,7 +271,7 @@ def test_waiting_inside_an_engine_shows_in_the_p95():
     spec, seen = parse_spec({"model": "m", "router": {"policy": "round-robin"}}), []
 
     def decide(now, counts, windows):
-        seen.extend(window.queue_wait for window in (windows or {}).values())
+        seen.extend(window.times.queue_wait for window in (windows or {}).values())
         return {name: Decision(count.replicas, None) for name, count in counts.items()}
 
     requests = [workload.Request(16_000, 5, 5, 5, [], [])] * 100

@@ -53,8 +53,7 @@ def test_nothing_is_handed_over_a_link_that_has_proved_slow_until_that_has_faded
 
 def test_a_hand_off_does_not_make_a_first_token_miss_its_objective():
     def leg_within(seconds):
-        fleet = fleet_of(objective={"preset": "chat"})
-        fleet.scheduler._policy._hand_offs.first_token_within_s = seconds
+        fleet = fleet_of(objective={"firstTokenP95": f"{seconds:.3f}s"})
         return fleet.ask(800, 8000, may_hand_off=True).leg
 
     alone_s = PRIOR.prefill_s(8000)

@@ -513,7 +513,12 @@ spec:
                     pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
                     type: string
                     description: 'Queue wait that 95% of requests should stay under. Default: 250ms, unless there
-                      is a preset.'
+                      is a preset or a firstTokenP95.'
+                  firstTokenP95:
+                    maxLength: 12
+                    pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
+                    type: string
+                    description: Time to the first token that 95% of requests should stay under.
                   timePerOutputToken:
                     maxLength: 12
                     pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
@@ -528,9 +533,11 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(has(self.preset) && has(self.queueWaitP95))'
                   message: give preset or queueWaitP95, not both
-                - rule: (!has(self.queueWaitP95) || duration(self.queueWaitP95) > duration('0s')) && (!has(self.timePerOutputToken)
-                    || duration(self.timePerOutputToken) > duration('0s')) && (!has(self.totalP99) || duration(self.totalP99)
-                    > duration('0s'))
+                - rule: '!(has(self.firstTokenP95) && (has(self.preset) || has(self.queueWaitP95)))'
+                  message: give firstTokenP95 without preset or queueWaitP95
+                - rule: (!has(self.queueWaitP95) || duration(self.queueWaitP95) > duration('0s')) && (!has(self.firstTokenP95)
+                    || duration(self.firstTokenP95) > duration('0s')) && (!has(self.timePerOutputToken) || duration(self.timePerOutputToken)
+                    > duration('0s')) && (!has(self.totalP99) || duration(self.totalP99) > duration('0s'))
                   message: an objective must be longer than zero
                 description: The latency that autoscaling aims for.
                 default: {}
@@ -1628,6 +1635,22 @@ spec:
                   - readyReplicas
                 type: array
                 description: Each adapter.
+              tenants:
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      description: Name of the tenant.
+                    onTime:
+                      type: number
+                      description: Share of its requests that met their objective. One that the service refused
+                        or failed did not.
+                  required:
+                  - name
+                  - onTime
+                type: array
+                description: The tenants that have lately called, or the 50 of them that fared worst.
             description: What is running, and why.
             default:
               observedGeneration: -1

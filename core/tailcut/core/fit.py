@@ -8,6 +8,7 @@ rows say nothing, as of long prompts before there has been one, the prior's prop
 import statistics
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,17 @@ def _solved(gram: NDArray[np.float64], moments: NDArray[np.float64]) -> NDArray[
     return solution
 
 
+class FitState(NamedTuple):
+    """All that a fit has learned."""
+
+    rows: int
+    coefficients: list[float]
+    scale: float
+    gram: list[list[float]]
+    moments: list[float]
+    error: float | None
+
+
 class Fit:
     """Each row is some terms, which are not negative, and the value that they came to."""
 
@@ -49,6 +61,17 @@ class Fit:
     def error(self) -> float | None:
         """The median relative error on recent rows, each judged before it was learned from."""
         return statistics.median(self._errors) if self._errors else None
+
+    def state(self) -> FitState:
+        gram, moments = self._gram.tolist(), self._moments.tolist()
+        return FitState(self.rows, self.coefficients, self._scale, gram, moments, self.error)
+
+    def restore(self, state: FitState) -> None:
+        """A state with other terms, as a later version might have, is ignored."""
+        if len(state.coefficients) == len(self._prior):
+            self.rows, self.coefficients, self._scale = state.rows, state.coefficients, state.scale
+            self._gram, self._moments = np.array(state.gram), np.array(state.moments)
+            self._errors = deque([] if state.error is None else [state.error], _ERRORS_KEPT)
 
     def observe(self, terms: Sequence[float], value: float) -> bool:
         """Returns whether the coefficients have changed."""

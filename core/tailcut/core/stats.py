@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from tailcut.core.goal import Goal
 from tailcut.core.work import Speed, Work
 
 BUCKETS_PER_DOUBLING = 8
@@ -38,6 +39,10 @@ def merged(histograms: Iterable[Histogram]) -> Histogram:
     return total
 
 
+def since(old: Histogram, new: Histogram) -> Histogram:
+    return {bucket: n - old.get(bucket, 0) for bucket, n in new.items() if n > old.get(bucket, 0)}
+
+
 def quantile_s(histogram: Histogram, q: float) -> float | None:
     """None when there is nothing to rank. Anything up to a millisecond reads as zero."""
     rank = q * sum(histogram.values())
@@ -62,7 +67,9 @@ class Offered(msgspec.Struct):
     load: Histogram = {}
     """What each request found on arrival: the replicas that its model would need to keep nobody waiting."""
     alone: Histogram = {}
-    """What the objective measures, as each request would have it on an idle replica."""
+    """What the service's objective measures, as each request would have it on an idle replica."""
+    alone_by_goal: list[tuple[Goal, Histogram]] = []
+    """The same for requests that have another objective. They are not in `alone`."""
     work: Work | None = None
     """The same work as `seconds`, in terms that hold on any hardware."""
     # The rest describe the present moment.
@@ -73,37 +80,85 @@ class Offered(msgspec.Struct):
     """The time of a token on an idle replica."""
 
 
-class PoolStats(msgspec.Struct):
+class Times(msgspec.Struct):
+    """How long some requests took."""
+
+    requests: int
+    refused: int
+    """Those that were turned away at once, and so have no queue wait."""
+    decode_seconds: float
+    decode_tokens: int
+    queue_wait: Histogram
+    first_token: Histogram
+    total: Histogram
+    waiting_ages: Histogram
+    """Of those that wait at this moment."""
+
+    def plus(self, other: "Times") -> "Times":
+        return Times(
+            self.requests + other.requests,
+            self.refused + other.refused,
+            self.decode_seconds + other.decode_seconds,
+            self.decode_tokens + other.decode_tokens,
+            merged((self.queue_wait, other.queue_wait)),
+            merged((self.first_token, other.first_token)),
+            merged((self.total, other.total)),
+            merged((self.waiting_ages, other.waiting_ages)),
+        )
+
+    def without(self, part: "Times") -> "Times":
+        return Times(
+            self.requests - part.requests,
+            self.refused - part.refused,
+            self.decode_seconds - part.decode_seconds,
+            self.decode_tokens - part.decode_tokens,
+            since(part.queue_wait, self.queue_wait),
+            since(part.first_token, self.first_token),
+            since(part.total, self.total),
+            since(part.waiting_ages, self.waiting_ages),
+        )
+
+    @property
+    def waiting(self) -> int:
+        return sum(self.waiting_ages.values())
+
+    @property
+    def token_s(self) -> float:
+        return self.decode_seconds / self.decode_tokens if self.decode_tokens else 0.0
+
+    def p95_s(self, measure: str) -> float:
+        """Requests that still wait count with their age."""
+        return quantile_s(merged((getattr(self, measure), self.waiting_ages)), 0.95) or 0.0
+
+
+def no_times() -> Times:
+    return Times(0, 0, 0.0, 0, {}, {}, {}, {})
+
+
+class PoolStats(Times):
     """One pool's totals. No figure has a default: a report that lacks one is refused, and replicas hold.
 
     During an upgrade a new operator reads old routers. A figure that is added must therefore default to
     None, and its readers must take that as unknown, never as zero.
     """
 
-    requests: int
     slot_seconds: float
     """Work done so far."""
     kv_token_seconds: float
     shed_slot_seconds: float
     """Estimated work of requests that were refused, or left the queue unserved."""
-    decode_seconds: float
-    decode_tokens: int
     queue_wait_seconds: float
-    queue_wait: Histogram
-    first_token: Histogram
-    total: Histogram
-    refused: int
-    """Requests that were turned away at once, and so have no queue wait."""
     tier_seconds: dict[str, float]
     """The time of this pool's replicas, by what it went to. Only the router that leads counts it."""
     offered: Offered
     # The rest describe the present moment.
     running: int
-    waiting_ages: Histogram
     backlog_tokens: int
     """As predicted."""
     slot_seconds_per_token: float
     """What a predicted token has lately turned out to cost."""
+    by_goal: list[tuple[Goal, Times]] | None = None
+    """The part of its times that belongs to requests with an objective other than the service's."""
 
     @classmethod
     def at_start(cls) -> "PoolStats":
@@ -166,3 +221,5 @@ class RouterStats(msgspec.Struct):
     """Requests, of any router, that this one's queue holds or has started."""
     revision: str = ""
     outcomes: Outcomes | None = None
+    tenants: dict[str, tuple[float, float]] | None = None
+    """How many of each tenant's requests have lately met their objective, and how many have missed it."""

@@ -13,7 +13,8 @@ One round
 1. The routers' running totals become one *window* for each pool (`windows.py`).
 2. Windows add up to *spells* of about a minute (`spell.py`). Each has a mean demand and a peak, in replicas.
 3. The latest spells say what peak to expect when a new replica could be ready (`forecast.py`).
-4. A *margin* goes on top. It rises when the objective is missed, and slowly falls otherwise (`margin.py`).
+4. A *margin* goes on top. It rises when an objective is missed (`judge.py`), and slowly falls otherwise
+   (`margin.py`).
 5. That need is shared among the pools (`autoscaler.py`), and put as work (`buying.py`). The work goes to the
    pools that do it for least (`mix.py`), with batches small enough for the objective's tokens (`pace.py`).
 6. Needs become whole counts, which rise at once and fall late (`counts.py`), within a budget (`budget.py`).

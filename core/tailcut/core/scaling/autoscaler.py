@@ -52,14 +52,14 @@ class Autoscaler:
         self._pools.configure(spec)
         self._sizings = {g: sizing for g, sizing in self._sizings.items() if g in self._pools.groups.values()}
         for sizing in self._sizings.values():
-            sizing.aim_for(spec.objective)
+            sizing.aim_for(spec.objective.goal())
 
     def resume(self, name: str, replicas: int, margin: float | None, startup_s: float | None) -> None:
         """Starts a pool from what an earlier autoscaler left, unless this one already has it."""
         if name not in self._pools.states:
             self._pools.states[name] = PoolState(replicas, startup_s)
         if (group := self._pools.groups[name]) not in self._sizings:
-            self._sizings[group] = Sizing(self._pools.spec.objective, group.role, margin)
+            self._sizings[group] = Sizing(self._pools.spec.objective.goal(), group.role, margin)
 
     def decide(
         self, now: float, counts: Mapping[str, Count], windows: Mapping[str, Window] | None
@@ -98,18 +98,18 @@ class Autoscaler:
         pool.startup.observe(now, replicas - without_node, pool.count.ready)
 
     def _decision(self, name: str, before: int, why: str | None, seen: bool) -> Decision:
-        pool, margin = self._pools.states[name], self._sizings[self._pools.groups[name]].margin
+        pool, sizing = self._pools.states[name], self._sizings[self._pools.groups[name]]
         loading = f", {pool.loading} loading" if pool.loading else ""
         return Decision(
             replicas=pool.wanted,
             reason=f"{name} {before}→{pool.wanted}: {why}{loading}" if pool.wanted != before else None,
             demand=pool.demand if seen else None,
             headroom=pool.headroom,
-            margin=margin.value,
+            margin=sizing.margin.value,
             queue_wait_p95_s=pool.history.queue_wait_p95_s() if seen else None,
             startup_s=pool.startup.seconds,
             limited_by=pool.limited_by,
-            unreachable=margin.unreachable,
+            unreachable=sizing.unreachable,
         )
 
     def _assess(self, group: Group, now: float, span_s: float, windows: Mapping[str, Window]) -> None:
@@ -132,8 +132,8 @@ class Autoscaler:
             pool.demand = pool.history.demand(slots[name])
             pool.miss = miss
             pool.ceiling = sizing.ceiling
-            pool.is_out_of_reach = bool(sizing.margin.unreachable)
-            waiting = sum(sum(w.waiting_ages.values()) for w in (felt if group.role else [windows[name]]))
+            pool.is_out_of_reach = bool(sizing.unreachable)
+            waiting = sum(w.times.waiting for w in (felt if group.role else [windows[name]]))
             to_drain = pool.history.to_drain(DRAIN_STARTS * start_s, waiting)
             at_least = pool.demand + max(LEAST_HEADROOM * pool.demand, to_drain)
             share = sizing.forecast.shares.get(name, 0.0)

@@ -46,8 +46,8 @@ class History:
 
     def queue_wait_p95_s(self) -> float | None:
         """Requests that still wait count with their age, or a stuck pool would show nothing."""
-        waits = [window.queue_wait for _, _, window in self._windows]
-        return quantile_s(merged([*waits, self.latest.waiting_ages]), 0.95)
+        waits = [window.times.queue_wait for _, _, window in self._windows]
+        return quantile_s(merged([*waits, self.latest.times.waiting_ages]), 0.95)
 
 
 class Startup:

@@ -1,10 +1,12 @@
 """A short stretch of the traffic of one group of pools. The autoscaler learns a spell at a time."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tailcut.core.goal import Goal
 from tailcut.core.scaling.windows import Window
-from tailcut.core.stats import Histogram, merged, quantile_s
+from tailcut.core.stats import Histogram, Times, merged, no_times, quantile_s
 
 _PEAK_QUANTILE = 0.8
 """Of the load that arrivals found. With that many replicas, about 95% of them start within the objective,
@@ -21,17 +23,10 @@ class Spell:
     most_at_once: dict[str, float] = field(default_factory=dict)
     """These two are by pool."""
     load: Histogram = field(default_factory=dict)
-    requests: int = 0
-    refused: int = 0
-    measured: Histogram = field(default_factory=dict)
-    """The times that the objective is judged by."""
-    total: Histogram = field(default_factory=dict)
-    alone: Histogram = field(default_factory=dict)
-    queue_wait: Histogram = field(default_factory=dict)
-    waiting_ages: Histogram = field(default_factory=dict)
-    """How long the requests that still waited at its end had waited."""
-    decode_seconds: float = 0.0
-    decode_tokens: int = 0
+    times: Times = field(default_factory=no_times)
+    by_goal: dict[Goal, Times] = field(default_factory=dict)
+    alone: dict[Goal | None, Histogram] = field(default_factory=dict)
+    """These three are as in a `Window`. The requests that wait are those at the spell's end."""
     least_token_s: float = 0.0
 
     def add_demand(
@@ -45,17 +40,21 @@ class Spell:
             self.most_at_once[pool] = max(self.most_at_once.get(pool, 0.0), window.most_at_once(slots[pool]))
             self.load = merged((self.load, window.load))
 
-    def add_latencies(self, windows: Sequence[Window], measure: str) -> None:
-        self.waiting_ages = merged(window.waiting_ages for window in windows)
+    def add_latencies(self, windows: Sequence[Window]) -> None:
+        for times in (self.times, *self.by_goal.values()):
+            times.waiting_ages = {}
         for window in windows:
-            self.requests += window.requests
-            self.refused += window.refused
-            self.measured = merged((self.measured, getattr(window, measure)))
-            self.total = merged((self.total, window.total))
-            self.alone = merged((self.alone, window.alone))
-            self.queue_wait = merged((self.queue_wait, window.queue_wait))
-            self.decode_seconds += window.decode_seconds
-            self.decode_tokens += window.decode_tokens
+            self.times = self.times.plus(window.times)
+            for goal, times in window.by_goal.items():
+                self.by_goal[goal] = times.plus(self.by_goal.get(goal, no_times()))
+            for each, alone in window.alone.items():
+                self.alone[each] = merged((self.alone.get(each, {}), alone))
+
+    def times_of(self, goal: Goal | None) -> Times:
+        """Of the requests that have this goal. None stands for the service's."""
+        if goal is None:
+            return functools.reduce(Times.without, self.by_goal.values(), self.times)
+        return self.by_goal.get(goal, no_times())
 
     @property
     def mean(self) -> float:
@@ -68,19 +67,7 @@ class Spell:
         """The replicas that its bursts needed."""
         return max(self.mean, quantile_s(self.load, _PEAK_QUANTILE) or 0.0)
 
-    def p95_s(self, times: Histogram) -> float:
-        """Requests that still wait count with their age."""
-        return quantile_s(merged((times, self.waiting_ages)), 0.95) or 0.0
-
-    @property
-    def waiting(self) -> int:
-        return sum(self.waiting_ages.values())
-
     @property
     def has_backlog(self) -> bool:
         """Whether its waits come from work that piled up, and not from one burst."""
-        return self.p95_s(self.queue_wait) > self.seconds / 10
-
-    @property
-    def token_s(self) -> float:
-        return self.decode_seconds / self.decode_tokens if self.decode_tokens else 0.0
+        return self.times.p95_s("queue_wait") > self.seconds / 10

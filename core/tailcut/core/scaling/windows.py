@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tailcut.core.stats import Histogram, PoolStats, RouterStats, merged, quantile_s
+from msgspec.structs import replace
+
+from tailcut.core.goal import Goal
+from tailcut.core.stats import Histogram, PoolStats, RouterStats, Times, merged, no_times, quantile_s, since
 from tailcut.core.work import Speed, Work
 
 _OWN_HALF = 0.5
 """In replicas. The load that an arrival notes leaves out half of its own, which is at most one replica."""
 
 
-def _since(old: Histogram, new: Histogram) -> Histogram:
-    return {bucket: n - old.get(bucket, 0) for bucket, n in new.items() if n > old.get(bucket, 0)}
+def _times_since(old: Times, new: Times) -> Times:
+    return replace(new.without(old), waiting_ages=new.waiting_ages)
 
 
 def _add_growth(sums: dict[str, float], old: dict[str, float], new: dict[str, float], per: float = 1) -> None:
@@ -27,8 +30,9 @@ def _is_measured(speed: Speed | None) -> bool:
 class Window:
     """One pool's traffic between two readings, summed over all routers."""
 
-    requests: int = 0
-    refused: int = 0
+    times: Times = field(default_factory=no_times)
+    by_goal: dict[Goal, Times] = field(default_factory=dict)
+    """The part of `times` that belongs to requests with an objective other than the service's."""
     replicas: float = 0.0
     """The replicas that the offered work would keep busy. This and the next seven come from `Offered`."""
     work: Work = field(default_factory=Work)
@@ -36,7 +40,8 @@ class Window:
     speed: Speed | None = None
     fitting: dict[str, float] = field(default_factory=dict)
     load: Histogram = field(default_factory=dict)
-    alone: Histogram = field(default_factory=dict)
+    alone: dict[Goal | None, Histogram] = field(default_factory=dict)
+    """None stands for the service's goal."""
     backlog_s: float = 0.0
     least_token_s: float = 0.0
     tier_seconds: dict[str, float] = field(default_factory=dict)
@@ -46,39 +51,37 @@ class Window:
     """The slots that were really held."""
     kv_tokens: float = 0.0
     running: int = 0
-    decode_seconds: float = 0.0
-    decode_tokens: int = 0
-    queue_wait: Histogram = field(default_factory=dict)
-    first_token: Histogram = field(default_factory=dict)
-    total: Histogram = field(default_factory=dict)
-    waiting_ages: Histogram = field(default_factory=dict)
 
     def add(self, old: PoolStats, new: PoolStats, span_s: float) -> None:
         """Adds what one router counted between two of its reports."""
         served = new.slot_seconds - old.slot_seconds
         unserved = new.shed_slot_seconds - old.shed_slot_seconds
         unserved += (new.backlog_tokens - old.backlog_tokens) * new.slot_seconds_per_token
-        self.requests += new.requests - old.requests
-        self.refused += new.refused - old.refused
+        self._add_times(old, new)
         self.slots += (served + unserved) / span_s
         self.served_slots += served / span_s
         self.kv_tokens += (new.kv_token_seconds - old.kv_token_seconds) / span_s
         self.running += new.running
-        self.decode_seconds += new.decode_seconds - old.decode_seconds
-        self.decode_tokens += new.decode_tokens - old.decode_tokens
-        self.waiting_ages = merged((self.waiting_ages, new.waiting_ages))
-        for name in ("queue_wait", "first_token", "total"):
-            setattr(self, name, merged((getattr(self, name), _since(getattr(old, name), getattr(new, name)))))
         _add_growth(self.tier_seconds, old.tier_seconds, new.tier_seconds)
         _add_growth(self.fitting, old.offered.fitting_seconds, new.offered.fitting_seconds, span_s)
         self.replicas += (new.offered.seconds - old.offered.seconds) / span_s
         self.work = self.work.plus((new.offered.work or Work()).plus(old.offered.work or Work(), -1))
         if self.speed is None or new.offered.seconds > old.offered.seconds or _is_measured(new.offered.speed):
             self.speed = new.offered.speed
-        self.load = merged((self.load, _since(old.offered.load, new.offered.load)))
-        self.alone = merged((self.alone, _since(old.offered.alone, new.offered.alone)))
+        self.load = merged((self.load, since(old.offered.load, new.offered.load)))
         self.backlog_s += new.offered.backlog_seconds
         self.least_token_s = max(self.least_token_s, new.offered.least_token_s)
+
+    def _add_times(self, old: PoolStats, new: PoolStats) -> None:
+        self.times = self.times.plus(_times_since(old, new))
+        times_before = dict(old.by_goal or ())
+        for goal, times in new.by_goal or ():
+            more = _times_since(times_before.get(goal, no_times()), times)
+            if more != no_times():
+                self.by_goal[goal] = more.plus(self.by_goal.get(goal, no_times()))
+        alone_before = {None: old.offered.alone} | dict(old.offered.alone_by_goal)
+        for each, alone in [(None, new.offered.alone), *new.offered.alone_by_goal]:
+            self.alone[each] = merged((self.alone.get(each, {}), since(alone_before.get(each, {}), alone)))
 
     def demand(self, slots_per_replica: float) -> float:
         """In replicas. The slots that were really held are a floor, in case the work was priced too low."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from tailcut.core.goal import NO_BOUND_S, Goal
 from tailcut.core.spec.section import Duration, Rule, Section, seconds
 
 PRESETS = {
@@ -14,6 +15,7 @@ PRESETS = {
     "search": ("total", 3.0),
     "batch": ("queue_wait", 60.0),
 }
+_DEFAULT = Goal("queue_wait", 0.25)
 
 
 class Objective(Section):
@@ -23,7 +25,10 @@ class Objective(Section):
     """Sets the p95 objective from the use: autocomplete (300 ms to first token), voice (500 ms),
     chat (1 s), search (3 s in all) or batch (60 s of queue wait)."""
     queue_wait_p95: Duration | None = None
-    """Queue wait that 95% of requests should stay under. Default: 250ms, unless there is a preset."""
+    """Queue wait that 95% of requests should stay under. Default: 250ms, unless there is a preset or
+    a firstTokenP95."""
+    first_token_p95: Duration | None = None
+    """Time to the first token that 95% of requests should stay under."""
     time_per_output_token: Duration | None = None
     """Mean time per output token to stay under, for engines that slow down before they queue."""
     total_p99: Duration | None = None
@@ -36,22 +41,34 @@ class Objective(Section):
             lambda it: not (it.preset and it.queue_wait_p95),
         ),
         Rule(
+            "give firstTokenP95 without preset or queueWaitP95",
+            "!(has(self.firstTokenP95) && (has(self.preset) || has(self.queueWaitP95)))",
+            lambda it: not (it.first_token_p95 and (it.preset or it.queue_wait_p95)),
+        ),
+        Rule(
             "an objective must be longer than zero",
             " && ".join(
                 f"(!has(self.{name}) || duration(self.{name}) > duration('0s'))"
-                for name in ("queueWaitP95", "timePerOutputToken", "totalP99")
+                for name in ("queueWaitP95", "firstTokenP95", "timePerOutputToken", "totalP99")
             ),
             lambda it: all(
-                seconds(d) > 0 for d in (it.queue_wait_p95, it.time_per_output_token, it.total_p99) if d
+                seconds(d) > 0
+                for d in (it.queue_wait_p95, it.first_token_p95, it.time_per_output_token, it.total_p99)
+                if d
             ),
         ),
     )
 
-    def goal(self) -> tuple[str, float]:
-        """What is measured, and the seconds that its p95 should stay under."""
+    def goal(self, otherwise: Goal = _DEFAULT) -> Goal:
+        """If it sets no p95, it takes that of `otherwise`."""
+        p95 = otherwise.measure, otherwise.within_s
         if self.preset:
-            return PRESETS[self.preset]
-        return "queue_wait", seconds(self.queue_wait_p95 or "250ms")
+            p95 = PRESETS[self.preset]
+        elif self.first_token_p95:
+            p95 = "first_token", seconds(self.first_token_p95)
+        elif self.queue_wait_p95:
+            p95 = "queue_wait", seconds(self.queue_wait_p95)
+        return Goal(*p95, min(self.token_s, NO_BOUND_S), min(self.total_s, NO_BOUND_S))
 
     @property
     def token_s(self) -> float:

@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from tailcut.core.goal import NO_BOUND_S, Goal
 from tailcut.core.spec.pool import Pool
 from tailcut.core.spec.roles import Role
 from tailcut.core.spec.router import Routing
@@ -30,6 +31,10 @@ class PoolRoute(BaseModel):
     """The most of one prompt that a step computes."""
     prefills_at_once: int = 1
     """The long prompts that share a step."""
+    gpus: int = 1
+    """Of one replica. One that has none counts as one."""
+    gpu_price: float | None = None
+    """For an hour."""
     hardware: int = 0
     """Pools with the same number should be as fast as each other."""
     spot: bool = False
@@ -41,7 +46,8 @@ class RouterConfig(BaseModel):
     pools: list[PoolRoute]
     routing: Routing
     objective: tuple[str, float]
-    """What is measured, and its p95 in seconds."""
+    pace: tuple[float, float] = NO_BOUND_S, NO_BOUND_S
+    """These are the two halves of `goal`."""
     learn: bool = True
     uses_shipped_model: bool = True
     outage_s: float | None = None
@@ -56,7 +62,8 @@ class RouterConfig(BaseModel):
         return cls(
             pools=pools,
             routing=routing,
-            objective=spec.objective.goal(),
+            objective=spec.objective.goal()[:2],
+            pace=spec.objective.goal()[2:],
             learn=spec.predictor.learn,
             uses_shipped_model=spec.predictor.shipped,
         )
@@ -64,6 +71,11 @@ class RouterConfig(BaseModel):
     @classmethod
     def default(cls, slots: int = 8) -> Self:
         return cls.of(Spec.model_validate({"model": "any", "engine": {"slots": slots}}))
+
+    @property
+    def goal(self) -> Goal:
+        """The service's, which a request has unless its key or a header gives it another."""
+        return Goal(*self.objective, *self.pace)
 
     @property
     def shortest(self) -> PoolRoute:
@@ -129,6 +141,8 @@ def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
         speculates=spec.speculates(pool),
         step_tokens=step_tokens,
         prefills_at_once=math.ceil(batch_tokens / step_tokens),
+        gpus=spec.gpus_of(pool) or engine.width,
+        gpu_price=spec.gpu_price_of(pool),
         hardware=spec.hardware_of(pool),
         spot=bool(pool.spot),
     )

@@ -111,6 +111,15 @@ class AdapterStatus(Section):
     """Why an engine could not load it."""
 
 
+class TenantStatus(Section):
+    """One tenant of the keys, in about the last five minutes."""
+
+    name: str
+    """Name of the tenant."""
+    on_time: float
+    """Share of its requests that met their objective. One that the service refused or failed did not."""
+
+
 class Status(Section):
     """What is running, and why."""
 
@@ -141,3 +150,5 @@ class Status(Section):
     """The stable revision and, during a rollout, the new one beside it."""
     adapters: list[AdapterStatus] | None = None
     """Each adapter."""
+    tenants: list[TenantStatus] | None = None
+    """The tenants that have lately called, or the 50 of them that fared worst."""

@@ -117,7 +117,8 @@ class Revisions:
             self._settle(wanted)
             return
         # What is no part of a revision applies to both.
-        stable.config.routing, stable.config.objective = wanted.config.routing, wanted.config.objective
+        stable.config.routing = wanted.config.routing
+        stable.config.objective, stable.config.pace = wanted.config.objective, wanted.config.pace
         if stable.config.target == wanted.config.target and None not in (stable.adapters, wanted.adapters):
             stable.adapters = wanted.adapters
         if progress.failure and progress.failed_generation == self._generation:

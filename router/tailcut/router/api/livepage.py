@@ -32,7 +32,7 @@ class LivePage:
 
     def _pools(self, overview: Overview, timelines: list[Timeline]) -> Iterator[dict[str, Any]]:
         config, stats = overview.config, overview.stats()
-        stage = config.objective[0].removesuffix("_wait")
+        stage = config.goal.measure.removesuffix("_wait")
         since = time.time() - _RECENT_S
         timelines = [t for t in timelines if t.tier != FLEX and t.revision == overview.revision]
         for pool in config.pools:
@@ -44,7 +44,7 @@ class LivePage:
                 "revision": overview.revision,
                 "serving": sum(replica.serving for replica in replicas),
                 "in_use": sum(replica.in_flight for replica in replicas),
-                "waiting": sum(stats.pools[pool.name].waiting_ages.values()),
+                "waiting": stats.pools[pool.name].waiting,
                 "p95_s": float(np.quantile(known_s, 0.95)) if known_s else None,
             }
 

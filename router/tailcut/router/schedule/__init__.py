@@ -12,7 +12,7 @@ A request's way
    becomes of the request reaches the scheduler through that lease.
 2. The `Dispatcher` hands the ticket to the `Scheduler`, perhaps in another router. The scheduler opens a
    `Booking`, its private notes on this one stay, and prices it by what `costs/` has learned.
-3. The booking waits in `queue/`, which offers requests in order of priority, of tenants' shares and of size.
+3. The booking waits in `queue/`, which offers requests by priority, objective, tenants' shares and size.
 4. `place/` picks one of the `replicas/` for each request that is offered, or says that it should wait.
    It may give the replica only the prompt, as a first leg, and then picks again for the answer.
 5. The lease reports the first token and the end. Those two moments are what `costs/` learns from.

@@ -57,6 +57,12 @@ class Booking:
     """The replicas that its ticket avoids, unless that would leave it none."""
 
     # While it waits.
+    urgency: int = 0
+    """The class of its objective. Lower goes first (`queue/urgency.py`)."""
+    spare_s: float = 0.0
+    """How much longer its objective lets it wait than the tightest one that is in use."""
+    tightest_s: float = 0.0
+    """How soon that tightest objective wants a first token. It is 0 where no looser one is in use."""
     due: float = 0.0
     """The time by which the queue orders it. A larger request is due later."""
     times_out_at: float = 0.0
@@ -78,6 +84,11 @@ class Booking:
         self.target = self.ticket.target
         self.avoid = self.ticket.avoid
         self.kv_tokens = self._needed_kv_tokens()
+
+    @property
+    def band(self) -> tuple[int, int]:
+        """The queue serves a lower band before any request of a higher one."""
+        return self.ticket.priority, self.urgency
 
     @property
     def open_choices(self) -> int:

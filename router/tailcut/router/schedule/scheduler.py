@@ -26,6 +26,7 @@ from tailcut.router.schedule.place.policy import Policy
 from tailcut.router.schedule.place.rivals import RIVALS
 from tailcut.router.schedule.queue.order import Queue
 from tailcut.router.schedule.queue.shedding import Shedding
+from tailcut.router.schedule.queue.urgency import Urgency
 from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.replicas import choices
 from tailcut.router.schedule.replicas.checks import Report
@@ -59,12 +60,13 @@ class Scheduler:
         self.replicas = self.pools.replicas
         slots = {pool.name: pool.slots for pool in config.pools}
         self.costs = Costs(slots, {pool.name: pool.hardware for pool in config.pools})
-        self.demand = Demand(self.pools, self.costs, config.objective)
+        self.demand = Demand(self.pools, self.costs, config.goal)
         self.flex = Flex(config, self.pools, self.costs, self._refresh)
         self._tier_time = TierTime(self.pools.names, self.costs)
         self._speeds = Speeds(self.costs)
         self.trust = Trust()
         self.queue = Queue()
+        self._urgency = Urgency(config.goal)
         self.running: dict[Booking, Replica] = {}
         self._with_several_choices: dict[Booking, None] = {}
         """Those of the running requests that have more than one choice."""
@@ -164,7 +166,7 @@ class Scheduler:
             pools[name].offered = offered
             pools[name].tier_seconds = dict(self._tier_time.seconds[name])
 
-    def _price(self, booking: Booking) -> None:
+    def _price(self, booking: Booking, now: float) -> None:
         ticket = booking.ticket
         holders = self._affinity.holders(ticket.prefix)
         prefill_s = self.costs.price(booking, max([r.cached_tokens(booking) for r in holders], default=0))
@@ -172,10 +174,11 @@ class Scheduler:
         decode_s = min(self._max_delay_s, _DELAY_PER_DECODE_SECOND * ticket.predicted * self.costs.token_s)
         delay_s = self.trust.value**2 * decode_s + DELAY_PER_PREFILL_SECOND * prefill_s
         booking.due = ticket.arrival + min(self._max_delay_s, delay_s)
+        self._urgency.arrived(booking, now)
 
     def submit(self, ticket: Ticket, now: float) -> Booking:
         booking = Booking(ticket)
-        self._price(booking)
+        self._price(booking, now)
         # One that has outgrown a context window is new demand, for a pool that may have no replica.
         if not booking.ticket.requeued or booking.ticket.too_small_context:
             self.demand.arrived(booking, now)
@@ -188,7 +191,7 @@ class Scheduler:
     def resume(self, ticket: Ticket, url: str, now: float) -> Booking:
         """Counts a request that already runs, perhaps on a replica that is leaving or not yet known."""
         booking = Booking(ticket, seen_from_start=False)
-        self._price(booking)
+        self._price(booking, now)
         self._policy.arrived(booking, now)
         replica = self.replicas.get(url) or self._metered(Replica(url, booking.ticket.home, 0, frozenset()))
         self._start(booking, replica, now)
@@ -249,6 +252,7 @@ class Scheduler:
         if booking.ticket.choices > 1:
             self._with_several_choices[booking] = None
         self._policy.started(booking)
+        self._urgency.started(booking)
         if not booking.shows_first_token:
             self._unseen_prefills.expect(booking, replica.prefills_end_at(now))
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from tailcut.core.goal import Goal
 from tailcut.core.prompt import Prefix, pairs_in
 from tailcut.core.target import Target
 
@@ -39,6 +40,8 @@ class Ticket(msgspec.Struct, frozen=True, eq=False, kw_only=True, omit_defaults=
     """Keys for ever longer beginnings of its prompt, by which a cached part is found."""
     priority: int = 0
     """Lower goes first."""
+    goal: Goal | None = None
+    """Its objective, where that is not the service's."""
     tenant: str = ""
     zone: str = ""
     """The zone of the router that will relay its answer."""

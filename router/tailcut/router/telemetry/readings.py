@@ -22,7 +22,7 @@ def of_revision(overview: Overview) -> Iterator[Reading]:
         yield "demand.replica_seconds", pool.offered.seconds, labels
         for tier, seconds in pool.tier_seconds.items():
             yield "replica.seconds", seconds, labels | {"tier": tier}
-        yield "waiting_requests", sum(pool.waiting_ages.values()), labels
+        yield "waiting_requests", pool.waiting, labels
         yield "busy_slots", pool.running, labels
         yield "replicas", serving[route.name], labels
         yield "slots", serving[route.name] * route.slots, labels
@@ -40,7 +40,7 @@ def of_revision(overview: Overview) -> Iterator[Reading]:
     yield "peers.disagreeing", len(overview.mesh.view.disagreeing), {}
     yield "peers.cut_off", int(overview.mesh.view.beat.is_cut_off), {}
     yield "peers.apart", len(overview.mesh.apart), {}
-    yield "objective.seconds", overview.config.objective[1], {"measure": overview.config.objective[0]}
+    yield "objective.seconds", overview.config.goal.within_s, {"measure": overview.config.goal.measure}
 
 
 def of_predictor(predictor: LivePredictor) -> Iterator[Reading]:

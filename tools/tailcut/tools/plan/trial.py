@@ -109,7 +109,7 @@ class Trials:
         by_part = [list(attainment.figures(self.objective, run, part)) for part in parts]
         worst = max((figure for figures in by_part for figure in figures), key=lambda figure: figure.overrun)
         summary = report.summarise(run)
-        p95_s = summary["all"][self.objective.goal()[0]]["p95"]
+        p95_s = summary["all"][self.objective.goal().measure]["p95"]
         worst_p95_s = max(figures[0].seconds for figures in by_part)
         return Fleet(candidate, summary, p95_s, worst_p95_s, worst, cost)
 
@@ -147,7 +147,7 @@ class Trials:
         early."""
         traffic = self.parts[part]
         simulation = Simulation(self._spec(candidate, slowed=True), candidate.counts)
-        limits = (*self.objective.goal(), 0.05), ("total", self.objective.total_s, 0.01)
+        limits = (*self.objective.goal()[:2], 0.05), ("total", self.objective.total_s, 0.01)
 
         def check(_: int) -> None:
             for measure, bound_s, share in limits:

@@ -25,7 +25,7 @@ class Figure(NamedTuple):
 def figures(objective: Objective, run: Outcomes, chosen: NDArray[np.int64] | None = None) -> Iterator[Figure]:
     """For the requests with the `chosen` indexes, or for all. The p95 comes first."""
     chosen = np.arange(len(run.total)) if chosen is None else chosen
-    measure, bound_s = objective.goal()
+    measure, bound_s, *_ = objective.goal()
     p95_s = np.quantile(getattr(run, measure)[chosen], 0.95, method="inverted_cdf")
     yield Figure(f"{measure.replace('_', '-')} p95", float(p95_s), bound_s)
     if objective.total_p99:
@@ -38,8 +38,11 @@ def figures(objective: Objective, run: Outcomes, chosen: NDArray[np.int64] | Non
         yield Figure("mean time per token", float(token_s), objective.token_s)
 
 
-def minutes_within(objective: Objective, run: Outcomes) -> list[bool]:
-    """For each minute that had arrivals, whether those met the objective."""
-    order = np.argsort(run.arrival, kind="stable")
+def minutes_within(
+    objective: Objective, run: Outcomes, chosen: NDArray[np.int64] | None = None
+) -> list[bool]:
+    """For each minute in which any of the `chosen` requests arrived, whether those met the objective."""
+    chosen = np.arange(len(run.total)) if chosen is None else chosen
+    order = chosen[np.argsort(run.arrival[chosen], kind="stable")]
     minutes = np.split(order, np.flatnonzero(np.diff(run.arrival[order] // 60)) + 1)
     return [all(figure.overrun <= 1 for figure in figures(objective, run, minute)) for minute in minutes]

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 from scipy.stats import rankdata
 
+from tailcut.core.goal import Goal
 from tailcut.core.prompt import Prefix, Prompt, prefix_lengths
 from tailcut.core.spec.routing import RouterConfig, home_among
 from tailcut.router.predict.model import Predictor
@@ -40,6 +41,8 @@ class Request:
     """As an engine caches it."""
     prompt: Prompt | None = None
     tenant: str = ""
+    goal: Goal | None = None
+    """Its objective, where that is not the service's."""
     deadline_s: float = 0.0
     after: int = 0
     """For a later turn of a session: how many requests back is the one whose end it waits for."""
@@ -61,6 +64,7 @@ def ticket_for(request: Request, config: RouterConfig, now: float) -> Ticket:
         continuable=True,
         may_hand_off=True,
         tenant=request.tenant,
+        goal=request.goal,
         deadline_s=request.deadline_s,
     )
 

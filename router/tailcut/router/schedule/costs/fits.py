@@ -10,8 +10,9 @@ import math
 import operator
 from collections import deque
 from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
-from tailcut.core.fit import Fit
+from tailcut.core.fit import Fit, FitState
 from tailcut.core.work import Speed
 from tailcut.router.schedule.booking import MOST_EXPECTED_TOKENS, Booking
 from tailcut.router.schedule.costs.timing import PRIOR, Timing
@@ -54,6 +55,24 @@ class Ratio:
         self._below = self._keep * self._below + below
         self.value = self._above / self._below
 
+    def state(self) -> tuple[float, float]:
+        return self._above, self._below
+
+    def restore(self, state: tuple[float, float]) -> None:
+        self._above, self._below = state
+        if self._below:
+            self.value = self._above / self._below
+
+
+class CostsState(NamedTuple):
+    """All that `Costs` has learned from the requests that a scheduler placed."""
+
+    answers: int
+    pools: dict[str, tuple[FitState, FitState, float]]
+    """Each pool's shared fit, its own fit, and the lead of its own."""
+    token_s: tuple[float, float]
+    length: tuple[float, float]
+
 
 class Costs:
     """Each pool's timing, and the usual length of answers. Until there are rows, it goes by `PRIOR`."""
@@ -70,7 +89,7 @@ class Costs:
         self._token_s = Ratio(_ASSUMED_TOKEN_S, 100)
         self._length = Ratio(1.0, 300)
         self._slot_s = {pool: Ratio(_ASSUMED_TOKEN_S, 500) for pool in self.timings}
-        self._answers = 0
+        self.answers = 0
         self._latest_token_s: deque[float] = deque(maxlen=_LATEST_ANSWERS)
         self._latest_length = Ratio(1.0, _LATEST_ANSWERS // 4)
 
@@ -82,8 +101,25 @@ class Costs:
         self._leads[pool] += (lead - self._leads[pool]) / _LEAD_MEMORY
         changed = [fit.observe(terms, seconds) for fit in (self._shared[pool], self._own[pool])]
         if any(changed):
-            for name in self.timings:
-                self.timings[name] = Timing(*self._fit_of(name).coefficients)
+            self._choose_timings()
+
+    def _choose_timings(self) -> None:
+        for name in self.timings:
+            self.timings[name] = Timing(*self._fit_of(name).coefficients)
+
+    def state(self) -> CostsState:
+        pools = {p: (self._shared[p].state(), self._own[p].state(), self._leads[p]) for p in self.timings}
+        return CostsState(self.answers, pools, self._token_s.state(), self._length.state())
+
+    def restore(self, state: CostsState) -> None:
+        self.answers = state.answers
+        for pool in self.timings.keys() & state.pools.keys():
+            shared, own, self._leads[pool] = state.pools[pool]
+            self._shared[pool].restore(shared)
+            self._own[pool].restore(own)
+        self._token_s.restore(state.token_s)
+        self._length.restore(state.length)
+        self._choose_timings()
 
     def _fit_of(self, pool: str) -> Fit:
         if not self._shared[pool].rows:
@@ -127,7 +163,7 @@ class Costs:
 
     def answered(self, ticket: Ticket, seconds: float, tokens: int) -> None:
         """Learns from a whole answer that this router's scheduler placed."""
-        self._answers += 1
+        self.answers += 1
         self._token_s.observe(seconds, tokens / ticket.choices)
         self._length.observe(tokens / ticket.choices, _plausible(ticket, tokens))
         self._latest_token_s.append(seconds * ticket.choices / tokens)
@@ -145,7 +181,7 @@ class Costs:
     @property
     def is_sure(self) -> bool:
         """Whether enough is known to refuse a request by."""
-        return self._answers >= _ANSWERS_TO_REFUSE_BY
+        return self.answers >= _ANSWERS_TO_REFUSE_BY
 
     @property
     def confirmed_share(self) -> float:
@@ -153,7 +189,7 @@ class Costs:
 
         The long means are right on average, but one pause inflates them for a hundred answers.
         """
-        if not self.is_sure:
+        if not self.is_sure or len(self._latest_token_s) < _LATEST_ANSWERS:
             return 0.0
         pace = min(1.0, min(self._latest_token_s) / max(1e-9, self._token_s.value))
         return pace * min(1.0, self._latest_length.value / self._length.value)

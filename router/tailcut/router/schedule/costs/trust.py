@@ -16,8 +16,14 @@ class Trust:
 
     def __init__(self) -> None:
         self.value = 1.0
-        self._seen = 0
+        self._seen = 0.0
         self._x = self._y = self._xx = self._yy = self._xy = 0.0
+
+    def state(self) -> list[float]:
+        return [self.value, self._seen, self._x, self._y, self._xx, self._yy, self._xy]
+
+    def restore(self, state: list[float]) -> None:
+        self.value, self._seen, self._x, self._y, self._xx, self._yy, self._xy = state
 
     def observe(self, predicted: int, tokens: int) -> None:
         self._seen += 1

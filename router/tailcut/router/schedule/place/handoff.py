@@ -74,10 +74,13 @@ class HandOffs:
 
     def __init__(self, costs: Costs, config: RouterConfig) -> None:
         self._costs = costs
-        measure, within_s = config.objective
-        self.first_token_within_s = within_s if measure == "first_token" else math.inf
+        self._services_goal = config.goal
         self.decode_pools = config.decode_pools
         self._planned: dict[Booking, Link] = {}
+
+    def first_token_within_s(self, booking: Booking) -> float:
+        goal = booking.ticket.goal or self._services_goal
+        return goal.within_s if goal.measure == "first_token" else math.inf
 
     def _second_leg_on(self, replica: Replica, booking: Booking, now: float) -> SecondLeg | None:
         timing, link, ticket = self._costs.timings[replica.pool], replica.link, booking.ticket
@@ -126,7 +129,7 @@ class HandOffs:
             elif replica.role == "decode" and senders:
                 of_prompt += _DECODE_STALL * delay.stall
             first_token_s = waited_s + replica.meter.prefill_ahead_s(now) + delay.prefill_s
-            would_miss = first_token_s <= self.first_token_within_s < first_token_s + second.wait_s
+            would_miss = first_token_s <= self.first_token_within_s(booking) < first_token_s + second.wait_s
             second_leg = second if replica in senders and not would_miss else None
             of_answer = second.cost if second_leg else delay.of_answer * replica.slowness
             options.append(

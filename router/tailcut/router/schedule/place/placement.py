@@ -8,9 +8,11 @@
 3. It waits while that replica has prefill ahead. In the router, a more urgent request can still pass it.
 4. A large prompt also waits, for a time in proportion to it, while it would stall many small requests.
 5. While short requests are arriving, the short pool keeps a few slots for them.
-6. Once a request has waited `maxDelay`, none of 3 to 5 applies to it and it no longer waits for KV room, so
-   that smaller requests cannot starve it. The same goes for those ahead of it in its lane.
-7. It keeps off replicas that are lent to flex work, unless it would otherwise have to wait.
+6. Where objectives differ, it keeps the way clear for the tightest (`headway.py`).
+7. Once a request has waited `maxDelay`, beyond any time that its objective leaves to spare, none of 3 to 5
+   applies to it and it no longer waits for KV room, so that smaller requests cannot starve it. The same goes
+   for those ahead of it in its lane.
+8. It keeps off replicas that are lent to flex work, unless it would otherwise have to wait.
 
 The constants were chosen in the simulator, on the traffic of docs/performance.md.
 """
@@ -26,6 +28,7 @@ from tailcut.router.schedule.costs.trust import Trust
 from tailcut.router.schedule.place.affinity import Affinity
 from tailcut.router.schedule.place.delay import busyness
 from tailcut.router.schedule.place.handoff import HandOffs, Option
+from tailcut.router.schedule.place.headway import Headway
 from tailcut.router.schedule.place.policy import Policy
 from tailcut.router.schedule.place.reserve import Reserve
 from tailcut.router.schedule.place.shortlist import Shortlist
@@ -72,6 +75,7 @@ class Placement(Policy):
         self._max_delay_s = seconds(config.routing.max_delay)
         self._hand_offs = HandOffs(costs, config)
         self._reserve = Reserve()
+        self._headway = Headway(pools, costs)
         self._shortlist = Shortlist(pools.names)
         self._priorities: Counter[int] = Counter()
         """How many requests of each priority wait or run."""
@@ -82,6 +86,7 @@ class Placement(Policy):
     def arrived(self, booking: Booking, now: float) -> None:
         ticket = booking.ticket
         self._priorities[ticket.priority] += 1
+        self._headway.arrived(booking, now)
         if self.pools.is_short(ticket):
             self._reserve.arrived(ticket.predicted, now)
 
@@ -128,8 +133,11 @@ class Placement(Policy):
         return [replica for replica in found if not replica.stands_still]
 
     def _plan(self, booking: Booking, now: float) -> Option | None:
-        if now - booking.lane_since >= self._max_delay_s:
-            return self._cheapest(booking, self._candidates(booking, booking.pools), now, overdue=True)
+        if now - booking.lane_since >= self._max_delay_s + booking.spare_s:
+            candidates = self._headway.without_those_kept_clear(
+                booking, self._candidates(booking, booking.pools), now
+            )
+            return self._cheapest(booking, candidates, now, overdue=True)
         # A quick first look, so that requests which wait for KV cost little.
         if (
             now < booking.held_until
@@ -137,6 +145,7 @@ class Placement(Policy):
         ):
             return None
         candidates = self._candidates(booking, self._without_reserve(booking, now))
+        candidates = self._headway.allowed(booking, candidates, now)
         lent = self.pools.lent
         if lent and (plan := self._unless_held(booking, [r for r in candidates if r not in lent], now)):
             return plan
@@ -148,6 +157,8 @@ class Placement(Policy):
         if plan is None or not plan.replica.has_room_for(booking):
             return None
         replica = plan.replica
+        if self._headway.goes_at_once(booking, replica, now):
+            return plan
         is_behind = replica.opens_at(self._costs.timings[replica.pool]) > now
         if is_behind and not self._takes_another_prompt(replica):
             return None
@@ -170,7 +181,7 @@ class Placement(Policy):
         One that could meet an objective for first tokens is held for at most half of the time that it has to
         spare. One with a deadline is held for at most a quarter of that, so that the hold never gets it shed.
         """
-        slack_s = self._hand_offs.first_token_within_s - prefill_s
+        slack_s = self._hand_offs.first_token_within_s(booking) - prefill_s
         limits_s = slack_s / 2 if slack_s > 0 else math.inf, booking.ticket.deadline_s / 4 or math.inf
         return min(DELAY_PER_PREFILL_SECOND * prefill_s, *limits_s)
 

@@ -1,10 +1,11 @@
-"""The router's one queue: by priority, then by the GPU time that a tenant has had, then by due time.
+"""The router's one queue: by priority and objective, then by the GPU time that a tenant has had, then by
+due time.
 
-A tenant's requests of one priority form a *line*. Within a line, requests of like size and needs share a
-*lane*: when the head of a lane finds no replica, nothing behind it would. So a round of offers looks at only
-a few heads, however many requests wait. Heads that can never be placed must not hide the others, so some
-rounds look at all of them. Where there are too many lines for that, each round also looks at a few in
-rotation.
+A priority and a class of objective (`urgency.py`) make a *band*, and a tenant's requests of one band a
+*line*. Within a line, requests of like size and needs share a *lane*: when the head of a lane finds no
+replica, nothing behind it would. So a round of offers looks at only a few heads, however many requests wait.
+Heads that can never be placed must not hide the others, so some rounds look at all of them. Where there are
+too many lines for that, each round also looks at a few in rotation.
 """
 
 import heapq
@@ -15,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from tailcut.router.schedule.booking import Booking
-from tailcut.router.schedule.queue.shares import Account, Shares
+from tailcut.router.schedule.queue.shares import Account, Band, Shares
 
 _MOST_REFUSALS = 24
 """A usual round stops after this many heads have found no replica, which keeps it under a millisecond."""
@@ -53,7 +54,7 @@ class Queue:
     def __init__(self) -> None:
         self._entries: dict[Booking, _Entry] = {}
         self._lines: OrderedDict[Account, _Line] = OrderedDict()
-        self._turns: list[tuple[int, float, int, _Line]] = []
+        self._turns: list[tuple[Band, float, int, _Line]] = []
         self._order = itertools.count()
         self._shares = Shares()
         self._full_round_at = -math.inf
@@ -71,7 +72,7 @@ class Queue:
 
     def push(self, booking: Booking, lane_key: Hashable) -> None:
         ticket = booking.ticket
-        account = ticket.priority, ticket.tenant
+        account = booking.band, ticket.tenant
         if (line := self._lines.get(account)) is None:
             line = self._lines[account] = _Line(account)
             self._lines.move_to_end(account, last=False)  # the rotation sees a newcomer first
@@ -92,13 +93,13 @@ class Queue:
 
     def settle(self, booking: Booking, used_s: float) -> None:
         """Charges a tenant the GPU time that its request turned out to use, in place of the estimate."""
-        account = booking.ticket.priority, booking.ticket.tenant
+        account = booking.band, booking.ticket.tenant
         self._shares.settle(account, used_s - booking.work_s)
         if line := self._lines.get(account):
             self._await_turn(line)
 
     def least_deserving(self) -> Booking | None:
-        """Whom a full queue drops: the newest request of the lowest priority, from its busiest tenant."""
+        """Whom a full queue drops: the newest request of the last band, from its busiest tenant."""
         ranked = sorted(
             self._lines.values(), key=lambda line: (line.account[0], len(line.bookings)), reverse=True
         )
@@ -109,7 +110,7 @@ class Queue:
         piled up."""
         ticket = booking.ticket
         lane_key = self._entries.pop(booking)[3]
-        line = self._lines[ticket.priority, ticket.tenant]
+        line = self._lines[booking.band, ticket.tenant]
         lane = line.lanes[lane_key]
         del line.bookings[booking], lane.bookings[booking]
         self.predicted_tokens -= ticket.predicted * ticket.choices
@@ -168,12 +169,12 @@ class Queue:
         return True
 
     def _offer_in_rotation(
-        self, take: Callable[[Booking], bool], while_: Callable[[], bool], priority: int
+        self, take: Callable[[Booking], bool], while_: Callable[[], bool], band: Band
     ) -> None:
-        """Looks at the next few lines. None of a lower priority may pass those that the round did not
+        """Looks at the next few lines. None of a later band may pass those that the round did not
         reach."""
         for line in list(itertools.islice(self._lines.values(), _LINES_IN_ROTATION)):
             self._lines.move_to_end(line.account)
-            for lane in list(line.lanes.values()) if line.account[0] <= priority else ():
+            for lane in list(line.lanes.values()) if line.account[0] <= band else ():
                 if while_():
                     self._offer_head(lane.heap[0][2], line, lane, take)

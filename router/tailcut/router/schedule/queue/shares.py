@@ -2,13 +2,15 @@
 
 A tenant is charged an estimate when its request starts, and the difference when it ends. The one that has
 been charged least goes next. One that uses less than its share builds up a little credit, and no more. Each
-priority keeps its own accounts, since its tenants compete only with each other.
+band of the queue keeps its own accounts, since its tenants compete only with each other.
 """
 
 import heapq
 
-Account = tuple[int, str]
-"""A priority and a tenant."""
+Band = tuple[int, int]
+"""A priority, and the class of an objective."""
+Account = tuple[Band, str]
+"""A band and a tenant."""
 
 _MOST_CREDIT_S = 10.0
 """The most GPU time that a light tenant saves up. With none, each of its large requests would put its next
@@ -22,8 +24,8 @@ class Shares:
 
     def __init__(self) -> None:
         self._charged: dict[Account, float] = {}
-        self._levels: dict[int, float] = {}
-        """The most that a tenant had been charged when it was served, by priority."""
+        self._levels: dict[Band, float] = {}
+        """The most that a tenant had been charged when it was served, by band."""
 
     def charged_s(self, account: Account) -> float:
         return max(self._levels.get(account[0], 0.0) - _MOST_CREDIT_S, self._charged.get(account, 0.0))
@@ -43,4 +45,4 @@ class Shares:
 
         kept = heapq.nlargest(_MOST_ACCOUNTS // 4, self._charged, key=lead_s)
         self._charged = {account: self._charged[account] for account in kept}
-        self._levels = {priority: self._levels.get(priority, 0.0) for priority, _ in kept}
+        self._levels = {band: self._levels.get(band, 0.0) for band, _ in kept}

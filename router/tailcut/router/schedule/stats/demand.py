@@ -4,7 +4,7 @@ A request counts when it arrives, whether or not it is then served, at the price
 cache hits. Each whole answer shows how wrong that price was, which corrects later ones.
 
 A mean cannot tell a steady stream from bursts, so each arrival also notes the **load**: how many replicas
-would be busy if no request had to wait for another. Work is spread over the time that it takes, or over the
+would be busy if no request had to wait for another. Work is spread over the time that it takes, or over its
 objective if that is longer, since work that may wait can be done later.
 """
 
@@ -13,7 +13,8 @@ import heapq
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tailcut.core.stats import Offered, observe
+from tailcut.core.goal import Goal
+from tailcut.core.stats import Histogram, Offered, observe
 from tailcut.core.work import Speed, Work
 from tailcut.router.schedule.booking import Booking
 from tailcut.router.schedule.costs.fits import Costs, Ratio
@@ -54,12 +55,13 @@ class _Part(NamedTuple):
 class Demand:
     """Counts work by pool. It counts load by model and role, since such pools lend to each other."""
 
-    def __init__(self, pools: Pools, costs: Costs, objective: tuple[str, float]) -> None:
+    def __init__(self, pools: Pools, costs: Costs, services_goal: Goal) -> None:
         self._pools = pools
         self._costs = costs
-        self._measure, self._objective_s = objective
+        self._services_goal = services_goal
+        self._alone_by_goal: dict[str, dict[Goal, Histogram]] = {pool: {} for pool in pools.names}
         self._offered = {pool: Offered() for pool in pools.names}
-        self._corrections = {pool: Ratio(1.0, _CORRECTION_MEMORY) for pool in pools.names}
+        self.corrections = {pool: Ratio(1.0, _CORRECTION_MEMORY) for pool in pools.names}
         loads = {(route.target, route.role): _Load() for route in pools.routes.values()}
         self._loads = {name: loads[route.target, route.role] for name, route in pools.routes.items()}
         self._first_with_role = {route.role: name for name, route in reversed(pools.routes.items())}
@@ -90,14 +92,15 @@ class Demand:
     def arrived(self, booking: Booking, now: float) -> None:
         """Counts a request that has just been priced."""
         ticket = booking.ticket
+        goal = ticket.goal or self._services_goal
         booking.hoped_cached_tokens = booking.cached_tokens
         prompt, answer = self._parts(booking, booking.cached_tokens, booking.expected)
         before = {part.pool: self._loads[part.pool].replicas(now) for part in (prompt, answer)}
         for pool, work, work_s, lasts_s in (prompt, answer):
-            offered, correction = self._offered[pool], self._corrections[pool].value
+            offered, correction = self._offered[pool], self.corrections[pool].value
             offered.work = (offered.work or Work()).plus(work, correction)
             booking.offered_s[pool] = booking.offered_s.get(pool, 0.0) + correction * work_s
-            self._loads[pool].add(correction * work_s, max(lasts_s, self._objective_s), now)
+            self._loads[pool].add(correction * work_s, max(lasts_s, goal.within_s), now)
         could_serve = self._pools.could_serve(ticket)
         for pool, work_s in booking.offered_s.items():
             offered = self._offered[pool]
@@ -107,11 +110,14 @@ class Demand:
             # With half of its own work, so that a request which comes alone never reads as over one replica.
             observe(offered.load, (before[pool] + self._loads[pool].replicas(now)) / 2)
 
-        if self._measure != "queue_wait" and self._costs.is_sure:
+        if goal.measure != "queue_wait" and self._costs.is_sure:
             step_tokens = self._pools.routes[ticket.home].step_tokens
             first_token_s = self._costs.first_token_alone_s(ticket, booking.cached_tokens, step_tokens)
-            alone_s = first_token_s + (answer.lasts_s if self._measure == "total" else 0.0)
-            observe(self._offered[ticket.home].alone, alone_s)
+            alone_s = first_token_s + (answer.lasts_s if goal.measure == "total" else 0.0)
+            if ticket.goal:
+                observe(self._alone_by_goal[ticket.home].setdefault(goal, {}), alone_s)
+            else:
+                observe(self._offered[ticket.home].alone, alone_s)
 
     def answered(self, booking: Booking, tokens: int, cached_tokens: float) -> None:
         """Compares the true work with the estimate. Both are priced now, so a change of timing is no
@@ -121,7 +127,7 @@ class Demand:
         for pool in booking.offered_s:
             true_s, priced_s = (sum([p.work_s for p in parts if p.pool == pool]) for parts in (true, hoped))
             if priced_s > 0:
-                self._corrections[pool].observe(true_s, priced_s)
+                self.corrections[pool].observe(true_s, priced_s)
 
     def snapshot(self, waiting: Iterable[Booking]) -> dict[str, Offered]:
         pools = copy.deepcopy(self._offered)
@@ -129,6 +135,7 @@ class Demand:
             for pool, work_s in booking.offered_s.items():
                 pools[pool].backlog_seconds += work_s
         for name, offered in pools.items():
+            offered.alone_by_goal = [(goal, dict(each)) for goal, each in self._alone_by_goal[name].items()]
             offered.speed = self._speed(name)
             if self._costs.is_sure:
                 offered.least_token_s = offered.speed.step + offered.speed.answer

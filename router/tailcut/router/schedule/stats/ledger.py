@@ -4,10 +4,13 @@ A queue wait is the wait here plus the wait inside the engine. An engine tells i
 answer, so a wait is counted then, unless the first token has come too soon for that part to matter.
 """
 
+from typing import TypeVar
+
 import msgspec
 
+from tailcut.core.goal import Goal
 from tailcut.core.spec.routing import RouterConfig
-from tailcut.core.stats import PoolStats, observe
+from tailcut.core.stats import PoolStats, Times, no_times, observe
 from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.ticket import Ticket
 
@@ -19,6 +22,14 @@ _SLOWEST_PREFILL = 3.0
 """Where an engine reports no wait, a first token that takes over this many times its prefill has waited."""
 
 
+_Times = TypeVar("_Times", bound=Times)
+
+
+def _copy_of(times: _Times) -> _Times:
+    histograms = {name: dict(getattr(times, name)) for name in ("queue_wait", "first_token", "total")}
+    return msgspec.structs.replace(times, waiting_ages={}, **histograms)
+
+
 class _Account:
     def __init__(self) -> None:
         self.stats = PoolStats.at_start()
@@ -26,7 +37,7 @@ class _Account:
         self.started: dict[Ticket, float] = {}
         self.open_waits: dict[Ticket, float] = {}
         """The waits here of requests whose wait in the engine is not yet known."""
-        self.refused = 0
+        self.by_goal: dict[Goal, Times] = {}
         self.kv_tokens = 0
         self.settled_at = 0.0
 
@@ -35,9 +46,16 @@ class _Account:
         self.stats.kv_token_seconds += self.kv_tokens * (now - self.settled_at)
         self.settled_at = now
 
-    def waited(self, wait_s: float) -> None:
+    def times_of(self, ticket: Ticket) -> tuple[Times, ...]:
+        """A request counts among all, and also among those of its goal if that is not the service's."""
+        if ticket.goal is None:
+            return (self.stats,)
+        return self.stats, self.by_goal.get(ticket.goal) or self.by_goal.setdefault(ticket.goal, no_times())
+
+    def waited(self, ticket: Ticket, wait_s: float) -> None:
         self.stats.queue_wait_seconds += wait_s
-        observe(self.stats.queue_wait, wait_s)
+        for times in self.times_of(ticket):
+            observe(times.queue_wait, wait_s)
 
     def hold(self, ticket: Ticket, sign: int, now: float) -> None:
         self.settle(now)
@@ -60,7 +78,8 @@ class Ledger:
 
     def queued(self, ticket: Ticket, now: float) -> None:
         account = self._account_of(ticket)
-        account.stats.requests += not ticket.requeued
+        for times in account.times_of(ticket):
+            times.requests += not ticket.requeued
         account.waiting[ticket] = now
 
     def started(self, ticket: Ticket, now: float) -> None:
@@ -73,29 +92,30 @@ class Ledger:
         account = self._account_of(ticket)
         wait_s = account.open_waits.get(ticket)
         if wait_s is not None and now - account.started[ticket] < max(_TOO_SOON_TO_MATTER_S, wait_s / 2):
-            account.waited(account.open_waits.pop(ticket))
+            account.waited(ticket, account.open_waits.pop(ticket))
 
     def handed_off(self, ticket: Ticket, now: float, engine_wait_s: float | None) -> None:
         """The wait ends with the first leg. An engine calls the transfer a wait too, but more replicas would
         not shorten it."""
         account = self._account_of(ticket)
         self._add_engine_wait(ticket, now, now, engine_wait_s)
-        account.waited(account.open_waits.pop(ticket))
+        account.waited(ticket, account.open_waits.pop(ticket))
 
     def stopped(self, ticket: Ticket, now: float) -> None:
         """Ends one stay in the queue or on a replica."""
         account = self._account_of(ticket)
         if ticket in account.waiting:
             if (wait_s := now - account.waiting.pop(ticket)) < _AT_ONCE_S:  # a refusal is no short wait
-                account.refused += 1
+                for times in account.times_of(ticket):
+                    times.refused += 1
             else:
-                account.waited(wait_s)
+                account.waited(ticket, wait_s)
             account.stats.shed_slot_seconds += (
                 self._costs.slot_s_per_token(ticket.home) * ticket.predicted * ticket.choices
             )
         else:
             if ticket in account.open_waits:
-                account.waited(account.open_waits.pop(ticket))
+                account.waited(ticket, account.open_waits.pop(ticket))
             del account.started[ticket]
             account.hold(ticket, -1, now)
 
@@ -129,22 +149,26 @@ class Ledger:
             self._add_engine_wait(ticket, now, first_token_at or started, engine_wait_s)
         if not ticket.flex:
             self._costs.relayed(ticket, now - started, tokens)
-        observe(account.stats.total, now - ticket.arrival)
         # An answer that is not streamed shows no first token: the end of its queue wait is all that is known.
-        observe(account.stats.first_token, (first_token_at or started) - ticket.arrival)
-        if (steps := tokens // ticket.choices - 1) > 0 and not ticket.has_begun:
-            account.stats.decode_seconds += now - (first_token_at or started)
-            account.stats.decode_tokens += steps
+        first_token_at = first_token_at or started
+        for times in account.times_of(ticket):
+            observe(times.total, now - ticket.arrival)
+            observe(times.first_token, first_token_at - ticket.arrival)
+            if (steps := tokens // ticket.choices - 1) > 0 and not ticket.has_begun:
+                times.decode_seconds += now - first_token_at
+                times.decode_tokens += steps
 
     def snapshot(self, now: float) -> dict[str, PoolStats]:
         pools = {}
         for name, account in self._accounts.items():
             account.settle(now)
-            copies = {h: dict(getattr(account.stats, h)) for h in ("queue_wait", "first_token", "total")}
-            stats = pools[name] = msgspec.structs.replace(account.stats, waiting_ages={}, **copies)
-            stats.refused = account.refused
+            stats = pools[name] = _copy_of(account.stats)
+            by_goal = {goal: _copy_of(times) for goal, times in account.by_goal.items()}
+            stats.by_goal = list(by_goal.items())
             stats.slot_seconds_per_token = self._costs.slot_s_per_token(name)
             for ticket, since in account.waiting.items():
                 observe(stats.waiting_ages, now - since)
+                if ticket.goal:
+                    observe(by_goal[ticket.goal].waiting_ages, now - since)
                 stats.backlog_tokens += ticket.predicted * ticket.choices
         return pools
