@@ -39,6 +39,7 @@ class Cluster:
         self.kube, self.cache, self.now = FakeKube(), Cache(lambda _: None), 1000.0
         self.replicas, self.unreadable = [], None
         self.figures = lambda now: {}
+        self.tenants = None
         metadata = {"namespace": "ns", "name": "chat", "uid": "1"}
         body = self.kube.store(PATH, {"metadata": metadata, "spec": {"model": "m", "pools": pools(3, 3)}})
         self.reconciler = Reconciler(self.kube, self.cache, Neighbours(), Installation("a", "b", "c"), body)
@@ -46,7 +47,9 @@ class Cluster:
     async def report(self, pod, service):
         pool = msgspec.structs.replace(PoolStats.at_start(), **self.figures(self.now))
         [stable, *_] = json.loads(annotation(self.get(SERVICES, "chat-router"), LINEUP))["revisions"]
-        stats = RouterStats("r", self.now, {"all": pool}, self.replicas, revision=stable["name"])
+        stats = RouterStats(
+            "r", self.now, {"all": pool}, self.replicas, revision=stable["name"], tenants=self.tenants
+        )
         return self.unreadable or [stats]
 
     async def reconcile(self, after_s=2):
@@ -136,7 +139,15 @@ async def test_status_says_when_no_number_of_replicas_would_meet_the_objective(c
     for _ in range(3):
         await cluster.reconcile(after_s=60)
     assert cluster.condition("ObjectiveReachable") == ("False", "Unreachable")
-    assert "a token takes 20.0 ms, over 5ms" in json.dumps(cluster.kube.objects[PATH]["status"])
+    assert "a token takes 20.0 ms, over 5 ms" in json.dumps(cluster.kube.objects[PATH]["status"])
+
+
+async def test_status_has_the_share_on_time_of_the_tenants_that_fare_worst(cluster):
+    cluster.tenants = {f"good-{number}": (5, 0) for number in range(60)} | {"web": (3, 1)}
+    await cluster.serve()
+    await cluster.reconcile(after_s=20)
+    tenants = cluster.kube.objects[PATH]["status"]["tenants"]
+    assert (len(tenants), tenants[-1]) == (50, {"name": "web", "onTime": 0.75})
 
 
 async def test_a_pod_that_gets_no_gpu_is_not_taken_for_one_that_loads(cluster):

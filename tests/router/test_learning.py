@@ -16,9 +16,10 @@ from tailcut.router.predict import folder, learner, trainer
 from tailcut.router.predict.evaluate import tau
 from tailcut.router.predict.example import Example
 from tailcut.router.predict.features import extract
-from tailcut.router.predict.live import STATE_FILE, LivePredictor
+from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.model import Predictor
 from tailcut.router.predict.quality import Quality
+from tailcut.router.predict.state import STATE_FILE
 from tailcut.router.predict.train import train
 
 BACKWARDS = dict(zip(corpus.KINDS, reversed(corpus.KINDS.values()), strict=True))

@@ -104,7 +104,7 @@ async def test_a_leader_ignores_a_later_versions_fields_and_messages(stack):
     leader = await stack.router({"short": worker}, peer=0)
     leader.parts.mesh.update([("127.0.0.1", leader.ports.peer)])
     await until(lambda: leader.parts.mesh.is_listed("127.0.0.1"))
-    reader, writer, send = await dial(leader.ports.peer, [*HELLO[:3], [2, 3], "", "more"])
+    reader, writer, send = await dial(leader.ports.peer, [*HELLO[:3], [2, 3], "", None, "more"])
     send({"kind": "gossip", "about": 1}, SUBMIT | {"revision": "b"})
     heard = None
     with contextlib.closing(writer):

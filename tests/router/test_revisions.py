@@ -41,7 +41,8 @@ async def test_a_reply_has_the_name_that_was_called_on_every_api_and_the_weights
     reply = await router.grpc.Complete(message(SHORT, model="gpt-4o"))
     assert (reply.model, reply.revision) == ("gpt-4o", route.name)
     assert json.loads(router.whole.recorder.log.recent[-1])["revision"] == route.name
-    [counted] = [line for line in (await router.admin("/metrics")).splitlines() if '"completed"' in line]
+    lines = (await router.admin("/metrics")).splitlines()
+    [counted] = [line for line in lines if line.startswith('tailcut_requests_total{ending="completed"')]
     assert f'revision="{route.name}"' in counted
 
 

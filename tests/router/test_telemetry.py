@@ -60,10 +60,9 @@ async def test_traces_and_metrics_reach_an_otlp_receiver(received, stack):
     assert worker.headers[0]["traceparent"] == f"00-{TRACE}-{spans['chat'].span_id.hex()}-01"
     assert (spans["queue"].parent_span_id, "prefill" in spans) == (spans["chat"].span_id, False)
     assert {a.key: a.value.string_value for a in traces.resource.attributes}["service.name"] == "chat"
-    [metrics] = metrics_pb.ExportMetricsServiceRequest.FromString(received["metrics"][-1]).resource_metrics
-    assert {"gen_ai.server.time_to_first_token", "tailcut.requests"} <= {
-        m.name for m in metrics.scope_metrics[0].metrics
-    }
+    exports = map(metrics_pb.ExportMetricsServiceRequest.FromString, received["metrics"])
+    names = {m.name for each in exports for m in each.resource_metrics[0].scope_metrics[0].metrics}
+    assert {"gen_ai.server.time_to_first_token", "tailcut.requests", "tailcut.tenant.tokens"} <= names
     assert b"confidence" not in b"".join(received["traces"] + received["metrics"])
 
 

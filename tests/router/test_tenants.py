@@ -116,12 +116,12 @@ async def test_a_batch_of_texts_takes_as_much_of_max_concurrent(router, worker):
     embedding.cancel()
 
 
-async def test_the_admin_port_names_nobody_and_the_log_has_no_hash_of_a_word(router, tmp_path):
+async def test_the_admin_ports_timelines_name_nobody_and_the_log_has_no_hash_of_a_word(router, tmp_path):
     await router.post(chat(SHORT), headers=bearer("jobs"))
     await until(lambda: (tmp_path / "log").read_text())
     logged, shown = json.loads((tmp_path / "log").read_text()), await router.admin("/requests")
     assert (logged["tenant"], logged["client"], logged.get("features")) == ("jobs", "127.0.0.1", None)
-    assert ("jobs" in shown + await router.admin("/metrics"), json.loads(shown).get("client", "")) == (
+    assert ("jobs" in shown, json.loads(shown).get("client", "")) == (
         False,
         "",
     )

@@ -21,8 +21,8 @@ def revision(model, **spec):
 
 
 class Hosting:
-    def __init__(self, **files):
-        self.whole = Router(Routing.model_validate({}), Files(**files))
+    def __init__(self, is_endpoints=False, **files):
+        self.whole = Router(Routing.model_validate({}), Files(**files), is_endpoints=is_endpoints)
         self.hosted = {}
 
     async def line_up(self, *revisions, share=0.0, service="chat"):

@@ -32,6 +32,9 @@ class Ending(Enum):
         self.grpc_code = grpc_code
 
 
+CUT_BY_THE_CLIENT = (Ending.CANCELLED, Ending.DEADLINE, Ending.CLIENT_STALLED)
+
+
 class RequestError(Exception):
     """Any ending but a whole answer. `status` and `body` are set when they are a worker's own."""
 

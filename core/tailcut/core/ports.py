@@ -6,6 +6,8 @@ ADMIN_PORT = 9090
 PEER_PORT = 9091
 WORKER_PORT = 8000
 ROUTER_DRAIN_S = 600
+LAST_SCRAPE_S = 65
+"""The longest that a drained router waits to be scraped. Prometheus' default interval is 60 s."""
 WORKER_KEY_VARIABLE = "TAILCUT_WORKER_KEY"
 """Gives a router the key that its workers demand."""
 GENERATED_KEY_VARIABLE = "TAILCUT_GENERATED_WORKER_KEY"

@@ -9,8 +9,10 @@ from typing import Any, Literal
 
 import yaml
 from pydantic import Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from tailcut.core.errors import InputError
+from tailcut.core.spec.objective import Objective
 from tailcut.core.spec.section import Section
 
 _NAME = r"^[A-Za-z0-9_.@-]{1,63}$"
@@ -24,17 +26,19 @@ class Key(Section):
     highest_priority: int = 0
     max_concurrent: int | None = Field(None, ge=1)
     requests_per_minute: int | None = Field(None, ge=1)
+    tokens_per_minute: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     service_tier: Literal["flex"] | None = None
     models: list[str] | None = Field(None, min_length=1)
     cache_group: str | None = Field(None, pattern=_NAME)
+    objective: Objective | None = None
 
 
 class _File(Section):
     keys: list[Key]
 
 
-_FIELDS = {"keys", *(field.alias for field in Key.model_fields.values())}
+_FIELDS = {"keys", *(field.alias for section in (Key, Objective) for field in section.model_fields.values())}
 _looks_like_a_field = re.compile(r"[A-Za-z][a-z]{1,11}([A-Z_][a-z]{1,11}){0,3}|(max|cache)-[a-z]+").fullmatch
 _comment = re.compile(r"(^|\s)#.*", re.MULTILINE)
 
@@ -71,6 +75,13 @@ def _strings(document: Any) -> list[Any]:
     return [entry.get("key") for entry in _entries(document) or () if isinstance(entry, dict)]
 
 
+def _about_an_objective(error: ErrorDetails) -> str:
+    if error["type"] in ("string_type", "string_pattern_mismatch", "string_too_long"):
+        return "it must be a duration, such as 250ms or 10s"
+    fields = ", ".join(str(field.alias) for field in Objective.model_fields.values())
+    return f"{error['msg'].removeprefix('Value error, ')} (an objective has the fields: {fields})"
+
+
 def parse_keys(text: str, path: Path) -> list[Key]:
     document = None
     try:
@@ -92,6 +103,8 @@ def parse_keys(text: str, path: Path) -> list[Key]:
             first["msg"] = "there is no such field"
         if first["type"] == "string_type" and first["input"] is None:
             raise InputError(f"{path}: {where} is empty") from None
+        if "objective" in first["loc"]:
+            raise InputError(f"{path}: {where}: {_about_an_objective(first)}") from None
         if first["type"] == "string_type":
             raise InputError(f"{path}: {where} reads as a number or a date: put it in quotes") from None
         fields = ", ".join(str(field.alias) for field in Key.model_fields.values())

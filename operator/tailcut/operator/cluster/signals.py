@@ -93,6 +93,15 @@ class Signals:
             total, **{name: sum(getattr(o, name) for o in each) for name in counts}
         )
 
+    def shares_on_time(self) -> dict[str, float]:
+        """By tenant, over all routers and revisions."""
+        sums: dict[str, tuple[float, float]] = {}
+        for report in self.reports:
+            for tenant, (met, missed) in (report.tenants or {}).items():
+                all_met, judged = sums.get(tenant, (0.0, 0.0))
+                sums[tenant] = all_met + met, judged + met + missed
+        return {tenant: met / judged for tenant, (met, judged) in sums.items() if judged}
+
     async def read(self, routers: Iterable[Json], service: str) -> str | None:
         """Asks every router for its reports. Returns why one could not be read, if that is so."""
         pods = [p for p in routers if (pod_is_ready(p) or is_leaving(p)) and p.get("status", {}).get("podIP")]

@@ -9,6 +9,7 @@ from tailcut.core.ports import (
     GENERATED_KEY_VARIABLE,
     GRPC_PORT,
     HTTP_PORT,
+    LAST_SCRAPE_S,
     PEER_PORT,
     ROUTER_DRAIN_S,
     WORKER_KEY_VARIABLE,
@@ -142,7 +143,7 @@ def router_template(
         "automountServiceAccountToken": True,
         "volumes": volumes or None,
         "securityContext": security(given_pod.run_as_user, installation, may_be_root=False),
-        "terminationGracePeriodSeconds": PRE_STOP_S + ROUTER_DRAIN_S + 10,
+        "terminationGracePeriodSeconds": PRE_STOP_S + ROUTER_DRAIN_S + LAST_SCRAPE_S + 10,
         "topologySpreadConstraints": [
             spread | {"topologyKey": key} for key in ("topology.kubernetes.io/zone", "kubernetes.io/hostname")
         ],

@@ -15,10 +15,12 @@ from tailcut.operator.rollout.revisions import WILL_WAIT, Revisions
 from tailcut.operator.rollout.steps import Group
 from tailcut.operator.status.conditions import Verdict, conditions
 
-_MEASURED = ("demand", "headroom", "margin", "gpuTime", "queueWaitP95", "predictor", "upToTokens")
+_MEASURED = ("demand", "headroom", "margin", "gpuTime", "queueWaitP95", "predictor", "upToTokens", "tenants")
 _MEASURED_OF_REVISIONS = ("requests", "errors", "firstTokenP95", "totalP95", "meanOutputTokens")
 _MAY_PASS = ("GPUShortage", "Unschedulable", "PodsRefused")
 """Troubles that do not fail a start, since a node may be on its way or a quota be raised."""
+_MOST_TENANTS = 50
+"""A status must stay small. The metrics have every tenant."""
 
 
 @dataclass
@@ -167,6 +169,12 @@ def _adapters(revisions: Revisions, signals: Signals) -> Iterator[Json]:
         yield {"name": name, "readyReplicas": sum(count for count, _ in seen), "problem": problem}
 
 
+def _tenants(signals: Signals) -> list[Json]:
+    shares = signals.shares_on_time()
+    worst = sorted(shares, key=shares.__getitem__)[:_MOST_TENANTS]
+    return [{"name": name, "onTime": round(shares[name], 3)} for name in sorted(worst)]
+
+
 def _adapters_loaded(adapters: list[Json], seen: Observed) -> Verdict:
     if failed := [f"{each['name']}: {each['problem']}" for each in adapters if each["problem"]]:
         return False, "LoadFailed", "; ".join(failed)
@@ -226,6 +234,7 @@ def status_of(
         "revision": revisions.stable.name,
         "revisions": list(_revisions(revisions, seen, signals)),
         "adapters": adapters or None,
+        "tenants": _tenants(signals) or None,
         "replicas": " ".join(f"{name}={c.ready}/{c.replicas}" for name, c in seen.counts.items()),
         "queueWaitP95": _words(max(waits, default=None)),
         "gpus": gpus,

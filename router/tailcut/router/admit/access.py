@@ -1,10 +1,7 @@
 """Who is calling, and what they may ask. The rules are the same on both APIs."""
 
-import contextlib
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,9 +16,6 @@ safe_word = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII).fullmatch
 
 PRIORITY_HEADER = "x-vllm-priority"
 _whole_number = re.compile(r"-?[0-9]{1,9}").fullmatch
-
-_User = tuple[str, str]
-"""A tenant, and a tier."""
 
 
 def _presented(headers: Mapping[str, str]) -> str:
@@ -46,11 +40,6 @@ def _key_in(files: Sequence[KeyFile], presented: str) -> Key | None:
     raise RequestError(Ending.UNAUTHENTICATED, "the API key is not valid" if presented else needed)
 
 
-def _counted(key: Key, request: Asked) -> int:
-    """Toward `maxConcurrent`. Texts end quickly, so a larger batch of them may run, but only alone."""
-    return max(request.sequences, min(request.texts, key.max_concurrent or 1))
-
-
 @dataclass(frozen=True, slots=True)
 class Caller:
     """One who has passed the router's own keys, if it has any. A service may still ask for its own."""
@@ -72,15 +61,13 @@ class Caller:
 
 
 class Access:
-    """The API keys, and what each tenant is using."""
+    """The API keys."""
 
     def __init__(self, paths: Sequence[Path] = ()) -> None:
         """A key in any of `paths` opens every service."""
         self._files: dict[Path, KeyFile] = {}
         self._own = list(map(self._file_at, paths))
         self._by_service: dict[str, list[KeyFile]] = {}
-        self._running: Counter[_User] = Counter()
-        self._next_free: dict[_User, float] = {}
         self.highest_priority = 0
         """Of all the router's own keys."""
         self.reload()
@@ -111,6 +98,11 @@ class Access:
         """For any of its services."""
         return bool(self._files)
 
+    def keys_for(self, service: str) -> list[Key] | None:
+        """Those that open a service. None if it needs none."""
+        files = self._own or self._by_service.get(service)
+        return [key for file in files for key in file.keys.values()] if files else None
+
     def authenticate(self, headers: Mapping[str, str]) -> Caller:
         presented = _presented(headers) if self._files else ""
         return Caller(_key_in(self._own, presented), presented, self._by_service)
@@ -140,39 +132,3 @@ class Access:
         if request.tier not in (FLEX, "auto"):
             raise RequestError(Ending.FORBIDDEN, "this key is limited to service_tier flex")
         return FLEX
-
-    @contextlib.contextmanager
-    def within_limits(self, key: Key | None, request: Asked, now: float) -> Iterator[None]:
-        """Counts a request against its tenant's limits for as long as the block runs.
-
-        Each tier is counted apart, so that a tenant's batch does not lock its own users out.
-        """
-        if key is None:
-            yield
-            return
-        user = key.tenant, self.tier(key, request)
-        self._check_limits(key, user, request, now)
-        self._running[user] += (counted := _counted(key, request))
-        try:
-            yield
-        finally:
-            self._running[user] -= counted
-
-    def _check_limits(self, key: Key, user: _User, request: Asked, now: float) -> None:
-        if key.max_tokens and not 0 < request.most_tokens <= key.max_tokens:
-            shared = f", shared among its {request.sequences} choices" * (request.sequences > 1)
-            message = f"this key needs a max_tokens of at most {key.max_tokens}{shared}"
-            raise RequestError(Ending.FORBIDDEN, message)
-        if key.max_concurrent and self._running[user] + _counted(key, request) > key.max_concurrent:
-            message = (
-                f"this key's limit is {key.max_concurrent} requests at once, and each choice counts as one"
-            )
-            if request.sequences > key.max_concurrent:
-                raise RequestError(Ending.FORBIDDEN, message)
-            raise RequestError(Ending.RATE_LIMITED, message, retry_after_s=1)
-        if key.requests_per_minute:
-            free_at = max(now, self._next_free.get(user, now)) + 60 / key.requests_per_minute
-            if (early_s := free_at - now - 60) > 1e-6:
-                message = f"this key's limit is {key.requests_per_minute} requests a minute"
-                raise RequestError(Ending.RATE_LIMITED, message, retry_after_s=math.ceil(early_s))
-            self._next_free[user] = free_at

@@ -1,5 +1,6 @@
 """The admin port: statistics for the autoscaler, metrics, probes, and the live page. It changes nothing."""
 
+import time
 from dataclasses import dataclass
 
 import msgspec
@@ -37,6 +38,12 @@ class Admin:
         mark = b'"service":%b' % msgspec.json.encode(self._service(request).name)
         return [line for line in lines if mark in line]
 
+    def _scraped(self, request: Request, client: Connection) -> bytes:
+        caller = client.address, request.headers.get(b"user-agent")
+        is_prometheus = b"x-prometheus-scrape-timeout-seconds" in request.headers
+        self.recorder.scrapers.note(caller, time.monotonic(), is_prometheus=is_prometheus)
+        return self.recorder.metrics.text() + self.recorder.usage.text()
+
     async def handle(self, request: Request, client: Connection) -> None:
         match request.path:
             case b"/":
@@ -53,7 +60,7 @@ class Admin:
                 stats = [revision.overview.stats() for each in services for revision in each.revisions]
                 client.send(200, JSON, msgspec.json.encode(stats))
             case b"/metrics":
-                client.send(200, TEXT, self.recorder.metrics.text())
+                client.send(200, TEXT, self._scraped(request, client))
             case b"/requests":
                 lines = self._requests(request) if "service" in request.query else self.recorder.log.recent
                 client.send(200, b"content-type: application/jsonl\r\n", b"".join(lines))

@@ -6,7 +6,9 @@ from tailcut.core.http.server import Request
 
 _EXPOSED = (
     b"x-request-id, x-tailcut-pool, x-tailcut-tier, x-tailcut-revision, x-tailcut-predicted-tokens, "
-    b"server-timing, retry-after, x-should-retry"
+    b"server-timing, retry-after, x-should-retry, x-ratelimit-limit-requests, "
+    b"x-ratelimit-remaining-requests, x-ratelimit-reset-requests, x-ratelimit-limit-tokens, "
+    b"x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens"
 )
 
 

@@ -52,11 +52,11 @@ _OPTIONS = [
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-async def _abort(context: Context, error: RequestError) -> NoReturn:
+async def _abort(context: Context, record: Record, error: RequestError) -> NoReturn:
     hint = [("retry-after", str(error.retry_after_s))] if error.retry_after_s else []
     hint += [("x-should-retry", "false")] * error.forbids_retry
     message = str(error).encode(errors="replace")[:_MAX_ERROR_BYTES].decode(errors="ignore")
-    await context.abort(grpc.StatusCode[error.ending.grpc_code], message, tuple(hint))
+    await context.abort(grpc.StatusCode[error.ending.grpc_code], message, (*hint, *record.allowance))
     raise error
 
 
@@ -137,8 +137,10 @@ class _Inference:
                 self._path.bodies.charge(caller.key, len(body[0]))
                 size = len(body[0])
             yield record, body
+            if record.allowance:
+                context.set_trailing_metadata(tuple(record.allowance))
         except RequestError as error:
-            await _abort(context, error)
+            await _abort(context, record, error)
         finally:
             if caller:
                 self._path.bodies.charge(caller.key, -size)

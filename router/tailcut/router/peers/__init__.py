@@ -6,4 +6,7 @@ all of them, so slots are shared exactly, however traffic is split. The others s
 The leader holds nothing that the others cannot tell its successor: each router knows its own leases, and
 sends them all again when the leader changes. Routers that cannot reach each other schedule apart, and engines
 queue the excess until they meet again.
+
+The same links carry two more things. `quotas.py` holds tenants' limits over all routers, and `lessons.py`
+shares what each router has learned.
 """

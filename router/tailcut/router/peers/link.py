@@ -24,6 +24,9 @@ _decode = msgspec.msgpack.Decoder(Message).decode
 _LENGTH = struct.Struct("!I")
 _MAX_BYTES = 1 << 20
 
+RouterRank = tuple[bool, float, str]
+"""Whether a router serves only one service's address, when it started, and a random name."""
+
 
 class Hello(msgspec.Struct, array_like=True, tag="Hello"):
     """Who a router is. Later versions may add fields at the end."""
@@ -35,6 +38,8 @@ class Hello(msgspec.Struct, array_like=True, tag="Hello"):
     protocols: tuple[int, ...] = ()
     queue: str = ""
     """Which of the router's queues this link is for."""
+    router: RouterRank | None = None
+    """It is the same on all of a router's links."""
 
     @classmethod
     def of(cls, config: RouterConfig, rank: tuple[float, str]) -> "Hello":
@@ -66,6 +71,7 @@ class Link(asyncio.Protocol):
         hello."""
         self._party_for = party_for
         self._party = party
+        self.is_dialled = party is not None
         self._buffer = bytearray()
         self._is_agreed = False
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -1,13 +1,13 @@
 """Keeps a connection to every other router, and follows the oldest that answers and reaches the workers."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -27,6 +27,14 @@ _SIDECAR = ("127.0.0.6", "::6")
 log = logging.getLogger(__name__)
 
 
+class Listener(Protocol):
+    """What else uses a mesh's links. It is told only of routers that can share the queue."""
+
+    def opened(self, link: Link) -> None: ...
+    def heard(self, link: Link, message: messages.Aside) -> None: ...
+    def closed(self, link: Link) -> None: ...
+
+
 class Mesh:
     """One queue's. Each router dials every other. It follows over a link that it dialled, and leads over
     the others."""
@@ -40,6 +48,11 @@ class Mesh:
         self.view = View(config)
         self.apart: dict[Peer, str] = {}
         """The routers that answer but cannot share a queue with this one, and why."""
+        self.listeners: list[Listener] = []
+        self.reached: set[Peer] = set()
+        self.lost: set[Peer] = set()
+        """The routers that may well be serving, though this one cannot work with them. One that has said it
+        was leaving is not among them, nor is one that has never yet listened."""
         self._dialers: dict[Peer, asyncio.Task[None]] = {}
         self._addresses: dict[Peer, set[str]] = {}
         self._links: dict[Link, tuple[float, str]] = {}
@@ -52,6 +65,7 @@ class Mesh:
             self._dialers.pop(peer).cancel()
             self._addresses.pop(peer, None)
             self.apart.pop(peer, None)
+            self.lost.discard(peer)
         for peer in wanted - self._dialers.keys():
             self._dialers[peer] = asyncio.create_task(self._dial(peer))
 
@@ -76,6 +90,9 @@ class Mesh:
     def tell_of_adapters(self, loading_at: str, lost: dict[str, str]) -> None:
         self.view.beat = replace(self.view.beat, loading_at=loading_at, lost_adapters=lost)
 
+    def tell_of_leaving(self) -> None:
+        self.view.beat = replace(self.view.beat, is_leaving=True)
+
     @property
     def others_loading_at(self) -> set[str]:
         return {link.beat.loading_at for link in self._links} - {""}
@@ -88,11 +105,16 @@ class Mesh:
         loop = asyncio.get_running_loop()
         party = Party(self.hello, self._beat, functools.partial(self._as_follower, peer))
         while True:
-            with contextlib.suppress(OSError):
+            try:
                 async with asyncio.timeout(SILENCE_S):
                     found = await loop.getaddrinfo(*peer, type=socket.SOCK_STREAM)
                     self._addresses[peer] = {str(entry[4][0]) for entry in found}
                     _, link = await loop.create_connection(lambda: Link.dialled_by(party), *peer)
+            except ConnectionRefusedError:
+                pass
+            except OSError:
+                self.lost.add(peer)
+            else:
                 try:
                     await link.closed
                 finally:
@@ -103,12 +125,27 @@ class Mesh:
         is_proxied = address in _SIDECAR and self.has_peers
         return is_proxied or any(address in known for known in self._addresses.values())
 
+    def _tell_listeners(self, link: Link, message: Hello | messages.Aside | None) -> None:
+        if link.other is None or link.disagreement or link.other.rank == self.hello.rank:
+            return
+        for listener in self.listeners:
+            if message is None:
+                listener.closed(link)
+            elif isinstance(message, Hello):
+                listener.opened(link)
+            else:
+                listener.heard(link, message)
+
     def _as_leader(self, link: Link, message: Hello | messages.Message | None) -> None:
         match message:
             case Hello():
                 self._leader.joined(link)
+                self._tell_listeners(link, message)
             case None:
                 self._leader.lost(link)
+                self._tell_listeners(link, message)
+            case messages.Aside():
+                self._tell_listeners(link, message)
             case messages.Suspect(url):
                 self._suspect(url)
             case _:
@@ -124,13 +161,23 @@ class Mesh:
                         link.disagreement,
                     )
                 self.apart[peer] = link.disagreement
+                self.lost.add(peer)
             case Hello():
                 self.apart.pop(peer, None)
+                self.lost.discard(peer)
+                self.reached.add(peer)
                 self._links[link] = message.rank
                 self._follow_oldest()
+                self._tell_listeners(link, message)
             case None:
+                self.reached.discard(peer)
+                if peer in self._dialers and not link.beat.is_leaving:
+                    self.lost.add(peer)
                 self._links.pop(link, None)
                 self._follow_oldest()
+                self._tell_listeners(link, message)
+            case messages.Aside():
+                self._tell_listeners(link, message)
             case _ if link is self.follower.leader:
                 self.follower.heard(message)
 

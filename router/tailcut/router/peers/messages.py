@@ -10,6 +10,10 @@ A change that cannot keep to them needs a new protocol in `link.py`.
 
 import msgspec
 
+from tailcut.core.fit import FitState
+from tailcut.router.admit.quota import Claim, Use
+from tailcut.router.predict.state import Lesson
+from tailcut.router.schedule.learned import Learned
 from tailcut.router.schedule.ticket import Ticket
 
 
@@ -30,6 +34,8 @@ class Beat(_Message, tag="beat"):
     """The worker that it has asked to load an adapter."""
     lost_adapters: dict[str, str] = {}
     """Why it could load an adapter on no worker, by the adapter's name."""
+    is_leaving: bool = False
+    """It is shutting down, so its silence afterwards is no fault."""
 
 
 class Submit(Ticket, frozen=True, kw_only=True, tag_field="kind", tag="submit"):
@@ -94,4 +100,76 @@ class Suspect(_Message, tag="suspect"):
     url: str
 
 
-Message = Beat | Submit | Prefilled | HandOff | Finish | Granted | Refused | Recalled | Suspect
+class Aside(_Message):
+    """A message that is not about the queue."""
+
+
+class KeepMyBooks(Aside, tag="keep-my-books"):
+    """The sender will now ask this router about limits. Its buckets are as used as `used` says, and that many
+    requests run on it."""
+
+    used: dict[str, Use]
+
+
+class CloseMyBooks(Aside, tag="close-my-books"):
+    """The sender now asks another router."""
+
+
+class Spent(Aside, tag="spent"):
+    """To the keeper of the books: what has been used or given back since the last such message."""
+
+    uses: dict[str, Use]
+
+
+class Ask(Aside, tag="ask"):
+    """To the keeper of the books: may a request be admitted? The sender chooses its `number`."""
+
+    number: int
+    claim: Claim
+
+
+class Verdict(Aside, tag="verdict"):
+    """From the keeper of the books. If nothing is lacking, the claim is already a part of `used`."""
+
+    number: int
+    lack: Use
+    used: Use
+
+
+class Standing(Aside, tag="standing"):
+    """From the keeper of the books: what some accounts have used, over all routers."""
+
+    used: dict[str, Use]
+
+
+class CostsLearned(Aside, tag="costs-learned"):
+    """What the sender's scheduler knows of the engines."""
+
+    learned: Learned
+
+
+class LengthsLearned(Aside, tag="lengths-learned"):
+    """What the sender has lately learned of answers' lengths, and of prompts' sizes."""
+
+    lesson: Lesson
+    sizes: FitState
+
+
+class TeachMe(Aside, tag="teach-me"):
+    """Asks for a predictor's whole state."""
+
+    with_sample: bool
+
+
+class StatePiece(Aside, tag="state-piece"):
+    """A part of the answer to that."""
+
+    data: bytes
+    is_last: bool
+
+
+Message = (
+    (Beat | Submit | Prefilled | HandOff | Finish | Granted | Refused | Recalled | Suspect)
+    | (KeepMyBooks | CloseMyBooks | Spent | Ask | Verdict | Standing)
+    | (CostsLearned | LengthsLearned | TeachMe | StatePiece)
+)

@@ -45,6 +45,17 @@ class Calibration:
     def applied(self, group: int, raw: tuple[float, float]) -> tuple[float, float]:
         return self.groups.get(group, self.overall).applied(raw)
 
+    def merge(self, overall: Offsets, groups: dict[int, Offsets]) -> None:
+        """Takes another router's offsets for the same model, wherever they rest on more answers."""
+        if overall.seen > self.overall.seen:
+            self.overall = overall
+        for group, offsets in groups.items():
+            if group not in self.groups or offsets.seen > self.groups[group].seen:
+                self.groups[group] = offsets
+                self.groups.move_to_end(group)
+        while len(self.groups) > _MAX_GROUPS:
+            self.groups.popitem(last=False)
+
     def observe(self, group: int, raw: tuple[float, float], length: float, known_below: float) -> None:
         if group not in self.groups:
             start = min(self.overall.seen, _GROUP_HEAD_START)

@@ -60,6 +60,9 @@ class Sample:
             if not largest:
                 del self._by_caller[caller]
 
+    def __len__(self) -> int:
+        return self._size
+
     def examples(self) -> list[Example]:
         return [example for examples in self._by_caller.values() for example in examples]
 
@@ -148,6 +151,10 @@ class Learner:
         self._trained_at = self.answers
         self._due, self._wait = self.answers + self._wait, min(2 * self._wait, _LONGEST_WAIT)
         return self.sample.examples()
+
+    def adopt(self, predictor: Predictor, calibration: Calibration) -> None:
+        """Takes a model that has won its trial elsewhere."""
+        self.predictor, self.calibration, self._trial = predictor, calibration, None
 
     def challenge(self, predictor: Predictor) -> None:
         trial = self._trial = _Trial(predictor)

@@ -16,15 +16,15 @@ class Sizes:
     """One service's tokens for each kind of byte, and for a picture."""
 
     def __init__(self) -> None:
-        self._fit = Fit(_PRIOR)
+        self.fit = Fit(_PRIOR)
 
     @property
     def error(self) -> float | None:
-        return self._fit.error
+        return self.fit.error
 
     def tokens(self, prompt: Prompt) -> int:
-        estimate: float = sum(map(operator.mul, prompt.makeup, self._fit.coefficients))
+        estimate: float = sum(map(operator.mul, prompt.makeup, self.fit.coefficients))
         return max(1, prompt.token_ids + round(estimate))
 
     def observe(self, prompt: Prompt, tokens: int) -> None:
-        self._fit.observe(prompt.makeup, tokens - prompt.token_ids)
+        self.fit.observe(prompt.makeup, tokens - prompt.token_ids)

@@ -17,6 +17,7 @@ _DONE_EVENT = b"data: [DONE]\n\n"
 _goes_on = re.compile(rb'"finish_reason"\s*:\s*null').search
 _has_choice = re.compile(rb'"choices"\s*:\s*\[\s*\{').search
 _has_usage = re.compile(rb'"usage"\s*:\s*\{').search
+_is_empty = re.compile(rb'"delta"\s*:\s*\{\s*("role"\s*:\s*"\w+",?\s*)?("content"\s*:\s*"")?\}').search
 _fingerprint = re.compile(rb'"system_fingerprint"\s*:\s*"[^"\\]*"').search
 _REST_OF_AN_OBJECT = rb"[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\}"
 _USAGE = re.compile(rb',"usage":\{' + _REST_OF_AN_OBJECT)
@@ -61,6 +62,8 @@ class Chunks:
         self._last_finish: Passed | None = None
         self._usage_event = b""
         self.done = False
+        self.pieces = 0
+        """How many events have brought a part of the answer."""
         self.last = b""
         """The latest events that had a choice."""
         self.goes_on: bytes | None = None
@@ -104,6 +107,7 @@ class Chunks:
             elif _has_usage(data):
                 yield from self._usage(event)
                 return
+        self.pieces += bool(has_choice and not _is_empty(data))
         self.goes_on = goes_on[0] if goes_on and self._choices == 1 and not self._seam else None
         self.last = event if has_choice else self.last
         passed = event, self._without_usage(event, data)

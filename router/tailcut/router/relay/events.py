@@ -27,12 +27,15 @@ class Events:
         self._with_usage: list[bytes] = []
         self._is_finished: dict[int, bool] = {}
         """By choice, where it has them."""
+        self.pieces = 0
+        """How many events have brought a part of the answer."""
         self.has_every_finish = False
         self.done = False
 
     def vet(self, event: bytes, data: bytes) -> Iterator[Passed]:
         head = Head() if data == DONE else checked(data)
         kind = head.type
+        self.pieces += bool(head.choices) or (str(kind).endswith("delta") and kind != "message_delta")
         for choice in head.choices or ():
             self._is_finished[choice.index] = bool(choice.finish_reason)
         if data == DONE and self._is_finished:

@@ -99,9 +99,11 @@ class Relay:
 
     def _forward(self, data: bytes) -> None:
         chunks = self._direct
-        if chunks and data.count(chunks.goes_on or b"") == data.count(b"\n\n") and data[-2:] == b"\n\n":
+        events = data.count(b"\n\n")
+        if chunks and data.count(chunks.goes_on or b"") == events and data[-2:] == b"\n\n":
             self._write(chunks.usage.sub(b"", data) if chunks.usage else data)
             chunks.last = data
+            chunks.pieces += events
             self._raw.append(data)
             self._note_read(monotonic())
         else:

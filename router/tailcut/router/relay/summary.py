@@ -43,6 +43,11 @@ class _Details(msgspec.Struct):
     cached_tokens: _Count | None = None
 
 
+class _CoheresCounts(msgspec.Struct):
+    input_tokens: Annotated[float, msgspec.Meta(ge=0, le=1 << 30)] | None = None
+    output_tokens: Annotated[float, msgspec.Meta(ge=0, le=1 << 30)] | None = None
+
+
 class _Usage(msgspec.Struct):
     prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
@@ -52,12 +57,20 @@ class _Usage(msgspec.Struct):
     input_tokens_details: _Details | None = None
     cache_read_input_tokens: _Count | None = None
     cache_creation_input_tokens: _Count | None = None
+    billed_units: _CoheresCounts | None = None
 
     @property
     def all_prompt_tokens(self) -> int:
         """/v1/messages leaves out of `input_tokens` what was read from the cache or written to it."""
         in_cache = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        return self.prompt_tokens or (self.input_tokens or 0) + in_cache
+        billed = round(self.billed_units.input_tokens or 0) if self.billed_units else 0
+        return self.prompt_tokens or (self.input_tokens or 0) + in_cache or billed
+
+    @property
+    def all_output_tokens(self) -> int | None:
+        if self.billed_units and self.billed_units.output_tokens is not None:
+            return round(self.billed_units.output_tokens)
+        return self.output_tokens if self.completion_tokens is None else self.completion_tokens
 
     @property
     def cached_tokens(self) -> int | None:
@@ -68,12 +81,14 @@ class _Usage(msgspec.Struct):
 class _Stop(msgspec.Struct):
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    usage: _Usage | None = None
 
 
 class _End(msgspec.Struct):
-    """The fields of chat, completions, responses and messages together."""
+    """The fields of chat, completions, responses, messages and Cohere's routes together."""
 
     usage: _Usage | None = None
+    meta: _Usage | None = None
     metrics: EngineTimes | None = None
     choices: list[_Stop] = []
     response: "_End | None" = None
@@ -95,13 +110,11 @@ def summary_of(payloads: Iterable[bytes | bytearray]) -> Summary:
         except (ValueError, RecursionError):
             continue
         end = end.response or end
-        if usage := end.usage:
+        if usage := end.usage or end.meta or (end.delta.usage if isinstance(end.delta, _Stop) else None):
             found.prompt_tokens = usage.all_prompt_tokens or found.prompt_tokens
             if usage.cached_tokens is not None:
                 found.cached_tokens = usage.cached_tokens
-            found.output_tokens = (
-                usage.output_tokens if usage.completion_tokens is None else usage.completion_tokens
-            )
+            found.output_tokens = usage.all_output_tokens
         reason = (
             end.stop_reason or end.status or (end.delta.stop_reason if isinstance(end.delta, _Stop) else None)
         )

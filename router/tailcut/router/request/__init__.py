@@ -7,6 +7,8 @@
 | what follows a failure or a recall | `answering.py` |
 | how one worker is called, and given up | `attempt.py`, `calls.py` |
 | the two legs of a hand-off | `handoff.py`, `legs.py` |
+| a key's limits | `charge.py`, `admit/limits.py`; `peers/quotas.py` holds them over all routers |
+| what a tenant is billed for | `telemetry/metering.py` |
 | which routes reach a worker | `admit/routes.py` |
 | where and when a request runs | `schedule/place/` |
 | what the scheduler is told of a request | `tickets.py` |

@@ -117,6 +117,7 @@ class Attempt:
                 return b""
             return await self._call(body)
         finally:
+            record.call_s = self.calls.latest_s
             if record.is_whole and record.route.generates:
                 summary = record.summary
                 transfer_s = summary.engine_wait_s if lease.first_leg_url else None

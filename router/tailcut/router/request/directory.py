@@ -1,9 +1,13 @@
 """The services of one router, and which of them a request names."""
 
+from collections.abc import Iterator
+
 from tailcut.core.endings import Ending, RequestError
-from tailcut.router.admit.access import Caller
+from tailcut.core.tiers import FLEX, STANDARD
+from tailcut.router.admit.access import Access, Caller
 from tailcut.router.fleet.catalog import Card
 from tailcut.router.request.service import Revision, Service
+from tailcut.router.telemetry.usage import Account
 
 _MOST_NAMES_IN_AN_ERROR = 20
 
@@ -25,6 +29,18 @@ class Directory:
             for name, card in service.cards.items():
                 owned.setdefault(name, (service, card))
         return {name: card for name, (service, card) in owned.items() if caller.may_call(service.name, name)}
+
+    def accounts(self, access: Access) -> Iterator[Account]:
+        """All that a request could be counted in. One that is refused early has no model, and no tier yet."""
+        for service in self.services:
+            names = service.cards.keys()
+            keys = access.keys_for(service.name)
+            rights = {(key.tenant, frozenset(key.models or ())) for key in keys or ()}
+            for tenant, models in {("", frozenset[str]())} if keys is None else rights:
+                yield Account(tenant, "", STANDARD)
+                for name in names & models if models else names:
+                    yield Account(tenant, name, FLEX)
+                    yield Account(tenant, name, STANDARD)
 
     def default_name(self, caller: Caller) -> str:
         """For a request that names no model. Empty where it would be a guess, or nothing is listed yet."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from tailcut.core.endings import Ending, RequestError
+from tailcut.core.goal import Goal
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.target import Target
 from tailcut.router.fleet.catalog import Card, Catalog
@@ -23,6 +24,7 @@ from tailcut.router.request.retry import Budget
 from tailcut.router.request.tickets import Tickets
 from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.telemetry.metering import Metering
 from tailcut.router.telemetry.overview import Overview
 from tailcut.router.telemetry.repeats import Repeats
 
@@ -40,6 +42,7 @@ class Revision:
     cpu_work: CpuWork
     budget: Budget
     overview: Overview
+    metering: Metering
     repeats: Repeats = field(default_factory=Repeats)
     in_progress: int = 0
 
@@ -56,6 +59,7 @@ class Service:
     """Its revisions are replaced as its lineup changes. One that is in neither place is retired."""
 
     name: str
+    goal: Goal
     revisions: list[Revision] = field(default_factory=list)
     """The stable one and, during a rollout, the newcomer."""
     share: float = 0.0

@@ -5,7 +5,7 @@ import time
 import zlib
 from dataclasses import dataclass
 
-from tailcut.core.endings import Ending, RequestError
+from tailcut.core.endings import CUT_BY_THE_CLIENT, Ending, RequestError
 from tailcut.core.prompt import MAX_OUTPUT_TOKENS, Prefix
 from tailcut.core.spec.routing import RouterConfig, home_among
 from tailcut.core.target import Target
@@ -20,8 +20,6 @@ from tailcut.router.predict.size import Sizes
 from tailcut.router.request.headers import REVISION_HEADER
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
-
-_CUT_BY_THE_CLIENT = (Ending.CANCELLED, Ending.DEADLINE, Ending.CLIENT_STALLED)
 
 
 def _hint(record: Record) -> int | None:
@@ -99,6 +97,7 @@ class Tickets:
             prefix=prefix or self._prefix(asked, target, tokens),
             zone=self.zone,
             tenant=record.tenant,
+            goal=record.goal,
             deadline_s=deadline_s,
             continuable=asked.continuable,
             may_hand_off=asked.separable and record.tier != FLEX and bool(config.decode_pools),
@@ -130,7 +129,7 @@ class Tickets:
         is_comparable = record.route.is_read_exactly and record.attempts == 1
         if record.prompt and record.summary.prompt_tokens and is_comparable:
             self.sizes.observe(record.prompt, record.summary.prompt_tokens)
-        if not (record.route.generates and (finished or record.ending in _CUT_BY_THE_CLIENT)):
+        if not (record.route.generates and (finished or record.ending in CUT_BY_THE_CLIENT)):
             return
         if record.prediction and record.summary.output_tokens:
             tokens = record.summary.output_tokens // record.choices

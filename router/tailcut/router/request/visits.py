@@ -11,6 +11,8 @@ from tailcut.router.request.client import Client
 from tailcut.router.request.ending import TurnedBackError
 from tailcut.router.request.service import Revision, Service
 from tailcut.router.schedule.ticket import Ticket
+from tailcut.router.telemetry.metering import Used
+from tailcut.router.telemetry.punctuality import is_on_time
 from tailcut.router.telemetry.record import Record
 
 _NO_FAULT = (Ending.QUEUE_FULL, Ending.SHED)
@@ -28,16 +30,22 @@ class Visits:
     priority: int
     streams: int
     """How many requests the router has in progress."""
-    _latest: Revision | None = None
+    _latest: tuple[Revision, Ticket] | None = None
     _failed: list[Revision] = field(default_factory=list)
+
+    def first_ticket(self) -> Ticket:
+        """Chooses a revision, and predicts. Call it before `run`."""
+        service, revision = self.service, self._chosen()
+        ticket = self._ticket(revision)
+        would_wait = len(service.revisions) > 1 and not revision.can_run(ticket)
+        if would_wait and (other := service.other_for(revision, ticket)):
+            return self._ticket(other, ticket.prefix)
+        return ticket
 
     async def run(self, body: list[bytes], headers: bytes) -> bytes:
         """Streams the answer to the client, or returns an unstreamed one."""
-        service, revision = self.service, self._chosen()
-        ticket = self._ticket(revision)
-        if len(service.revisions) > 1 and not revision.can_run(ticket):
-            revision = service.other_for(revision, ticket) or revision
-            ticket = ticket if revision is self._latest else self._ticket(revision, ticket.prefix)
+        assert self._latest is not None
+        revision, ticket = self._latest
         while True:
             try:
                 return await self._answer(revision, ticket, body, headers)
@@ -66,16 +74,17 @@ class Visits:
 
     def _ticket(self, revision: Revision, prefix: Prefix | None = None) -> Ticket:
         record = self.record
-        self._latest, record.revision = revision, revision.name
+        record.revision = revision.name
         record.prompt_usage = None  # it was counted on other workers
         record.named = self.service.target_in(revision, record.model) or revision.config.target
         self.asked.continuable &= revision.config.routing.continue_answers
         ticket = revision.tickets.write(record, self.asked, self.priority, self.client.timeout_s or 0, prefix)
-        record.repeated_share = revision.repeats.note(ticket.prefix) / ticket.prompt_tokens
+        self._latest = revision, ticket
         return ticket
 
     async def _answer(self, revision: Revision, ticket: Ticket, body: list[bytes], headers: bytes) -> bytes:
         asked, record, target = self.asked, self.record, ticket.target
+        record.repeated_share = revision.repeats.note(ticket.prefix) / ticket.prompt_tokens
         if target.adapter and (problem := revision.backend.workers.adapter_problem(target)):
             message = f"the adapter {target.adapter} could not be loaded: {problem}"
             raise RequestError(Ending.UNAVAILABLE, message, retry_after_s=30)
@@ -94,12 +103,21 @@ class Visits:
         finally:
             revision.in_progress -= 1
 
-    def close(self, timeline: Timeline) -> None:
-        """Call it once the request has its ending."""
-        if revision := self._latest:
+    def close(self, timeline: Timeline) -> tuple[Used, bool | None]:
+        """Call it once the request has its ending. Returns what it used, and whether it was on time."""
+        if self._latest is None:
+            return Used(), None
+        record, (revision, ticket) = self.record, self._latest
+        if record.ending is not Ending.RATE_LIMITED:
             revision.budget.earn()
-            revision.tickets.learn(self.record)
-            revision.overview.outcomes.ended(timeline)
+        revision.tickets.learn(record)
+        revision.overview.outcomes.ended(timeline)
         # What fails on both revisions is the request's own fault.
-        for failed in self._failed if self.record.ending is Ending.COMPLETED else ():
+        for failed in self._failed if record.ending is Ending.COMPLETED else ():
             failed.overview.outcomes.failed()
+        on_time = None
+        if record.route.needs_gpu and not ticket.flex:
+            on_time = is_on_time(timeline, record.ending, record.goal or self.service.goal)
+        if on_time is not None and record.is_keyed:
+            revision.overview.punctuality.count(record.tenant, on_time=on_time)
+        return revision.metering.measure(record, ticket, timeline.prefill_pool), on_time

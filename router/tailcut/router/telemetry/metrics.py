@@ -61,6 +61,7 @@ _GAUGES = {
     "tailcut.busy_slots": "Slots in use, by home pool.",
     "tailcut.flex.waiting_requests": "Flex requests that wait for spare time.",
     "tailcut.flex.running_requests": "Flex requests on replicas.",
+    "tailcut.start_time.seconds": "When this router started, in seconds since 1970.",
     "tailcut.slots": "Slots of the replicas that are given work.",
     "tailcut.replicas": "Replicas that are given work.",
     "tailcut.costs.error": "Median relative error of the learned times of steps and prefills, by pool.",
@@ -110,6 +111,7 @@ class Metrics:
         meter = self._provider.get_meter("tailcut")
         self._stage_s = dict.fromkeys((*STAGES, "stalls"), 0.0)
         self._retries = 0
+        self._started_at = time.time()
         self._readings: dict[str, list[_Reading]] = {}
         """Taken on the event loop, since an exporter's thread may not read the router's state."""
 
@@ -186,6 +188,7 @@ class Metrics:
         for stage, total_s in self._stage_s.items():
             yield "stage.seconds", total_s, {"stage": stage}
         yield "retries", self._retries, {}
+        yield "start_time.seconds", self._started_at, {}
 
     def _refresh(self) -> None:
         by_name: dict[str, list[_Reading]] = {}

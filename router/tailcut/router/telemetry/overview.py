@@ -15,6 +15,7 @@ from tailcut.router.predict.size import Sizes
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.telemetry.outcomes import OutcomeBook
+from tailcut.router.telemetry.punctuality import Punctuality
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Overview:
     service: str
     revision: str
     outcomes: OutcomeBook = field(default_factory=OutcomeBook)
+    punctuality: Punctuality = field(default_factory=Punctuality)
     identity: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def stats(self) -> RouterStats:
@@ -50,4 +52,7 @@ class Overview:
         pools = self.ledger.snapshot(now)
         self.scheduler.add_figures(pools)
         predictor, outcomes = self.predictor.stats(now), self.outcomes.snapshot()
-        return RouterStats(self.identity, now, pools, replicas, predictor, scheduled, self.revision, outcomes)
+        tenants = self.punctuality.tenants
+        return RouterStats(
+            self.identity, now, pools, replicas, predictor, scheduled, self.revision, outcomes, tenants
+        )

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tailcut.core.endings import Ending
+from tailcut.core.goal import Goal
 from tailcut.core.prompt import Prompt
 from tailcut.core.target import DISCOVERED, Target
 from tailcut.core.tiers import STANDARD
@@ -48,6 +49,10 @@ class Record:
     is_keyed: bool = False
     """Whether its tenant comes from an API key."""
     tier: str = STANDARD
+    goal: Goal | None = None
+    """Its objective, where that is not the service's."""
+    allowance: Sequence[tuple[str, str]] = ()
+    """The headers that say how much of its key's limits is left."""
     service: str = ""
     model: str = ""
     """The name that was called. Empty unless it is served."""
@@ -83,6 +88,10 @@ class Record:
     stalls_s: float | None = None
     reads: int = 0
     """The number of pieces in which the latest worker's stream came."""
+    pieces: int = 0
+    """How many events, of any worker, have brought a part of its answer."""
+    call_s: float = 0.0
+    """How long its latest attempt spent with a worker."""
     sent_at: float | None = None
     """To the worker that gave the first token."""
     first_token_at: float | None = None
@@ -93,6 +102,11 @@ class Record:
     def __post_init__(self) -> None:
         given = self.headers.get("x-request-id", "")
         self.id = given if safe_word(given) else os.urandom(12).hex()
+
+    @property
+    def keyed_tenant(self) -> str:
+        """Empty where the caller named its tenant itself, as it may if there are no keys."""
+        return self.tenant if self.is_keyed else ""
 
     def waited(self, seconds: float) -> None:
         self.queue_s += seconds
@@ -119,6 +133,8 @@ class Record:
             self.summary = summary
             if self.prompt_usage:
                 summary.cached_tokens = self.prompt_usage.cached_tokens
+        if relay.stream and self.first_token_at:
+            self.pieces += relay.stream.pieces
         if relay.is_flowing:
             self.reads = relay.gaps.reads
             self.stalls_s = (self.stalls_s or 0) + relay.gaps.stalls_s()

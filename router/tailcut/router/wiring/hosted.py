@@ -15,6 +15,7 @@ from tailcut.core.ports import GENERATED_KEY_VARIABLE, WORKER_KEY_VARIABLE
 from tailcut.core.spec.lineup import Lineup, RevisionRoute, digest
 from tailcut.router.fleet.workers import Address
 from tailcut.router.peers.mesh import Peer
+from tailcut.router.peers.quotas import Quotas
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.request.service import Service
 from tailcut.router.wiring.parts import Parts
@@ -40,8 +41,9 @@ def _identity(route: RevisionRoute) -> tuple[str, str]:
 class Hosted:
     """Give it a lineup with `prepare`, and then `publish` it."""
 
-    def __init__(self, lineup: Lineup, belongings: Belongings) -> None:
-        self.service = Service(lineup.service)
+    def __init__(self, lineup: Lineup, belongings: Belongings, quotas: Quotas) -> None:
+        self.service = Service(lineup.service, lineup.revisions[0].config.goal)
+        self._quotas = quotas
         self.belongings = belongings
         first = lineup.revisions[0].config.model_copy(deep=True)
         self.predictor = LivePredictor(first, belongings.predictor, belongings.state)
@@ -60,9 +62,11 @@ class Hosted:
         self._lineup = lineup
         for route in lineup.revisions:
             if _identity(route) not in self.parts:
-                parts = self.parts[_identity(route)] = Parts(
-                    self.service, route, self.predictor, self._worker_keys
-                )
+                parts = Parts(self.service, route, self.predictor, self._worker_keys, self._quotas)
+                for (name, _), earlier in self.parts.items():
+                    if name == route.name:
+                        parts.learn_from(earlier)
+                self.parts[_identity(route)] = parts
                 self.predictor.move_to(parts.config)
                 # Not by its settings, whose spelling may differ between versions.
                 parts.mesh.hello.queue = route.name and f"{lineup.service} {route.name}"
@@ -83,7 +87,7 @@ class Hosted:
         service, routes = self.service, self._lineup.revisions
         is_another_set = [each.name for each in service.revisions] != [route.name for route in routes]
         service.revisions = [self.parts[_identity(route)].revision for route in routes]
-        service.share = self._lineup.share
+        service.share, service.goal = self._lineup.share, routes[0].config.goal
         self.predictor.move_to(service.revisions[0].config)
         for route, revision in zip(routes, service.revisions, strict=True):
             revision.catalog.follow(route)

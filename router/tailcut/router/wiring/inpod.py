@@ -126,7 +126,7 @@ class Following:
 
 
 async def run(routing: Routing, files: Files, pod: Pod) -> None:
-    router = Router(routing, files)
+    router = Router(routing, files, is_endpoints=pod.is_endpoints)
     following = Following(router, pod, files.belongings)
     selector = SERVICE_LABEL if pod.is_endpoints else f"{SERVICE_LABEL}={pod.owner}"
     services, slices = (each.path(pod.namespace) for each in (resources.SERVICES, resources.ENDPOINT_SLICES))

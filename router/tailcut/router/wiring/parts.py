@@ -12,7 +12,9 @@ from tailcut.router.fleet.catalog import Catalog
 from tailcut.router.fleet.failures import Failures
 from tailcut.router.fleet.watchdog import Watchdog
 from tailcut.router.fleet.workers import Workers
+from tailcut.router.peers.lessons import Lessons
 from tailcut.router.peers.mesh import Mesh
+from tailcut.router.peers.quotas import Quotas
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
 from tailcut.router.request.attempt import Backend
@@ -23,9 +25,11 @@ from tailcut.router.request.retry import Budget
 from tailcut.router.request.service import Revision, Service
 from tailcut.router.request.tickets import Tickets
 from tailcut.router.schedule.dispatcher import Dispatcher
+from tailcut.router.schedule.learned import Learned
 from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.stats.ledger import Ledger
+from tailcut.router.telemetry.metering import Metering
 from tailcut.router.telemetry.overview import Overview
 
 
@@ -37,7 +41,12 @@ class Parts:
     """One queue, with its workers and its peers."""
 
     def __init__(
-        self, service: Service, route: RevisionRoute, predictor: LivePredictor, worker_keys: Sequence[str]
+        self,
+        service: Service,
+        route: RevisionRoute,
+        predictor: LivePredictor,
+        worker_keys: Sequence[str],
+        quotas: Quotas,
     ) -> None:
         config = self.config = route.config.model_copy(deep=True)  # the predictor moves its bounds
         self._service = service
@@ -54,6 +63,8 @@ class Parts:
         watchdog = self._watchdog = Watchdog(workers, self.stall_s)
         failures = self._failures = Failures(workers, watchdog)
         mesh = self.mesh = Mesh(config, self._dispatcher, failures.suspect)
+        self._lessons = Lessons(self.scheduler, mesh.follower, predictor, sizes)
+        mesh.hello.router, mesh.listeners = quotas.rank, [quotas, self._lessons]
         self.overview = Overview(
             config,
             self.scheduler,
@@ -84,7 +95,13 @@ class Parts:
             cpu_work=CpuWork(workers),
             budget=Budget(max(self._slots.values())),
             overview=self.overview,
+            metering=Metering(config, self.scheduler.costs, self.scheduler.pools.kv_tokens),
         )
+
+    def learn_from(self, earlier: "Parts") -> None:
+        """Takes what was learned of the same workers under other settings."""
+        Learned.by(earlier.scheduler).teach(self.scheduler)
+        self.overview.sizes.fit.restore(earlier.overview.sizes.fit.state())
 
     def _on_fleet_event(self, event: events.Event) -> None:
         scheduler, now = self.scheduler, time.monotonic()
@@ -139,11 +156,14 @@ class Parts:
             self._dispatcher.recall_stalled_transfers()
             if not loading_at and self.revision in self._service.revisions:
                 self._adapters.give_a_turn()
+        self._lessons.upkeep(now, is_stable=self.revision in self._service.revisions[:1])
+        self.overview.punctuality.fade(span_s)
         self._share_adapters()
         self.turn_back()
 
     def close(self) -> None:
         self.mesh.close()
+        self._lessons.close()
         self._adapters.close()
         self._watchdog.close()
         self._failures.close()

@@ -13,11 +13,14 @@ from tailcut.router.admit.bodies import Bodies
 from tailcut.router.admit.largebody import Admitter
 from tailcut.router.api.readiness import Readiness
 from tailcut.router.api.tls import Tls
+from tailcut.router.peers.mesh import Mesh
+from tailcut.router.peers.quotas import Quotas
 from tailcut.router.request.directory import Directory
 from tailcut.router.request.path import RequestPath
 from tailcut.router.telemetry.descriptors import Descriptors
 from tailcut.router.telemetry.recorder import Recorder
 from tailcut.router.telemetry.requestlog import RequestLog
+from tailcut.router.telemetry.usage import Usage
 from tailcut.router.wiring.hosted import Belongings, Hosted
 from tailcut.router.wiring.parts import Parts
 
@@ -43,16 +46,18 @@ class Files:
 class Router:
     """Everything but the ports, which `serving` opens. Of `routing` it takes what concerns clients."""
 
-    def __init__(self, routing: Routing, files: Files) -> None:
+    def __init__(self, routing: Routing, files: Files, *, is_endpoints: bool = False) -> None:
         self.routing = routing
         self.access = Access(files.keys)
         self.tls = Tls(files.tls) if files.tls else None
         directory = self.directory = Directory()
         log = RequestLog(files.request_log, files.log_features)
-        self.recorder = Recorder(lambda: [revision.overview for revision in directory.revisions], log)
+        usage = Usage(lambda: directory.accounts(self.access))
+        self.recorder = Recorder(lambda: [each.overview for each in directory.revisions], usage, log)
+        self.quotas = Quotas(self._meshes, is_endpoints=is_endpoints)
         self.readiness = Readiness(directory)
         self.path = RequestPath(
-            routing, self.access, Bodies(self.access), Admitter(), directory, self.recorder
+            routing, self.access, self.quotas, Bodies(self.access), Admitter(), directory, self.recorder
         )
         self.hosted: list[Hosted] = []
         """With those that have left the directory, and still have requests."""
@@ -63,9 +68,12 @@ class Router:
         every = [parts for hosted in self.hosted for parts in hosted.parts.values()]
         return sorted(every, key=lambda parts: parts.revision not in self.directory.revisions)
 
+    def _meshes(self) -> list[Mesh]:
+        return [parts.mesh for hosted in self.hosted for parts in hosted.parts.values()]
+
     def host(self, lineup: Lineup, belongings: Belongings) -> Hosted:
         """It takes no requests until it is published."""
-        self.hosted.append(hosted := Hosted(lineup, belongings))
+        self.hosted.append(hosted := Hosted(lineup, belongings, self.quotas))
         return hosted
 
     def publish(self, services: list[Hosted]) -> None:
@@ -87,6 +95,8 @@ class Router:
                 if not hosted.parts:
                     self.hosted.remove(hosted)
                     await hosted.close()
+            if self.recorder.usage.is_exported:
+                self.recorder.usage.open_accounts()
             if not descriptors.are_out(now):
                 self.access.reload()
                 if self.tls:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import signal
 import time
 from collections.abc import AsyncIterator
@@ -17,12 +18,15 @@ from tailcut.router.api.grpc import GrpcServer
 from tailcut.router.api.http import HttpApi
 from tailcut.router.api.livepage import LivePage
 from tailcut.router.peers.port import listening
+from tailcut.router.telemetry.recorder import Recorder
 from tailcut.router.wiring.router import Router
 
 LAME_DUCK_S = 1.0
 """How long a router that has said it is not ready still takes requests, for those already on their way."""
 _LONGEST_LAME_DUCK_S = 5.0
 _QUIET_S = 0.25
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ async def _report_health(router: Router, grpc: GrpcServer) -> None:
 async def _drain(router: Router, http: Server, grpc: GrpcServer) -> None:
     router.readiness.leaving = True
     http.closing = True
+    for parts in router.parts:
+        parts.mesh.tell_of_leaving()
     await grpc.set_serving(False)
     latest_at = time.monotonic() + _LONGEST_LAME_DUCK_S
     await asyncio.sleep(LAME_DUCK_S)
@@ -71,6 +77,15 @@ async def _drain(router: Router, http: Server, grpc: GrpcServer) -> None:
             )
         ),
     )
+
+
+async def _await_last_scrape(recorder: Recorder) -> None:
+    """What it has counted since the scrape before would otherwise be lost from tenants' usage."""
+    if recorder.scrapers.any_still_due(recorder.last_ended_at, time.monotonic()):
+        log.info("waiting for the metrics to be scraped once more")
+    while recorder.scrapers.any_still_due(recorder.last_ended_at, time.monotonic()):
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(0.05)  # for the reply to be sent
 
 
 @contextlib.asynccontextmanager
@@ -107,8 +122,9 @@ async def serving(router: Router, ports: Ports) -> AsyncIterator[Ports]:
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGHUP, router.recorder.log.reopen)
             stack.callback(loop.remove_signal_handler, signal.SIGHUP)
-        chores = router.upkeep(), router.recorder.metrics.watch_process()
+        chores = router.upkeep(), router.quotas.keep_in_step(), router.recorder.metrics.watch_process()
         async with background(_report_health(router, grpc), *chores):
             await asyncio.sleep(0)
             yield bound
             await _drain(router, http, grpc)
+            await _await_last_scrape(router.recorder)
