@@ -1,4 +1,4 @@
-"""The chart's alerts and dashboard against real Prometheus, and both pages in a real browser."""
+"""The chart's alerts and dashboard, and `tailcut usage`, against real Prometheus; both pages in a browser."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ isolated.require()
 @pytest.fixture
 async def loaded(stack):
     """A router that is kept overloaded."""
-    config = config_of(model=DISCOVERED.weights)
+    config = config_of(model=DISCOVERED.weights, scaling={"gpuPricePerHour": 2})
     router = await stack.router(
         {pool: await stack.sim(model=HOSTILE) for pool in ("short", "medium", "long")}, config
     )
@@ -49,7 +49,7 @@ async def test_every_dashboard_query_and_recorded_rule_has_data(loaded, tmp_path
     )
     panels = json.loads((FILES / "dashboard.json").read_text())["panels"]
     left = {
-        t["expr"].replace("$job", "chat").replace("$__rate_interval", "1m")
+        t["expr"].replace("$job", "chat").replace("$__rate_interval", "1m").replace("$__range", "1m")
         for p in panels
         for t in p["targets"]
     }

@@ -10,7 +10,8 @@ from commands import ANY_PORTS
 from stack import config_of
 
 from tailcut.core.files.spec import load_manifest, load_spec
-from tailcut.router.predict.live import STATE_FILE, LivePredictor
+from tailcut.router.predict.live import LivePredictor
+from tailcut.router.predict.state import STATE_FILE
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

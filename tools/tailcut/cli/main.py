@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tailcut.cli import batch, bench, explain, plan, predictor, processes, serve, simulate
+from tailcut.cli import batch, bench, explain, plan, predictor, processes, serve, simulate, usage
 from tailcut.core.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -19,6 +19,7 @@ app.add_typer(plan.app)
 app.add_typer(bench.app)
 app.add_typer(batch.app)
 app.add_typer(explain.app)
+app.add_typer(usage.app)
 app.add_typer(predictor.app, name="predictor")
 app.add_typer(processes.app)
 

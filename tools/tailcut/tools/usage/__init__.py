@@ -1,0 +1,1 @@
+"""Tenants' usage over a period, from the counters that Prometheus has kept."""
