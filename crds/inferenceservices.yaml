@@ -613,9 +613,9 @@ spec:
                     maxLength: 12
                     pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$
                     type: string
-                    description: A request is never passed by one of its own tenant and priority that arrived more
-                      than this much later. Tenants take turns by the GPU time that they have had, whenever their
-                      requests came.
+                    description: A request is never passed by one of its own tenant, priority and objective that
+                      arrived more than this much later. Tenants take turns by the GPU time that they have had,
+                      whenever their requests came.
                     default: 10s
                   longPromptTokens:
                     minimum: 1

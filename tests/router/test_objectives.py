@@ -1,12 +1,13 @@
 """Requests with different objectives, from the key to the replica."""
 
 import pytest
-from fakefleet import GRANTED, SHORT, Fleet, waits
+from fakefleet import GRANTED, SHORT, TARGET, Fleet, waits
 
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
 from tailcut.core.files.keys import Key, parse_keys
 from tailcut.core.goal import NO_BOUND_S, Goal
+from tailcut.core.spec.objective import Objective
 from tailcut.router.admit.goals import FIRST_TOKEN_HEADER, TOKEN_HEADER, goal_for
 from tailcut.router.schedule.refusal import Refusal
 
@@ -85,26 +86,32 @@ def test_a_full_queue_drops_a_loose_request_for_a_tight_one():
     assert fleet.scheduler.refusal_on_arrival(tight, 0) == (loose, Refusal.FULL)
 
 
-@pytest.mark.parametrize(("other", "refused_from_s"), [(TIGHT, 38), (LOOSE, None)])
-def test_loose_requests_are_shed_only_in_a_lasting_overload_and_only_for_tighter_ones(other, refused_from_s):
+@pytest.mark.parametrize(("tight_tokens", "sheds"), [(60, True), (1, False), (0, False)])
+def test_loose_requests_are_shed_only_in_a_lasting_overload_that_tight_ones_have_a_part_in(
+    tight_tokens, sheds
+):
     fleet, refused = Fleet(SHORT), {}
-    fleet.ask(5000, goal=LOOSE)
+    running = fleet.ask(60, goal=LOOSE)
     for second in range(1, 60):
-        fleet.ask(5, goal=other)
-        fleet.ask(5, goal=LOOSE)
+        for _ in range(4):
+            fleet.ask(60, goal=LOOSE)
+        if tight_tokens:
+            fleet.ask(tight_tokens, goal=TIGHT)
+        for _ in range(2):
+            [running] = fleet.end(running)
         fleet.wait(1)
         for booking, refusal in fleet.scheduler.expired(fleet.now):
             refused.setdefault((booking.ticket.goal, refusal), second)
             fleet.scheduler.finish(booking, fleet.now)
-    assert refused == ({(LOOSE, Refusal.LATE): refused_from_s} if refused_from_s else {})
+    assert refused == ({(LOOSE, Refusal.GAVE_WAY): pytest.approx(38, abs=5)} if sheds else {})
 
 
-def busy_with_tight_requests(*pools, **settings):
+def busy_with_tight_requests(*pools, count=40, **settings):
     fleet = Fleet(*pools, **settings)
     fleet.end(fleet.ask(5, goal=LOOSE))
-    for _ in range(20):
+    for _ in range(count):
         fleet.end(fleet.ask(5, 10_000, goal=TIGHT))
-    fleet.scheduler._urgency._owed_s = -1
+    fleet.scheduler._urgency._models[TARGET].owed_s = -1
     return fleet
 
 
@@ -114,6 +121,18 @@ def test_long_loose_prompts_leave_a_replica_clear_for_tight_requests():
     first, second = (fleet.ask(5, 100_000, goal=LOOSE) for _ in range(2))
     tight = fleet.ask(5, goal=TIGHT)
     assert (waits(second), GRANTED[tight] is GRANTED[first]) == (True, False)
+
+
+def test_a_trickle_of_tight_requests_keeps_no_replica_idle():
+    fleet = busy_with_tight_requests(SHORT, SHORT, count=1, slots=64)
+    fleet.prefills_last = True
+    assert not any(waits(fleet.ask(5, 100_000, goal=LOOSE)) for _ in range(2))
+
+
+def test_a_key_keeps_the_services_pace_unless_it_is_looser():
+    services = Goal("queue_wait", 0.25, 0.03, 20)
+    tighter, looser = (Objective(preset=preset).goal(services) for preset in ("chat", "batch"))
+    assert (tighter, looser) == (Goal("first_token", 1, 0.03, 20), Goal("queue_wait", 60))
 
 
 def test_loose_requests_leave_slots_free_while_tight_ones_are_arriving():

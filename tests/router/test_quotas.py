@@ -8,7 +8,7 @@ import grpc
 import openai
 import pytest
 from lineups import Hosting, revision
-from stack import ENDLESS, SHORT, bearer, chat, message, until
+from stack import SHORT, bearer, chat, message, until
 
 from tailcut.router.admit.quota import NOTHING, Books, Claim, Use
 
@@ -17,6 +17,7 @@ keys:
   - {key: secret-of-few, tenant: few, requestsPerMinute: 10}
   - {key: secret-of-many, tenant: many, requestsPerMinute: 300}
   - {key: secret-of-web, tenant: web, tokensPerMinute: 600}
+  - {key: secret-of-web-2, tenant: web, tokensPerMinute: 90000}
   - {key: secret-of-jobs, tenant: jobs, maxConcurrent: 3}
 """
 
@@ -61,22 +62,24 @@ async def admitted(routers, tenant):
 
 
 def used(router, tenant):
-    return router.whole.quotas.books.used(f"{tenant} standard", asyncio.get_running_loop().time())
+    return router.whole.quotas.books.used(
+        f"{tenant} standard {600 * (tenant == 'web')}", asyncio.get_running_loop().time()
+    )
 
 
 async def test_a_huge_max_tokens_locks_nobody_out_and_the_charge_is_corrected(router):
     reply, _ = await router.post(chat(SHORT, max_tokens=32000), headers=bearer("web"))
     assert (reply.status, reply.headers["x-ratelimit-limit-tokens"]) == (200, "600")
     assert 550 < int(reply.headers["x-ratelimit-remaining-tokens"]) < 600
-    underrated = bearer("web") | {"x-tailcut-expected-tokens": "1"}
-    assert (await router.post(chat(ENDLESS, max_tokens=700), headers=underrated))[0].status == 200
+    assert (await router.post(chat(SHORT, min_tokens=700), headers=bearer("web")))[0].status == 200
     reply, _ = await router.post(chat(SHORT), headers=bearer("web"))
     assert (reply.status, reply.headers["x-ratelimit-remaining-tokens"]) == (429, "0")
     assert 5 < int(reply.headers["retry-after"]) < 20
+    assert await admitted([router], "web-2") == 1
 
 
 async def test_a_prediction_is_held_while_the_request_runs_and_given_back_if_unused(router):
-    held = await router.hold(headers=bearer("web"))
+    held = await router.hold(headers=bearer("web") | {"x-tailcut-expected-tokens": "1"})
     assert (held.status, await admitted([router], "web")) == (200, 0)
     held.close()
     await until(lambda: router.idle)
@@ -110,7 +113,7 @@ async def test_the_openai_client_reads_the_headers_and_gets_in_with_one_retry(ro
             "300",
             "299",
         ]
-        router.whole.quotas.books.spend("many standard", Use(61), asyncio.get_running_loop().time())
+        router.whole.quotas.books.spend("many standard 0", Use(61), asyncio.get_running_loop().time())
         assert (await ask(model="m", **chat(SHORT))).retries_taken == 1
 
 
@@ -173,7 +176,7 @@ async def test_routers_that_lose_each_other_keep_their_shares(trio):
 
 async def test_a_request_that_is_cancelled_while_the_keeper_decides_holds_nothing(trio):
     quotas = trio[1].whole.quotas
-    asking = asyncio.create_task(quotas.admit(Claim("jobs standard", Use(running=3), 3)))
+    asking = asyncio.create_task(quotas.admit(Claim("jobs standard 0", Use(running=3), 3)))
     await asyncio.sleep(0)
     asking.cancel()
     await until(lambda: not quotas._questions)

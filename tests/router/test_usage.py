@@ -139,11 +139,12 @@ START = named("message_start", message={"usage": {"input_tokens": 5, "output_tok
     ("path", "request_", "pieces"),
     [
         (CHAT, chat("a"), [event("a", tokens=2), event("last", tokens=4)]),
+        (CHAT, chat("a", n=2), [*[event("a", tokens=1)] * 3, event("last", tokens=2)]),
         (CHAT, chat("a", tools=[TOOL]), [ROLE, event("a"), event("b") + event("c"), event("last")]),
         ("/v1/messages", chat("a"), [START, *[named("content_block_delta")] * 4, named("last")]),
         ("/v1/responses", {"input": "a"}, [*[named("response.output_text.delta")] * 4, named("last")]),
     ],
-    ids=["a running count", "chunks", "messages", "responses"],
+    ids=["a running count", "two choices", "chunks", "messages", "responses"],
 )
 async def test_a_cancelled_stream_counts_as_far_as_it_got(stack, files, path, request_, pieces):
     router = await stack.router({"short": await stack.scripted(then_hangs(*pieces))}, files=files)
@@ -167,6 +168,14 @@ async def test_an_unstreamed_answer_that_is_given_up_counts_by_its_time_and_a_wa
     await until(lambda: router.parts.scheduler.running)
     await asyncio.gather(ask("voice", "0.05"), running)
     assert ((await tokens(router))[2], await tokens(router, "voice")) == (5, [0, 0, 0])
+
+
+async def test_a_cancelled_stream_is_not_billed_for_a_prompt_that_was_cached(stack, files):
+    router, text = await stack.router({"short": await stack.sim(speed=100)}, files=files), ENDLESS * 200
+    await router.post(chat(text, max_tokens=1), headers=bearer("web"))
+    (await router.hold(text, headers=bearer("web"))).close()
+    prompt, cached, _ = await tokens(router)
+    assert cached > 0.4 * prompt
 
 
 async def test_a_continued_answer_counts_once(stack, files):

@@ -15,6 +15,8 @@ from tailcut.core.work import Speed, Work
 
 BUCKETS_PER_DOUBLING = 8
 _SMALLEST_S = 0.001
+MOST_GOALS = 32
+"""Of one pool. Clients' headers could otherwise make a report very large."""
 
 Histogram = dict[int, int]
 """Counts by bucket. Bucket i ends at `bound_s(i)`; each is 9% wider than the one before."""

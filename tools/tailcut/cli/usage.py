@@ -1,4 +1,4 @@
-"""usage."""
+"""The command `tailcut usage`: its period, and its table, CSV and JSON."""
 
 import asyncio
 import contextlib

@@ -26,7 +26,7 @@ class Spell:
     times: Times = field(default_factory=no_times)
     by_goal: dict[Goal, Times] = field(default_factory=dict)
     alone: dict[Goal | None, Histogram] = field(default_factory=dict)
-    """These three are as in a `Window`. The requests that wait are those at the spell's end."""
+    """`times`, `by_goal` and `alone` are as in a `Window`. Those that wait do so at the spell's end."""
     least_token_s: float = 0.0
 
     def add_demand(

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from tailcut.core.goal import NO_BOUND_S, Goal
+from tailcut.core.goal import Goal
 from tailcut.core.spec.section import Duration, Rule, Section, seconds
 
 PRESETS = {
@@ -60,7 +60,7 @@ class Objective(Section):
     )
 
     def goal(self, otherwise: Goal = _DEFAULT) -> Goal:
-        """If it sets no p95, it takes that of `otherwise`."""
+        """What it does not set comes from `otherwise`, though a looser p95 takes no other bounds."""
         p95 = otherwise.measure, otherwise.within_s
         if self.preset:
             p95 = PRESETS[self.preset]
@@ -68,7 +68,13 @@ class Objective(Section):
             p95 = "first_token", seconds(self.first_token_p95)
         elif self.queue_wait_p95:
             p95 = "queue_wait", seconds(self.queue_wait_p95)
-        return Goal(*p95, min(self.token_s, NO_BOUND_S), min(self.total_s, NO_BOUND_S))
+        goal = Goal(*p95)
+        rest = otherwise if goal.patience_s <= otherwise.patience_s else goal
+        return Goal(
+            *p95,
+            self.token_s if self.time_per_output_token else rest.token_s,
+            self.total_s if self.total_p99 else rest.total_s,
+        )
 
     @property
     def token_s(self) -> float:

@@ -45,8 +45,8 @@ class Routing(Section):
     queue_timeout: Duration = "10m"
     """Longest wait in the queue, which covers a start from zero replicas."""
     max_delay: Duration = "10s"
-    """A request is never passed by one of its own tenant and priority that arrived more than this much
-    later. Tenants take turns by the GPU time that they have had, whenever their requests came."""
+    """A request is never passed by one of its own tenant, priority and objective that arrived more than this
+    much later. Tenants take turns by the GPU time that they have had, whenever their requests came."""
     long_prompt_tokens: int = Field(8192, ge=1)
     """Longer prompts prefer any pool to the first, and do not get the slots that it keeps for short
     requests."""

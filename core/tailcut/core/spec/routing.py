@@ -46,8 +46,9 @@ class RouterConfig(BaseModel):
     pools: list[PoolRoute]
     routing: Routing
     objective: tuple[str, float]
+    """What is measured, and its p95 in seconds."""
     pace: tuple[float, float] = NO_BOUND_S, NO_BOUND_S
-    """These are the two halves of `goal`."""
+    """The objective's bounds on the time of a token and on the p99 of whole answers, in seconds."""
     learn: bool = True
     uses_shipped_model: bool = True
     outage_s: float | None = None

@@ -33,7 +33,11 @@ def seconds_of_tokens(key: Key, tokens: int) -> float:
 
 def claim_for(key: Key, tier: str, asked: Asked, prompt_tokens: int, output_tokens: int) -> Claim:
     """`output_tokens` is a prediction, so it refuses nothing for good: at worst it needs a whole minute's
-    tokens. Each tier has an account of its own, so that a tenant's batch does not lock its users out."""
+    tokens.
+
+    Each tier has an account of its own, so that a tenant's batch does not lock its users out. So has each
+    `tokensPerMinute`, or a long answer under a small limit would lock out the tenant's keys with larger ones.
+    """
     if key.tokens_per_minute and prompt_tokens > key.tokens_per_minute:
         message = (
             f"this prompt has about {prompt_tokens} tokens, and this key's limit is {key.tokens_per_minute} "
@@ -44,7 +48,8 @@ def claim_for(key: Key, tier: str, asked: Asked, prompt_tokens: int, output_toke
     running = max(asked.sequences, min(asked.texts, key.max_concurrent)) if key.max_concurrent else 0
     requests_s = MINUTE_S / key.requests_per_minute if key.requests_per_minute else 0.0
     tokens_s = min(MINUTE_S, seconds_of_tokens(key, prompt_tokens + output_tokens))
-    return Claim(f"{key.tenant} {tier}", Use(requests_s, tokens_s, running), key.max_concurrent or 0)
+    account = f"{key.tenant} {tier} {key.tokens_per_minute or 0}"
+    return Claim(account, Use(requests_s, tokens_s, running), key.max_concurrent or 0)
 
 
 def refusal(key: Key, lack: Use) -> RequestError | None:

@@ -2,7 +2,7 @@
 
 A limit for a minute is a bucket that holds one minute's worth, and refills evenly. Use is counted as the
 seconds that the bucket needs to refill: 250 tokens of 1,000 a minute are 15 seconds. So whoever keeps the
-books need not know the limits, and keys with different limits can share a tenant's bucket.
+books need not know the limits.
 """
 
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Claim(NamedTuple):
     """What one request needs in order to be admitted."""
 
     account: str
-    """A tenant and a tier."""
+    """Whose use it counts as."""
     use: Use
     most_running: int
     """Its key's `maxConcurrent`, or 0 if there is none."""

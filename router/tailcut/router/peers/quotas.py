@@ -15,6 +15,7 @@ that matches its part of the routers.
 import asyncio
 import functools
 import itertools
+import logging
 import os
 import time
 from collections import Counter
@@ -27,9 +28,12 @@ from tailcut.router.peers.link import BEAT_S, Link, RouterRank
 from tailcut.router.peers.mesh import Mesh
 
 _UNREPORTED_SHARE = 0.04
-"""Of a limit, for all routers together. A report and its answer take two beats, so they err by at most 8%."""
+"""The part of a limit that all routers together may admit in one beat without asking. They hear the outcome a
+beat later, so twice this much can be admitted in error."""
 _ACCOUNTS_IN_A_MESSAGE = 4000
 """This keeps a message well under the limit of a link."""
+
+log = logging.getLogger(__name__)
 
 
 class _Question(NamedTuple):
@@ -59,7 +63,7 @@ class Quotas:
         self.keeper: Link | None = None
         """None while this router keeps the books."""
         self._running: dict[Link | None, Counter[str]] = {None: Counter()}
-        """The requests of this router, and of each one that asks it, by account."""
+        """The requests of each router that asks this one, by account. This router's own are under None."""
         self._unreported: dict[str, Use] = {}
         self._changed: set[str] = set()
         """The accounts of which those that ask this router have not had the latest."""
@@ -87,7 +91,11 @@ class Quotas:
     def settle(self, claim: Claim, tokens_s: float) -> None:
         """Ends a request, and charges `tokens_s` in place of what was claimed."""
         self._spend(claim.account, Use(0, tokens_s - claim.use.tokens_s, -claim.use.running), None)
-        if self.keeper and not self._is_small(self._unreported[claim.account], claim):
+        if self.keeper is None:
+            return
+        # A client that keeps to its maxConcurrent may send its next request to another router at once.
+        is_near_limit = 2 * self.books.used(claim.account, time.monotonic()).running > claim.most_running > 0
+        if is_near_limit or not self._is_small(self._unreported[claim.account], claim):
             self._report()
 
     def _is_small(self, use: Use, claim: Claim) -> bool:
@@ -180,7 +188,7 @@ class Quotas:
         self._changed.update(used)
 
     def _open_books_of(self, link: Link, used: dict[str, Use]) -> None:
-        """Of two copies of a bucket, the emptier one is right: the other has not heard of everything."""
+        """Of two counts of one bucket, the larger is right: the other router has not heard of everything."""
         now = time.monotonic()
         if link not in self._running:
             self._running[link] = Counter()
@@ -220,7 +228,12 @@ class Quotas:
         meshes = list(self._meshes())
         lost = set().union(*(mesh.lost for mesh in meshes)).difference(*(mesh.reached for mesh in meshes))
         self._others = len(set(self._ranks.values()))
-        self.books.share = (1 + self._others) / (1 + self._others + len(lost))
+        share = (1 + self._others) / (1 + self._others + len(lost))
+        if share != self.books.share and self.books.accounts:
+            log.warning(
+                "%d routers are out of reach, so %.0f%% of each limit applies", len(lost), 100 * share
+            )
+        self.books.share = share
 
     async def keep_in_step(self) -> None:
         while True:

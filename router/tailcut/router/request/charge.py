@@ -7,8 +7,7 @@ from tailcut.router.admit import limits
 from tailcut.router.admit.body import Asked
 from tailcut.router.admit.quota import Claim
 from tailcut.router.peers.quotas import Quotas
-from tailcut.router.schedule.ticket import Ticket
-from tailcut.router.telemetry.metering import Used
+from tailcut.router.telemetry.metering import Metered
 from tailcut.router.telemetry.record import Record
 
 
@@ -21,11 +20,11 @@ class Charge:
         self._record = record
         self._admitted: Claim | None = None
 
-    async def make(self, asked: Asked, ticket: Ticket) -> None:
+    async def make(self, asked: Asked, prompt_tokens: int, tokens_each: int) -> None:
         """Raises if the request must be refused. `max_tokens` only caps the prediction that is charged."""
         route = self._record.route
-        prompt_tokens = ticket.prompt_tokens if route.needs_gpu else 0
-        output_tokens = ticket.predicted * asked.sequences if route.generates else 0
+        prompt_tokens = prompt_tokens if route.needs_gpu else 0
+        output_tokens = tokens_each * asked.sequences if route.generates else 0
         claim = limits.claim_for(self._key, self._record.tier, asked, prompt_tokens, output_tokens)
         lack = await self._quotas.admit(claim)
         self._note_allowance(claim)
@@ -33,7 +32,7 @@ class Charge:
             raise error
         self._admitted = claim
 
-    def settle(self, used: Used) -> None:
+    def settle(self, used: Metered) -> None:
         """Cached tokens count in full, or the allowance would show what was cached."""
         if claim := self._admitted:
             tokens = used.prompt_tokens + used.output_tokens

@@ -30,6 +30,7 @@ def error_for(refusal: Refusal, routing: Routing, *, flex: bool) -> RequestError
     ending, message, retry_after_s = {
         Refusal.FULL: (Ending.QUEUE_FULL, f"the {queue} is full ({limits.max_queue} waiting)", 1),
         Refusal.LATE: (Ending.SHED, f"the {queue} is too long for this request to meet its deadline", 1),
+        Refusal.GAVE_WAY: (Ending.SHED, "the service is overloaded, and tighter objectives go first", 5),
         Refusal.TIMED_OUT: (Ending.UNAVAILABLE, f"{lack} within {limits.queue_timeout}", 5),
         Refusal.LEAVING: (Ending.UNAVAILABLE, "this router is shutting down", 1),
         Refusal.OUTAGE: (Ending.UNAVAILABLE, "no worker is serving", 5),

@@ -28,7 +28,7 @@ from tailcut.router.request.headers import for_worker
 from tailcut.router.request.service import Service
 from tailcut.router.request.visits import Visits
 from tailcut.router.schedule.ticket import Ticket
-from tailcut.router.telemetry.metering import Used
+from tailcut.router.telemetry.metering import Metered
 from tailcut.router.telemetry.record import Record
 from tailcut.router.telemetry.recorder import Recorder
 from tailcut.router.telemetry.usage import Account
@@ -86,12 +86,12 @@ class RequestPath:
                     # Charge the key for what is predicted.
                     if key and has_shared_limits(key):
                         charge = Charge(self.quotas, key, record)
-                        await charge.make(asked, ticket)
+                        await charge.make(asked, ticket.prompt_tokens, visits.tokens_to_charge())
                     # Lease a replica and relay, as often as it takes.
                     return await visits.run(body, for_worker(record, priority) + trace_headers)
         finally:
             timeline = self.recorder.ended(record, is_private=self.access.has_keys)
-            used, on_time = visits.close(timeline) if visits else (Used(), None)
+            used, on_time = visits.close(timeline) if visits else (Metered(), None)
             if charge:
                 charge.settle(used)
             account = Account(record.keyed_tenant, record.model, record.tier)

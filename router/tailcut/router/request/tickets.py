@@ -109,6 +109,11 @@ class Tickets:
             flex=record.tier == FLEX,
         )
 
+    def without_hint(self, record: Record, asked: Asked) -> int:
+        """The length that would be predicted if the client had not said what it expects."""
+        caller = caller_of(record.headers, record.tenant) or record.client
+        return self.predictor.learner.predict(asked.prompt, caller).tokens
+
     def _with_room(self, targets: set[Target], window: float) -> set[Target]:
         """Leaves out a smaller model whose context is too short, where the service's own is longer."""
         if len(targets) == 1:

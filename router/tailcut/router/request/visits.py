@@ -11,7 +11,7 @@ from tailcut.router.request.client import Client
 from tailcut.router.request.ending import TurnedBackError
 from tailcut.router.request.service import Revision, Service
 from tailcut.router.schedule.ticket import Ticket
-from tailcut.router.telemetry.metering import Used
+from tailcut.router.telemetry.metering import Metered
 from tailcut.router.telemetry.punctuality import is_on_time
 from tailcut.router.telemetry.record import Record
 
@@ -41,6 +41,14 @@ class Visits:
         if would_wait and (other := service.other_for(revision, ticket)):
             return self._ticket(other, ticket.prefix)
         return ticket
+
+    def tokens_to_charge(self) -> int:
+        """For each choice. A client's hint can raise that, but not lower it. Call it after `first_ticket`."""
+        assert self._latest is not None
+        revision, ticket = self._latest
+        if self.record.prediction and self.record.prediction.by is None:
+            return max(ticket.predicted, revision.tickets.without_hint(self.record, self.asked))
+        return ticket.predicted
 
     async def run(self, body: list[bytes], headers: bytes) -> bytes:
         """Streams the answer to the client, or returns an unstreamed one."""
@@ -103,10 +111,10 @@ class Visits:
         finally:
             revision.in_progress -= 1
 
-    def close(self, timeline: Timeline) -> tuple[Used, bool | None]:
+    def close(self, timeline: Timeline) -> tuple[Metered, bool | None]:
         """Call it once the request has its ending. Returns what it used, and whether it was on time."""
         if self._latest is None:
-            return Used(), None
+            return Metered(), None
         record, (revision, ticket) = self.record, self._latest
         if record.ending is not Ending.RATE_LIMITED:
             revision.budget.earn()

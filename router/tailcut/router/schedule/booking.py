@@ -60,7 +60,8 @@ class Booking:
     urgency: int = 0
     """The class of its objective. Lower goes first (`queue/urgency.py`)."""
     spare_s: float = 0.0
-    """How much longer its objective lets it wait than the tightest one that is in use."""
+    """How much longer its objective lets it wait than the tightest one that is in use. It is 0 for one that
+    is treated as of the tightest."""
     tightest_s: float = 0.0
     """How soon that tightest objective wants a first token. It is 0 where no looser one is in use."""
     due: float = 0.0

@@ -8,6 +8,8 @@ class Refusal(Enum):
 
     FULL = "full"
     LATE = "late"
+    GAVE_WAY = "gave way"
+    """Under a lasting overload, requests with a tighter objective have left it no time to meet its own."""
     TIMED_OUT = "timed out"
     OUTAGE = "outage"
     LEAVING = "leaving"

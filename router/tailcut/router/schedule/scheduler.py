@@ -76,7 +76,9 @@ class Scheduler:
             self._policy = rival(self.pools, config.routing)
         else:
             self._policy = Placement(self.pools, self.costs, self.trust, self._affinity, config)
-        self._shedding = Shedding(self.queue, self.pools, self.costs, seconds(config.routing.queue_timeout))
+        self._shedding = Shedding(
+            self.queue, self.pools, self.costs, seconds(config.routing.queue_timeout), self._urgency
+        )
         self._ramping: set[Replica] = set()
         self._last_served_at = -math.inf
         self._unseen_prefills = UnseenPrefills()
@@ -252,7 +254,7 @@ class Scheduler:
         if booking.ticket.choices > 1:
             self._with_several_choices[booking] = None
         self._policy.started(booking)
-        self._urgency.started(booking)
+        self._urgency.started(booking, now)
         if not booking.shows_first_token:
             self._unseen_prefills.expect(booking, replica.prefills_end_at(now))
 

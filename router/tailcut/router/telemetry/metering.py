@@ -29,7 +29,7 @@ _LEAST_TOKENS_TO_LEARN_FROM = 16
 """A shorter answer's time and events are mostly those of its start and its end."""
 
 
-class Used(NamedTuple):
+class Metered(NamedTuple):
     """One request's usage."""
 
     prompt_tokens: int = 0
@@ -49,33 +49,42 @@ class Metering:
         self._costs = costs
         self._kv_tokens = kv_tokens
         self._gpus = {pool.name: pool.gpus for pool in config.pools}
-        is_priced = all(pool.gpu_price is not None for pool in config.pools)
-        self._price_per_s = {pool.name: is_priced * (pool.gpu_price or 0) / 3600 for pool in config.pools}
+        self._price_per_s = {pool.name: (pool.gpu_price or 0) / 3600 for pool in config.pools}
+        if any(pool.gpu_price is None for pool in config.pools):  # a part of a cost would mislead
+            self._price_per_s = dict.fromkeys(self._gpus, 0.0)
+        self._is_told_of_hits = False
         self._tokens_per_piece: deque[float] = deque(maxlen=_MEMORY)
         self._token_s: deque[float] = deque(maxlen=_MEMORY)
 
-    def measure(self, record: Record, ticket: Ticket, prefill_pool: str | None) -> Used:
+    def measure(self, record: Record, ticket: Ticket, prefill_pool: str | None) -> Metered:
         """Takes a request that has ended. `prefill_pool` is that of its first leg, if it had two."""
         has_run = record.is_whole or record.first_token_at or record.ending in CUT_BY_THE_CLIENT
         if not (has_run and record.pool in self._gpus and record.route.needs_gpu):
-            return Used()
+            return Metered()
         prompt, output = self._tokens(record, ticket)
-        cached = min(prompt, record.summary.cached_tokens or 0)
+        # An engine says what was cached only at the end, if at all. A prefix that was sent before likely was.
+        said = record.summary.cached_tokens
+        cached = min(prompt, round(record.repeated_share * prompt) if said is None else said)
+        if record.is_whole and record.route.generates:
+            self._is_told_of_hits = said is not None
         ticket = replace(ticket, prompt_tokens=prompt)
         prompt_pool = prefill_pool or record.pool
         prompt_s = self._costs.timings[prompt_pool].prefill_s_of(ticket, cached)
+        # Each token of an answer reads the prompt, and on average half of that answer.
         context = output * ticket.context_after(output / ticket.choices / 2) / ticket.choices
         speed = self._costs.speed(record.pool, self._kv_tokens.get(record.pool))
         answer_s = speed.seconds_for(Work(0, 0, output, context, context))
         prompt_s, answer_s = prompt_s * self._gpus[prompt_pool], answer_s * self._gpus[record.pool]
         cost = prompt_s * self._price_per_s[prompt_pool] + answer_s * self._price_per_s[record.pool]
-        return Used(prompt, cached, output, prompt_s + answer_s, cost)
+        return Metered(
+            prompt, cached if self._is_told_of_hits else said or 0, output, prompt_s + answer_s, cost
+        )
 
     def _tokens(self, record: Record, ticket: Ticket) -> tuple[int, int]:
         """Of its prompt and of its answer."""
         prompt, counted = record.summary.prompt_tokens or ticket.prompt_tokens, record.summary.output_tokens
-        # Of an answer that is not whole, only OpenAI's chunks keep a running count.
-        if counted and (record.is_whole or record.route.has_choices):
+        # Of an answer that is not whole, only OpenAI's chunks keep a running count, of one choice.
+        if counted and (record.is_whole or (record.route.has_choices and record.choices == 1)):
             self._learn(record, counted)
             return prompt, counted
         if record.first_token_at:

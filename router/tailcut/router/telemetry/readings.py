@@ -26,7 +26,7 @@ def of_revision(overview: Overview) -> Iterator[Reading]:
         yield "busy_slots", pool.running, labels
         yield "replicas", serving[route.name], labels
         yield "slots", serving[route.name] * route.slots, labels
-        if (error := costs.error(route.name)) is not None:  # only the router that leads learns them
+        if (error := costs.error(route.name)) is not None:
             yield "costs.error", error, labels
             yield "costs.step_seconds", costs.timings[route.name].step_s(1, 1000), labels
             yield "costs.prefill_seconds", costs.timings[route.name].prefill_s(1000), labels

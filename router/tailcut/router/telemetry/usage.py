@@ -15,7 +15,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
 from tailcut.core.endings import Ending
 from tailcut.router.telemetry import otlp
-from tailcut.router.telemetry.metering import Used
+from tailcut.router.telemetry.metering import Metered
 
 _DESCRIPTIONS = {
     "tokens": "Tokens by kind: prompt, cached (a part of prompt) or output.",
@@ -32,8 +32,8 @@ _SERIES: list[tuple[str, dict[str, str]]] = [
     *(("objective_requests", {"outcome": outcome}) for outcome in ("on_time", "late")),
     *(("requests", {"ending": ending.label}) for ending in _ENDINGS),
 ]
-"""The series of one account, with their own labels. They begin with the fields of `Used`, in order."""
-_ON_TIME, _LATE = len(Used._fields), len(Used._fields) + 1
+"""The series of one account, with their own labels. They begin with the fields of `Metered`, in order."""
+_ON_TIME, _LATE = len(Metered._fields), len(Metered._fields) + 1
 _PLACE_OF_ENDING = {ending: _LATE + 1 + place for place, ending in enumerate(_ENDINGS)}
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
@@ -69,7 +69,7 @@ class Usage:
     def _totals_of(self, account: Account) -> list[float]:
         return self._totals.get(account) or self._totals.setdefault(account, [0] * len(_SERIES))
 
-    def add(self, account: Account, ending: Ending, used: Used, on_time: bool | None) -> None:
+    def add(self, account: Account, ending: Ending, used: Metered, on_time: bool | None) -> None:
         if ending is Ending.UNAUTHENTICATED:
             return
         totals = self._totals_of(account)

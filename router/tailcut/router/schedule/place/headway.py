@@ -2,7 +2,8 @@
 
 Going first in the queue is not enough, since nothing can pass a request that is inside an engine. A fleet
 that is full of loose work has a long prompt in progress on every replica, and a tight request then waits for
-seconds. So a request is *pressing* if it has the tightest objective and a prompt short enough to meet it:
+seconds. So a request is *pressing* if it counts as of the tightest class and has a prompt short enough to
+meet that objective:
 
 - Some replicas are kept clear of other requests' long prompts.
 - Other requests leave a part of each replica's slots and KV free, and do not queue behind a prompt.
@@ -14,6 +15,7 @@ constants were chosen in the simulator, on the blend at 130% of a fleet's capaci
 
 import math
 
+from tailcut.core.target import Target
 from tailcut.router.schedule.booking import Booking
 from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.replicas.pools import Pools
@@ -37,9 +39,8 @@ class Headway:
     def __init__(self, pools: Pools, costs: Costs) -> None:
         self._replicas = pools.replicas
         self._costs = costs
-        self._work_s = 0.0
-        """Of recent pressing requests, decayed to `_seen_at`."""
-        self._seen_at = 0.0
+        self._recent: dict[Target, tuple[float, float]] = {}
+        """For each model: how many replicas its pressing requests kept busy, and when that was."""
 
     def _prefill_s(self, booking: Booking) -> float:
         return self._costs.timings[booking.ticket.home].prefill_s_of(booking.ticket, booking.cached_tokens)
@@ -49,14 +50,20 @@ class Headway:
             bool(booking.tightest_s) and not booking.spare_s and self._prefill_s(booking) < booking.tightest_s
         )
 
-    def _pressing_replicas(self, now: float) -> float:
-        """How many replicas the pressing requests keep busy."""
-        return self._work_s * math.exp((self._seen_at - now) / _MEMORY_S) / _MEMORY_S
+    def _pressing_replicas(self, booking: Booking, now: float) -> float:
+        """How many replicas the pressing requests for its model keep busy."""
+        replicas, seen_at = self._recent.get(booking.target.base, (0.0, now))
+        return replicas * math.exp((seen_at - now) / _MEMORY_S)
+
+    def _fleet_of(self, booking: Booking) -> list[Replica]:
+        """The replicas that compute its model's prompts."""
+        every = [replica for replica in self._replicas.values() if booking.target.base in replica.serves]
+        return [replica for replica in every if replica.role != "decode"] or every
 
     def arrived(self, booking: Booking, now: float) -> None:
         if self._is_pressing(booking):
-            self._work_s = self._pressing_replicas(now) * _MEMORY_S + booking.work_s
-            self._seen_at = now
+            replicas = self._pressing_replicas(booking, now) + booking.work_s / _MEMORY_S
+            self._recent[booking.target.base] = replicas, now
 
     def allowed(self, booking: Booking, candidates: list[Replica], now: float) -> list[Replica]:
         """The candidates that it may take now."""
@@ -66,7 +73,7 @@ class Headway:
             ahead_s = {r: r.meter.prefill_ahead_s(now) for r in candidates if r.has_room_for(booking)}
             most_s = max(_LONG_SHARE * booking.tightest_s, min(ahead_s.values(), default=0))
             return [replica for replica in ahead_s if ahead_s[replica] <= most_s]
-        kept = min(_MOST_KEPT_FREE, self._pressing_replicas(now) / len(self._replicas))
+        kept = min(_MOST_KEPT_FREE, self._pressing_replicas(booking, now) / len(self._fleet_of(booking)))
         candidates = [replica for replica in candidates if self._leaves_free(kept, replica, booking, now)]
         return self.without_those_kept_clear(booking, candidates, now)
 
@@ -87,9 +94,12 @@ class Headway:
         long_s = _LONG_SHARE * booking.tightest_s
         if not (long_s and candidates) or self._prefill_s(booking) <= long_s or self._is_pressing(booking):
             return candidates
-        clear = {r for r in self._replicas.values() if r.meter.prefill_ahead_s(now) <= long_s}
-        wanted = math.ceil(_CLEAR_FOR_EACH_REPLICA_OF_WORK * self._pressing_replicas(now))
-        if len(clear) > min(wanted, len(self._replicas) - 1):
+        fleet, pressing = self._fleet_of(booking), self._pressing_replicas(booking, now)
+        # The smaller the fleet, the more work it takes to be worth a whole replica: half of one in two.
+        if pressing < 1 / len(fleet):
+            return candidates
+        clear = {replica for replica in fleet if replica.meter.prefill_ahead_s(now) <= long_s}
+        if len(clear) > min(math.ceil(_CLEAR_FOR_EACH_REPLICA_OF_WORK * pressing), len(fleet) - 1):
             return candidates
         return [replica for replica in candidates if replica not in clear]
 

@@ -3,43 +3,36 @@
 An estimate alone refuses nobody. A request is late only while every replica that could run it is known to be
 busy, because its slots are taken or its engine has a queue.
 
-An objective is no deadline, so in a burst a request that misses it is only late. But under a lasting overload
-the requests that give way to tighter ones would all be late. Those that can no longer meet their objective
-are then refused, which lets the rest meet it.
+A request may also have to give way to tighter objectives: see `urgency.py`.
 """
 
 import heapq
 import itertools
-import math
 
 from tailcut.router.schedule.booking import Booking
 from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.queue.order import Queue
+from tailcut.router.schedule.queue.urgency import Urgency, overdue_from
 from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.replicas.pools import Pools
 
 _LOOK_AGAIN_S = 0.25
 """A request that seems late is spared while a replica may be underused, and is judged again after this."""
-_LASTING_S = 30.0
-"""An overload has lasted once requests that give way have been overdue for this long with no break."""
-_LEAST_PATIENCE_S = 5.0
-"""No request is overdue sooner than this, however tight its objective. A break is a time as long with none
-overdue."""
-_START_BY_SHARE = 0.8
-"""Of its objective. The rest is left for its prefill, and for the prompts ahead of it in the engine."""
 
 
 class Shedding:
     """Follows the latest time at which each waiting request could usefully start."""
 
-    def __init__(self, queue: Queue, pools: Pools, costs: Costs, queue_timeout_s: float) -> None:
+    def __init__(
+        self, queue: Queue, pools: Pools, costs: Costs, queue_timeout_s: float, urgency: Urgency | None = None
+    ) -> None:
         self._pools = pools
         self._queue = queue
         self._costs = costs
         self._timeout_s = queue_timeout_s
         self._limits: list[tuple[float, int, Booking]] = []
         self._order = itertools.count()
-        self._overdue_since = self._overdue_at = -math.inf
+        self._urgency = urgency
 
     def _start_by(self, booking: Booking) -> float:
         """The latest start that leaves time to finish. A prediction claims at most 3/4 of a deadline."""
@@ -57,21 +50,8 @@ class Shedding:
         booking.times_out_at = (now if starts_afresh else ticket.arrival) + self._timeout_s
         if len(self._limits) > 64 + 2 * len(self._queue):
             self._limits = sorted(entry for entry in self._limits if entry[2] in self._queue)
-        look_at = min(self._start_by(booking), self._overdue_from(booking))
+        look_at = min(self._start_by(booking), overdue_from(booking))
         heapq.heappush(self._limits, (look_at, next(self._order), booking))
-
-    @staticmethod
-    def _overdue_from(booking: Booking) -> float:
-        """When it has given way to tighter requests for too long to meet its own objective."""
-        if not booking.spare_s or booking.ticket.requeued:
-            return math.inf
-        return booking.ticket.arrival + max(_LEAST_PATIENCE_S, _START_BY_SHARE * booking.spare_s)
-
-    def _note_overdue(self, now: float) -> None:
-        """A wait for a first replica is no overload."""
-        if now - self._overdue_at > _LEAST_PATIENCE_S or not self._pools.replicas:
-            self._overdue_since = now
-        self._overdue_at = now
 
     def _slot_s(self, predicted: float) -> float:
         return self._costs.expected_tokens(predicted) * self._costs.token_s
@@ -79,6 +59,11 @@ class Shedding:
     def _may_yet_start(self, booking: Booking) -> bool:
         replicas = self._pools.replicas.values()
         return any(replica.may_be_underused and replica.may_run(booking) for replica in replicas)
+
+    def _must_give_way(self, booking: Booking, now: float) -> bool:
+        """A wait for a first replica is no overload."""
+        can_run = any(replica.may_run(booking) for replica in self._pools.replicas.values())
+        return bool(can_run and self._urgency and self._urgency.note_overdue(booking, now))
 
     def is_hopeless(self, booking: Booking, now: float) -> bool:
         """Whether the work that is sure to go first would outlast the time that this request has."""
@@ -113,15 +98,14 @@ class Shedding:
         while self._limits and self._limits[0][0] <= now:
             if (booking := heapq.heappop(self._limits)[2]) not in self._queue:
                 continue
-            start_by, overdue_from = self._start_by(booking), self._overdue_from(booking)
-            if overdue_from <= now:
-                self._note_overdue(now)
-                if now - self._overdue_since < _LASTING_S:
-                    overdue_from = now + _LOOK_AGAIN_S
+            if overdue_from(booking) <= now and self._must_give_way(booking, now):
+                late[booking] = Refusal.GAVE_WAY
+                continue
+            start_by = self._start_by(booking)
             if start_by <= now < booking.times_out_at and self._may_yet_start(booking):
                 start_by = now + _LOOK_AGAIN_S
-            start_by = min(start_by, overdue_from)
             if start_by > now:
+                start_by = min(start_by, max(overdue_from(booking), now + _LOOK_AGAIN_S))
                 heapq.heappush(self._limits, (start_by, next(self._order), booking))
             else:
                 late[booking] = (

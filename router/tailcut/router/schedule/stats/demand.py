@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tailcut.core.goal import Goal
-from tailcut.core.stats import Histogram, Offered, observe
+from tailcut.core.stats import MOST_GOALS, Histogram, Offered, observe
 from tailcut.core.work import Speed, Work
 from tailcut.router.schedule.booking import Booking
 from tailcut.router.schedule.costs.fits import Costs, Ratio
@@ -114,10 +114,11 @@ class Demand:
             step_tokens = self._pools.routes[ticket.home].step_tokens
             first_token_s = self._costs.first_token_alone_s(ticket, booking.cached_tokens, step_tokens)
             alone_s = first_token_s + (answer.lasts_s if goal.measure == "total" else 0.0)
-            if ticket.goal:
-                observe(self._alone_by_goal[ticket.home].setdefault(goal, {}), alone_s)
-            else:
+            by_goal = self._alone_by_goal[ticket.home]
+            if ticket.goal is None:
                 observe(self._offered[ticket.home].alone, alone_s)
+            elif goal in by_goal or len(by_goal) < MOST_GOALS:
+                observe(by_goal.setdefault(goal, {}), alone_s)
 
     def answered(self, booking: Booking, tokens: int, cached_tokens: float) -> None:
         """Compares the true work with the estimate. Both are priced now, so a change of timing is no

@@ -4,13 +4,14 @@ A queue wait is the wait here plus the wait inside the engine. An engine tells i
 answer, so a wait is counted then, unless the first token has come too soon for that part to matter.
 """
 
+import math
 from typing import TypeVar
 
 import msgspec
 
 from tailcut.core.goal import Goal
 from tailcut.core.spec.routing import RouterConfig
-from tailcut.core.stats import PoolStats, Times, no_times, observe
+from tailcut.core.stats import MOST_GOALS, PoolStats, Times, no_times, observe
 from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.ticket import Ticket
 
@@ -50,7 +51,15 @@ class _Account:
         """A request counts among all, and also among those of its goal if that is not the service's."""
         if ticket.goal is None:
             return (self.stats,)
-        return self.stats, self.by_goal.get(ticket.goal) or self.by_goal.setdefault(ticket.goal, no_times())
+        return self.stats, self.by_goal[self.counted_as(ticket.goal)]
+
+    def counted_as(self, goal: Goal) -> Goal:
+        """Once too many goals are being counted, a further one counts as the nearest of them."""
+        if goal not in self.by_goal and len(self.by_goal) < MOST_GOALS:
+            self.by_goal[goal] = no_times()
+        if goal in self.by_goal:
+            return goal
+        return min(self.by_goal, key=lambda known: abs(math.log(known.patience_s / goal.patience_s)))
 
     def waited(self, ticket: Ticket, wait_s: float) -> None:
         self.stats.queue_wait_seconds += wait_s
@@ -169,6 +178,6 @@ class Ledger:
             for ticket, since in account.waiting.items():
                 observe(stats.waiting_ages, now - since)
                 if ticket.goal:
-                    observe(by_goal[ticket.goal].waiting_ages, now - since)
+                    observe(by_goal[account.counted_as(ticket.goal)].waiting_ages, now - since)
                 stats.backlog_tokens += ticket.predicted * ticket.choices
         return pools
