@@ -9,7 +9,7 @@ SIMULATED = (
     "profiles timing handoff rivals pools costs scheduling batching tuning autoscaling mixes planning flex "
     "sharing learning overload tiers misled rules"
 )
-LIVE = "real split latency cost routers cutoff"
+LIVE = "real split latency cost routers teams cutoff"
 MODULES = {name: f"benchmarks.simulated.{name}" for name in SIMULATED.split()}
 MODULES |= {name: f"benchmarks.live.{name}" for name in LIVE.split()}
 NAMES = list(MODULES)

@@ -4,6 +4,7 @@ It needs the `vllm` command.
 """
 
 import contextlib
+import itertools
 import subprocess
 import time
 import urllib.request
@@ -14,6 +15,7 @@ import openai
 import pytest
 from commands import ANY_PORTS, serving
 from langchain_openai import ChatOpenAI
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -175,3 +177,65 @@ def test_errors(urls, stream):
         return of_chat.value.body, of_messages.value.body
 
     agree(urls, call)
+
+
+KEYS = """
+keys:
+  - {key: secret-of-web, tenant: web}
+  - {key: secret-of-trial, tenant: trial, requestsPerMinute: 20, tokensPerMinute: 1000}
+"""
+
+
+@pytest.fixture
+def keyed(urls, tmp_path):
+    """The URLs of a router's API and of its admin port."""
+    (tmp_path / "keys.yaml").write_text(KEYS)
+    flags = "--api-keys", tmp_path / "keys.yaml", "--admin-port", 8124, *ANY_PORTS
+    with serving("route", "--worker", ENGINE, "--slots", 4, *flags) as router:
+        yield f"http://127.0.0.1:{router.ports[0]}", "http://127.0.0.1:8124"
+
+
+def counted(url, name, **labels):
+    with urllib.request.urlopen(f"{url}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    samples = (sample for family in families for sample in family.samples if sample.name == name)
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def test_a_tenant_is_counted_for_what_the_engine_counts_on_every_api(keyed):
+    url, admin = keyed
+    names = {"prompt": "vllm:prompt_tokens_total", "output": "vllm:generation_tokens_total"}
+    before = {kind: counted(ENGINE, name) for kind, name in names.items()}
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="secret-of-web")
+    claude = anthropic.Anthropic(base_url=url, api_key="secret-of-web")
+    list(client.chat.completions.create(messages=QUESTION, max_tokens=9, stream=True, **GREEDY))
+    client.completions.create(prompt="One, two,", max_tokens=9, n=2, model=MODEL)
+    list(client.responses.create(input="Why?", max_output_tokens=16, stream=True, **GREEDY))
+    list(claude.messages.create(model=MODEL, messages=QUESTION, max_tokens=9, stream=True))
+    with client.responses.create(input="Write a long story.", stream=True, **GREEDY) as cut:
+        list(itertools.islice(cut, 60))
+    time.sleep(3)
+    for kind, name in names.items():
+        ours = counted(admin, "tailcut_tenant_tokens_total", kind=kind)
+        # The engine takes a step or two to stop, and counts a prompt again for a second choice.
+        assert ours == pytest.approx(counted(ENGINE, name) - before[kind], abs=3 if kind == "output" else 25)
+
+
+@pytest.mark.parametrize("library", [openai, anthropic], ids=lambda library: library.__name__)
+def test_a_client_that_is_over_its_limit_is_let_in_after_one_retry(keyed, library):
+    url, _ = keyed
+    if library is openai:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="secret-of-trial", max_retries=1)
+        create = client.chat.completions.with_raw_response.create
+    else:
+        client = anthropic.Anthropic(base_url=url, api_key="secret-of-trial", max_retries=1)
+        create = client.messages.with_raw_response.create
+    replies = []
+    while not (replies and replies[-1].retries_taken):
+        replies.append(create(model=MODEL, messages=QUESTION, max_tokens=1))
+    assert [replies[0].headers[f"x-ratelimit-{name}"] for name in ("remaining-requests", "limit-tokens")] == [
+        "19",
+        "1000",
+    ]
+    with pytest.raises(library.PermissionDeniedError, match="no wait would"):
+        create(model=MODEL, messages=[{"role": "user", "content": "word " * 2000}], max_tokens=1)

@@ -75,13 +75,13 @@ async def test_every_dashboard_query_and_recorded_rule_has_data(loaded, tmp_path
     assert left == set()
 
 
-def waits(within_100_ms):
-    buckets = {"0.1": within_100_ms, "5": 100, "+Inf": 100}
-    series = {
-        f'tailcut_queue_wait_seconds_bucket{{le="{le}",pool="short"}}': f"0+{n}x20"
-        for le, n in buckets.items()
+def waits(on_time):
+    """A small tenant, beside a large one that is always on time."""
+    counts = {("a", "on_time"): on_time, ("a", "late"): 100 - on_time, ("b", "on_time"): 9000}
+    return {
+        f'tailcut_tenant_objective_requests_total{{tenant="{tenant}",outcome="{outcome}"}}': f"0+{n}x20"
+        for (tenant, outcome), n in counts.items()
     }
-    return series | {'tailcut_objective_seconds{measure="queue_wait"}': "0.25x20"}
 
 
 def endings(shed):

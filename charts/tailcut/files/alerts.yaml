@@ -10,11 +10,14 @@ groups:
       - record: tailcut:p95_seconds
         labels: {measure: total}
         expr: histogram_quantile(0.95, sum by (namespace, job, inference_service, pool, le) (rate(gen_ai_server_request_duration_seconds_bucket[5m])))
+      # Each request is judged by its own objective, so a tenant that may wait longer raises no alarm.
       - alert: TailcutObjectiveMissed
-        expr: tailcut:p95_seconds > on (namespace, job, inference_service, measure) group_left max by (namespace, job, inference_service, measure) (tailcut_objective_seconds)
+        expr: >-
+          sum by (namespace, job, model, tenant) (rate(tailcut_tenant_objective_requests_total{outcome="late"}[5m]))
+          > 0.05 * sum by (namespace, job, model, tenant) (rate(tailcut_tenant_objective_requests_total[5m]))
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "p95 is over the objective. Run tailcut explain on the router's admin port."}
+        annotations: {summary: "Over 5% of requests miss their objective. Run tailcut explain on the router's admin port."}
       # A percentile of finished waits is empty when nothing starts.
       - alert: TailcutQueueStuck
         expr: sum by (namespace, job, inference_service) (tailcut_waiting_requests) > 0 and sum by (namespace, job, inference_service) (tailcut_busy_slots) == 0

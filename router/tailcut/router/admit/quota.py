@@ -61,23 +61,23 @@ class Books:
 
     def spend(self, account: str, use: Use, now: float) -> None:
         """A negative amount gives back."""
-        self.set(account, self.used(account, now).plus(self._scaled(use)), now)
-
-    def _scaled(self, use: Use) -> Use:
-        if self.share == 1:
-            return use
-        return Use(use.requests_s / self.share, use.tokens_s / self.share, use.running)
+        requests_full_at, tokens_full_at, running = self._accounts.get(account, (now, now, 0))
+        self._accounts[account] = (
+            max(now, requests_full_at) + use.requests_s / self.share,
+            max(now, tokens_full_at) + use.tokens_s / self.share,
+            running + use.running,
+        )
 
     def lack(self, claim: Claim, now: float) -> Use:
         """What keeps a claim out: the seconds until each bucket has room, and the requests that must end.
 
         A claim that is larger than this router's share still gets in once nothing else is in use.
         """
-        used, use = self.used(claim.account, now), self._scaled(claim.use)
+        used, use = self.used(claim.account, now), claim.use
         most_running = max(use.running, int(claim.most_running * self.share))
         return Use(
-            _wait_s(used.requests_s, use.requests_s),
-            _wait_s(used.tokens_s, use.tokens_s),
+            _wait_s(used.requests_s, use.requests_s / self.share),
+            _wait_s(used.tokens_s, use.tokens_s / self.share),
             max(0, used.running + use.running - most_running) if claim.most_running else 0,
         )
 

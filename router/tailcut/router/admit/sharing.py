@@ -19,6 +19,7 @@ _INTERNAL_FIELDS = frozenset(
 )
 _PASSED_ON_WHOLE = ("vllm_xargs", "sampling_params", "extra_args")
 """Objects whose fields reach the engine as if they were the request's own."""
+_WITH_PARTS = frozenset(("content_parts", *QUERIES, *TEXTS))
 _names_a_medium = re.compile("image|audio|video").search
 
 
@@ -46,8 +47,9 @@ def _parts(value: Any) -> Iterator[dict[str, Any]]:
     for each in value if isinstance(value, list) and not is_token_ids else [value]:
         if isinstance(each, dict):
             yield each
-            yield from _parts(each.get("content"))
-            yield from _parts(each.get("output"))
+            for inner in (each.get("content"), each.get("output")):
+                if isinstance(inner, list | dict):
+                    yield from _parts(inner)
         elif isinstance(each, list) and not is_token_ids:
             yield from _parts(each)
 
@@ -56,7 +58,7 @@ def names_cached_media(request: dict[str, Any]) -> bool:
     """vLLM keeps pictures and sounds under ids that clients choose, in a cache that takes no salt."""
     if request.get("features"):
         return True
-    parts = (part for name in ("content_parts", *QUERIES, *TEXTS) for part in _parts(request.get(name)))
+    parts = (part for name in _WITH_PARTS.intersection(request) for part in _parts(request[name]))
     return any(part.get("uuid") and _names_a_medium(f"{part.get('type')} {list(part)}") for part in parts)
 
 

@@ -44,8 +44,7 @@ def _timeout_s(headers: Mapping[str, str]) -> float | None:
 
 def _headers(record: Record) -> bytes:
     lines = f"x-request-id: {record.id}\r\n"
-    for name, value in record.allowance:
-        lines += f"{name}: {value}\r\n"
+    lines += "".join([f"{name}: {value}\r\n" for name, value in record.allowance])
     if record.pool:
         lines += f"x-tailcut-pool: {record.pool}\r\nx-tailcut-tier: {record.tier}\r\n"
     if record.revision:

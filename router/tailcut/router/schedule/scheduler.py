@@ -305,7 +305,7 @@ class Scheduler:
                 used_s = booking.work_s + more_tokens * booking.token_work_s
                 self.queue.settle(booking, used_s if answer else min(used_s, now - booking.started))
             if answer and booking.seen_from_start:
-                self.prefilled(booking, now)
+                replica.prefilled(booking, now)
                 self._learn(booking, replica, now, answer)
             self._with_several_choices.pop(booking, None)
             self._policy.ended(booking, had_started=True)
