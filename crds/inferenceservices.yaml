@@ -179,6 +179,12 @@ spec:
                     type: boolean
                     description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which is
                       on.'
+                  hostCache:
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: Host memory in which each replica keeps prompts that its GPUs have no room for,
+                      such as 150Gi. It must be larger than the GPUs' KV. It is added to /dev/shm and to the pod's
+                      memory. 0 turns it off.
                   speculative:
                     type: object
                     properties:
@@ -242,8 +248,8 @@ spec:
                       type: string
                     minItems: 1
                     type: array
-                    description: 'For custom: the server''s command. {model}, {host}, {port}, {slots}, {gpus}, {nodes},
-                      {nodeRank} and {leader} are filled in.'
+                    description: 'For custom: the server''s command. {model}, {host}, {port}, {slots}, {gpus}, {hostCacheGiB},
+                      {nodes}, {nodeRank} and {leader} are filled in.'
                   args:
                     items:
                       type: string
@@ -333,6 +339,12 @@ spec:
                         type: number
                         minimum: 0
                         description: 'How fast a replica receives KV in a hand-off. Default: 20 for each of its
+                          GPUs.'
+                      hostGigabytesPerSecond:
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                        description: 'How fast a replica loads KV from its hostCache. Default: 40 for each of its
                           GPUs.'
                       startup:
                         maxLength: 12
@@ -951,6 +963,12 @@ spec:
                           type: boolean
                           description: 'Whether the KV of a repeated prefix is reused. Default: the engine''s, which
                             is on.'
+                        hostCache:
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: Host memory in which each replica keeps prompts that its GPUs have no room
+                            for, such as 150Gi. It must be larger than the GPUs' KV. It is added to /dev/shm and
+                            to the pod's memory. 0 turns it off.
                         speculative:
                           type: object
                           properties:
@@ -1017,7 +1035,7 @@ spec:
                           minItems: 1
                           type: array
                           description: 'For custom: the server''s command. {model}, {host}, {port}, {slots}, {gpus},
-                            {nodes}, {nodeRank} and {leader} are filled in.'
+                            {hostCacheGiB}, {nodes}, {nodeRank} and {leader} are filled in.'
                         args:
                           items:
                             type: string
@@ -1109,6 +1127,12 @@ spec:
                               minimum: 0
                               description: 'How fast a replica receives KV in a hand-off. Default: 20 for each of
                                 its GPUs.'
+                            hostGigabytesPerSecond:
+                              exclusiveMinimum: true
+                              type: number
+                              minimum: 0
+                              description: 'How fast a replica loads KV from its hostCache. Default: 40 for each
+                                of its GPUs.'
                             startup:
                               maxLength: 12
                               pattern: ^[0-9]+(\.[0-9]+)?(ms|s|m|h)$

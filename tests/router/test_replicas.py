@@ -82,7 +82,7 @@ def report_of(stated_tokens, blocks, used):
     labels = f'block_size="16",kv_cache_size_tokens="{stated_tokens}",num_gpu_blocks="{blocks}"'
     return parse_metrics(
         f"vllm:cache_config_info{{{labels}}} 1\nvllm:kv_cache_usage_perc {used}".encode()
-    ).report
+    ).reports[0]
 
 
 def test_a_sliding_window_model_is_not_sent_more_than_its_kv_really_holds():
@@ -119,5 +119,5 @@ def test_a_sliding_window_model_is_not_sent_more_than_its_kv_really_holds():
 )
 def test_kv_is_uneven_where_its_stated_size_is_not_that_of_its_blocks(ranks, labels, uneven):
     line = f'vllm:cache_config_info{{block_size="16",kv_cache_size_tokens="16000",{labels}}} 1\n'
-    report = parse_metrics(ranks * line.encode()).report
+    report = parse_metrics(ranks * line.encode()).reports[0]
     assert (report.kv_is_uneven, report.kv_tokens) == (uneven, ranks * 16_000)

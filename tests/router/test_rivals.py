@@ -59,4 +59,4 @@ def test_where_a_prompt_of_10000_tokens_goes(policy, chosen, other, first):
             scheduler.prefilled(ask(tokens, avoid=avoid), 0)
         for tokens in engine.prefilling:
             ask(tokens, avoid=avoid)
-    assert scheduler.running[ask(10_000, prefix=[(1, 8000)])].url == "chosen"
+    assert scheduler.running[ask(10_000, prefix=[(1, 8000)])].name == "chosen"

@@ -163,7 +163,7 @@ def test_a_large_prompt_goes_beside_long_answers_and_not_beside_fewer_short_ones
     for url, predicted, count in (("0", 3000, 4), ("1", 70, 2)):
         for _ in range(count):
             fleet.ask(predicted, avoid=tuple({"0", "1"} - {url}))
-    assert GRANTED[fleet.ask(100, 20_000)].url == "0"
+    assert GRANTED[fleet.ask(100, 20_000)].name == "0"
 
 
 def test_where_more_answers_cost_nothing_the_fewest_in_flight_wins():
@@ -263,7 +263,7 @@ def test_one_wild_hint_and_a_replica_that_came_back_teach_nothing_false():
 def test_a_request_runs_only_where_its_target_is_served():
     fleet = Fleet(LONG)
     fleet.scheduler.add_replica(Replica("other", SHORT, 1, frozenset([Target("other")])), 0)
-    assert GRANTED[fleet.ask(5)].url == "0"
+    assert GRANTED[fleet.ask(5)].name == "0"
     assert waits(fleet.ask(5))
 
 
@@ -282,7 +282,7 @@ def test_a_session_stays_with_its_cache_until_the_engine_says_that_it_caches_not
     first = fleet.ask(100, 17_500, prefix=prefix(opening))
     fleet.end(first)
     for _ in range(6):
-        fleet.ask(400, 5000, avoid=tuple({"0", "1"} - {GRANTED[first].url}))
+        fleet.ask(400, 5000, avoid=tuple({"0", "1"} - {GRANTED[first].name}))
     used = []
     for _ in range(60):
         used.append(turn := fleet.ask(100, 17_500, prefix=prefix(opening)))

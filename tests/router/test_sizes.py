@@ -142,7 +142,7 @@ async def test_an_adapter_shares_no_prefix_with_its_model_and_the_log_says_what_
         await router.post(chat(WORDS, model=model, max_tokens=1))
     first, again, adapter = map(json.loads, router.whole.recorder.log.recent)
     assert (first["repeated_tokens"], first["cached_tokens"], adapter["repeated_tokens"]) == (0, 0, 0)
-    assert again["repeated_tokens"] == pytest.approx(again["cached_tokens"], abs=5)
+    assert 0 <= again["repeated_tokens"] - again["cached_tokens"] < 64  # the engine caches whole blocks
     assert again["cached_tokens"] > 900
 
 

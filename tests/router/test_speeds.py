@@ -14,7 +14,7 @@ def serve(fleet, times_slower, requests):
     given = Counter()
     for _ in range(requests):
         booking = fleet.ask(TOKENS)
-        number = int(GRANTED[booking].url)
+        number = int(GRANTED[booking].name)
         given[number] += 1
         fleet.wait(TOKENS * TOKEN_S * times_slower[number])
         fleet.end(booking, TOKENS)
@@ -26,7 +26,7 @@ def keep_all_busy(fleet, times_slower, rounds):
     """Each round, every replica serves one request."""
     for _ in range(rounds):
         began = fleet.now
-        bookings = [fleet.scheduler.resume(fleet.ticket(TOKENS), each.url, began) for each in fleet.replicas]
+        bookings = [fleet.scheduler.resume(fleet.ticket(TOKENS), each.name, began) for each in fleet.replicas]
         for booking in bookings:
             booking.seen_from_start = True
             fleet.scheduler.prefilled(booking, began)

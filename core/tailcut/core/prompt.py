@@ -2,7 +2,7 @@
 
 import string
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +14,8 @@ EDGE_CHARS = 256
 MAX_MESSAGES = 20_000
 MAX_OUTPUT_TOKENS = 1 << 24
 MAX_CHOICES = 1024
+_LEAST_KEYED_TOKENS = 128
+_MOST_TURNS_KEYED = 1000
 _BEFORE_THE_MESSAGES = ("tools", "functions", "documents")
 _SIGNALS = (
     "response_format",
@@ -122,19 +124,33 @@ def pairs_in(new: float, cached: float) -> float:
 
 def prefix_lengths(tokens: int) -> Iterator[int]:
     """Where a prompt is keyed: every 64 tokens at first, every 512 at 100,000, and 700 times in a million."""
-    length = 128
+    length = _LEAST_KEYED_TOKENS
     while length <= tokens:
         yield length
         length += max(64, min(length // 10, 512), length // 200)
 
 
-def _prefix(data: bytes, cache_salt: Any) -> Prefix:
+def _keyed(data: bytes, lengths: Iterable[int], cache_salt: Any) -> Prefix:
+    """`lengths` are in tokens, and ascend."""
     view, start, prefix = memoryview(data), 0, []
     crc = zlib.crc32(msgspec.json.encode(cache_salt)) if cache_salt else 0
-    for tokens in prefix_lengths(len(data) // BYTES_PER_TOKEN):
+    for tokens in lengths:
         crc = zlib.crc32(view[start : (start := tokens * BYTES_PER_TOKEN)], crc)
         prefix.append((tokens << 32 | crc, tokens))
     return prefix
+
+
+def _lengths_to_key(turns: list[tuple[str, str]], encoded: list[bytes], size: int) -> list[int]:
+    """A chat is also keyed at its end, and wherever an earlier request of it ended: before each answer. So a
+    turn is told from its neighbours however little it adds to a long system prompt."""
+    ends, at = [], size - sum(map(len, encoded))
+    for (role, _), (next_role, _), text in zip(turns, turns[1:], encoded, strict=False):
+        at += len(text)
+        if next_role == "assistant" != role:
+            ends.append(at // BYTES_PER_TOKEN)
+    tokens = size // BYTES_PER_TOKEN
+    own = (end for end in (*ends[:_MOST_TURNS_KEYED], tokens) if end >= _LEAST_KEYED_TOKENS)
+    return sorted({*prefix_lengths(tokens), *own})
 
 
 def turns_of(request: dict[str, Any], chat: bool, parts: Parts | None = None) -> list[tuple[str, str]]:
@@ -254,8 +270,11 @@ def _longest_share(request: dict[str, Any]) -> float:
     return max(sizes) / sum(sizes) if any(sizes) else 1.0
 
 
-def read_prompt(request: dict[str, Any], *, chat: bool) -> Prompt:
-    """Checks the fields that routing depends on. The rest are the engine's to check."""
+def read_prompt(request: dict[str, Any], *, chat: bool, block_tokens: int = 0) -> Prompt:
+    """Checks the fields that routing depends on. The rest are the engine's to check.
+
+    With `block_tokens`, the prefix is in blocks of that size, as an engine caches it.
+    """
     parts = Parts()
     turns = turns_of(request, chat, parts)
     prompt = summarise(request, turns, chat=chat)
@@ -267,6 +286,11 @@ def read_prompt(request: dict[str, Any], *, chat: bool) -> Prompt:
     prompt.makeup = _makeup(data, parts, len(turns), chat=chat)
     prompt.token_ids = 0 if chat else parts.token_ids
     prompt.longest_share = 1.0 if chat else _longest_share(request)
-    prompt.prefix = _prefix(data, request.get("cache_salt")) if prompt.longest_share == 1 else []
+    lengths: Iterable[int] = prefix_lengths(prompt.tokens - 1)
+    if block_tokens:
+        lengths = range(block_tokens, prompt.tokens, block_tokens)
+    elif chat:
+        lengths = _lengths_to_key(turns, encoded, len(data))
+    prompt.prefix = _keyed(data, lengths, request.get("cache_salt")) if prompt.longest_share == 1 else []
     prompt.digest = len(data) << 32 | zlib.crc32(data)
     return prompt

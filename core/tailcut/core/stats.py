@@ -183,6 +183,13 @@ class ReplicaStats(msgspec.Struct):
     """Why it does not serve, though it is up."""
     adapters: dict[str, str] = {}
     """Of those that it should have: empty if it has it, or why it could not load it. The rest are loading."""
+    sessions: int | None = None
+    """Those that are not over, and have their cache there. Only the router that leads knows them."""
+
+    @property
+    def worth_keeping(self) -> int:
+        """A pool that shrinks gives up the worker with the least of this."""
+        return self.in_flight + (self.sessions or 0)
 
 
 class PredictorStats(msgspec.Struct):

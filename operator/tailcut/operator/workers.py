@@ -144,7 +144,7 @@ class Workers:
             each.nodes > 1 for each in staying
         )
         if 0 < replicas < len(staying) and is_a_choice:
-            await self._pods.rank(staying, self._signals.in_flight, scene.now)
+            await self._pods.rank(staying, self._signals.in_use, scene.now)
 
     async def restart(self, scene: Scene, url: str) -> list[News]:
         """For an engine that has hung. Nothing is left to drain, since routers have moved its requests."""

@@ -42,6 +42,8 @@ def worker(
     tokens_per_second: float | None = None,
     kv_tokens: int | None = None,
     kv_bytes: int | None = None,
+    host_cache: str | None = None,
+    host_gigabytes_per_second: float | None = None,
     tensor_parallel_size: int | None = None,
     kv_transfer_config: str | None = None,
     link_gigabytes_per_second: float | None = None,
@@ -83,6 +85,7 @@ def worker(
             "batchTokens": max_num_batched_tokens,
             "prefillChunkTokens": long_prefill_token_threshold,
             "prefixCaching": prefix_caching,
+            "hostCache": host_cache,
             "speculative": {"tokens": speculative_tokens},
             "tensorParallel": tensor_parallel_size,
             "sim": {
@@ -91,10 +94,11 @@ def worker(
                 "tokensPerSecond": tokens_per_second,
                 "kvTokens": kv_tokens,
                 "kvBytes": kv_bytes,
+                "hostGigabytesPerSecond": host_gigabytes_per_second,
                 "linkGigabytesPerSecond": link_gigabytes_per_second,
             },
         }
-        steps = profile_of(parse_spec({"model": "any", "engine": settings}).engine)
+        steps = profile_of(parse_spec({"model": "any", "engine": settings | {"type": "sim"}}).engine)
         faults = sim.Faults(
             batch_window_seconds, cold_seconds, pause_seconds, pause_every_seconds, adapter_load_seconds
         )

@@ -115,7 +115,7 @@ class _Service:
         for reason in filter(None, (decision.reason for decision in latest.decisions.values())):
             log.info("%s%s%s", "recommended: " * (self._spec.scaling.mode != "auto"), service, reason)
         members = await self._fleet.scale(
-            self._sizes, {r.url: r.in_flight for r in stats.replicas if r.serving}
+            self._sizes, {r.url: r.worth_keeping for r in stats.replicas if r.serving}
         )
         self._without_gpus = members.without_gpus
         self._hosted.set_workers(

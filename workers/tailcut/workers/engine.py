@@ -33,7 +33,10 @@ class Load:
     kv_tokens: int
     kv_used: float | None
     receiving: int = 0
-    """Second legs that wait for their KV. They count among `waiting` too."""
+    """Requests that wait for their KV, from another replica or from host memory. They count among `waiting`
+    too."""
+    host_loads: tuple[int, float] | None = None
+    """The tokens that it has loaded from its host cache, and the seconds that took. None if it has none."""
 
 
 class Engine(Protocol):

@@ -25,8 +25,8 @@ class Members:
 class Fleet(Protocol):
     """What starts and stops workers outside Kubernetes."""
 
-    async def scale(self, replicas: Mapping[str, int], in_flight: Mapping[str, int]) -> Members:
-        """Call it about once a second. `replicas` is by pool, and `in_flight` by the URL of those that
-        serve."""
+    async def scale(self, replicas: Mapping[str, int], in_use: Mapping[str, int]) -> Members:
+        """Call it about once a second. `replicas` is by pool. `in_use` has the requests and live sessions of
+        those that serve, by URL."""
 
     async def close(self) -> None: ...

@@ -75,11 +75,11 @@ class LocalFleet:
                 del self._gpus.taken[process]
         return crashes
 
-    async def scale(self, replicas: Mapping[str, int], in_flight: Mapping[str, int]) -> Members:
+    async def scale(self, replicas: Mapping[str, int], in_use: Mapping[str, int]) -> Members:
         crashes = self._reap()
         without_gpus: Counter[str] = Counter()
         for pool in self._spec.pools:
-            members = sorted(self._members(pool.name), key=lambda p: -in_flight.get(p.url, -1))
+            members = sorted(self._members(pool.name), key=lambda p: -in_use.get(p.url, -1))
             if time.monotonic() - self._crashed_at.get(pool.name, -_RESTART_AFTER_S) >= _RESTART_AFTER_S:
                 for _ in range(replicas[pool.name] - len(members)):
                     if self._gpus.all and len(self._gpus.free) < self._spec.gpus_of(pool):

@@ -48,6 +48,8 @@ class Sim(Section):
     """The KV of one token, which a hand-off has to move. Default: the profile's."""
     link_gigabytes_per_second: float | None = Field(None, gt=0)
     """How fast a replica receives KV in a hand-off. Default: 20 for each of its GPUs."""
+    host_gigabytes_per_second: float | None = Field(None, gt=0)
+    """How fast a replica loads KV from its hostCache. Default: 40 for each of its GPUs."""
     startup: Duration | None = None
     """How long a replica pretends to load."""
     prompts: str | None = None
@@ -92,6 +94,9 @@ class EngineSettings(Section):
     It is vLLM's long_prefill_token_threshold. Default: batchTokens."""
     prefix_caching: bool | None = None
     """Whether the KV of a repeated prefix is reused. Default: the engine's, which is on."""
+    host_cache: Quantity | None = None
+    """Host memory in which each replica keeps prompts that its GPUs have no room for, such as 150Gi. It must
+    be larger than the GPUs' KV. It is added to /dev/shm and to the pod's memory. 0 turns it off."""
     speculative: Speculative | None = None
     """Speculative decoding: faster answers at small batches, for more compute a token."""
     quantization: str | None = Field(None, pattern=_WORD)
@@ -114,8 +119,8 @@ class EngineSettings(Section):
     """ResourceClaimTemplate from which each pod gets its GPUs, instead of asking for gpuResource. It must ask
     for a pod's share of `gpus`."""
     command: list[str] | None = Field(None, min_length=1)
-    """For custom: the server's command. {model}, {host}, {port}, {slots}, {gpus}, {nodes}, {nodeRank} and
-    {leader} are filled in."""
+    """For custom: the server's command. {model}, {host}, {port}, {slots}, {gpus}, {hostCacheGiB}, {nodes},
+    {nodeRank} and {leader} are filled in."""
     args: list[str] | None = None
     """Extra arguments for the engine. A pool's follow the service's."""
     env: dict[str, str] | None = None

@@ -13,8 +13,8 @@ _LONG_NAMES = {
     "-q": "--quantization",
     "-sc": "--speculative-config",
 }
-_MULTIPLES = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
-_number = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)([kKmM]?)").fullmatch
+_MULTIPLES = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20, "g": 10**9, "G": 1 << 30}
+_number = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)([kKmMgG]?)").fullmatch
 
 
 class Flags:

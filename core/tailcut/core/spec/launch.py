@@ -6,6 +6,7 @@ import re
 from tailcut.core.dialects import DIALECTS
 from tailcut.core.spec.engine import Engine, Sim
 from tailcut.core.spec.flags import Flags
+from tailcut.core.spec.hostcache import GIB, OFFLOADING_FLAG, host_cache_bytes
 from tailcut.core.spec.nodes import ALONE, Node, node_flags
 from tailcut.core.spec.pool import Pool
 from tailcut.core.spec.roles import CONNECTOR_FLAG, connector_for
@@ -66,7 +67,10 @@ def _vllm(spec: Spec, pool: Pool, engine: Engine, *, is_leader: bool) -> dict[st
     }
     # A step must have room for a token of each answer.
     usual_step = max(slots, BATCH_TOKENS) if tries_usual_step(spec, pool) or slots > BATCH_TOKENS else None
+    cache_bytes = host_cache_bytes(engine) // engine.ranks
     return {
+        CONNECTOR_FLAG: pool.role and connector_for(pool.role, cache_bytes),
+        OFFLOADING_FLAG: f"{cache_bytes / GIB:g}" if cache_bytes and not pool.role else None,
         "--served-model-name": spec.model_of(pool),
         "--enable-per-request-metrics": "--disable-log-stats" not in spec.flags_of(pool),
         "--enable-prompt-tokens-details": True,
@@ -98,6 +102,8 @@ def _sim(engine: Engine) -> dict[str, object]:
         "--tokens-per-second": sim.tokens_per_second,
         "--kv-tokens": sim.kv_tokens,
         "--kv-bytes": sim.kv_bytes,
+        "--host-cache": engine.host_cache,
+        "--host-gigabytes-per-second": sim.host_gigabytes_per_second,
         "--tensor-parallel-size": engine.width if engine.width > 1 else None,
         "--link-gigabytes-per-second": sim.link_gigabytes_per_second,
         "--startup-seconds": sim.startup and seconds(sim.startup),
@@ -137,6 +143,7 @@ def _custom_command(spec: Spec, pool: Pool, host: str, port: int, node: Node) ->
         "port": port,
         "slots": spec.slots_of(pool),
         "gpus": spec.gpus_of(pool),
+        "hostCacheGiB": f"{host_cache_bytes(spec.engine_of(pool)) / GIB:g}",
         "nodes": node.nodes,
         "nodeRank": node.rank,
         "leader": node.leader,

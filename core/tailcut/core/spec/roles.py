@@ -21,14 +21,21 @@ class RolePool(NamedTuple):
     engine: Engine
 
 
-def connector_for(role: Role) -> str:
-    """With `recompute`, a consumer computes the prompt itself when the KV cannot be fetched."""
-    config = {
-        "kv_connector": "NixlConnector",
-        "kv_role": KV_ROLES[role],
-        "kv_load_failure_policy": "recompute",
+def connector_for(role: Role, host_cache_bytes: int = 0) -> str:
+    """With `recompute`, a consumer computes the prompt itself when the KV cannot be fetched.
+
+    vLLM's flag for a host cache would replace this connector, so that cache becomes a second one.
+    """
+    nixl = {"kv_connector": "NixlConnector", "kv_role": KV_ROLES[role], "kv_load_failure_policy": "recompute"}
+    if not host_cache_bytes:
+        return json.dumps(nixl)
+    offloading = {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"cpu_bytes_to_use": host_cache_bytes},
     }
-    return json.dumps(config)
+    both = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [nixl, offloading]}}
+    return json.dumps(nixl | both)
 
 
 def _draft_of(engine: Engine) -> object:

@@ -12,6 +12,9 @@ MODEL_ID = r"^[^-\s]\S*$"
 DURATION = r"^[0-9]+(\.[0-9]+)?(ms|s|m|h)$"
 Duration = Annotated[str, Field(pattern=DURATION, max_length=12)]
 _QUANTITY = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$"
+_MULTIPLES: dict[str, float] = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1}
+_MULTIPLES |= {prefix: 1000**power for power, prefix in enumerate("kMGTPE", 1)}
+_MULTIPLES |= {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", 1)}
 Quantity = Annotated[
     str,
     Field(pattern=_QUANTITY, max_length=32),
@@ -19,6 +22,11 @@ Quantity = Annotated[
     # With no type, since the API server has none for a string or any number.
     WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True, "pattern": _QUANTITY}),
 ]
+
+
+def bytes_in(quantity: str) -> int:
+    number = quantity.rstrip("numkKMGTPEi")
+    return int(float(number) * _MULTIPLES[quantity[len(number) :]])
 
 
 def seconds(duration: str) -> float:

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from tailcut.core.ports import WORKER_PORT
 from tailcut.core.spec.engine import Engine, PodSettings
 from tailcut.core.spec.flags import Flags
+from tailcut.core.spec.hostcache import check_host_cache
 from tailcut.core.spec.nodes import check_nodes
 from tailcut.core.spec.objective import Objective, Scaling
 from tailcut.core.spec.pool import DEFAULT_POOLS, MAX_POOLS, Pool
@@ -173,9 +174,10 @@ class Spec(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_nodes_and_weights(self) -> Self:
+    def _check_nodes_memory_and_weights(self) -> Self:
         for pool in self.pools:
             check_nodes(pool.name, self.engine_of(pool), self.gpus_of(pool))
+            check_host_cache(pool.name, self.engine_of(pool), self.gpus_of(pool))
             if self.weights_of(pool).bucket_kind and self.engine.type == "torch":
                 raise ValueError("the torch engine cannot read a model from a bucket")
         return self

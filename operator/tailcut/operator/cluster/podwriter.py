@@ -51,11 +51,11 @@ class PodWriter:
         gates = [gate for gate in leader["spec"]["schedulingGates"] if gate != AWAITS_FOLLOWERS]
         await self._change("PATCH", leader, {"metadata": metadata, "spec": {"schedulingGates": gates}})
 
-    async def rank(self, replicas: Sequence[Replica], in_flight: Mapping[str, int], now: float) -> None:
+    async def rank(self, replicas: Sequence[Replica], in_use: Mapping[str, int], now: float) -> None:
         """Call it before a group shrinks. Kubernetes removes pods that are not ready first, and then those
         with the lowest cost."""
         for replica in replicas:
-            cost = str(-1 if replica.half_placed_s(now) else in_flight.get(replica.url, 0))
+            cost = str(-1 if replica.half_placed_s(now) else in_use.get(replica.url, 0))
             if (annotation(replica.pods[0], _DELETION_COST) or "0") != cost:
                 with contextlib.suppress(KubeError):  # any choice is still drained
                     await self._change(

@@ -53,8 +53,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.reports: list[RouterStats] = []
-        self.in_flight: Counter[str] = Counter()
-        """The requests on each worker, by its URL."""
+        self.in_use: Counter[str] = Counter()
+        """The requests and live sessions on each worker, by its URL."""
         self._unused_since: dict[str, float] = {}
         self.predictor: PredictorStats | None = None
 
@@ -110,12 +110,12 @@ class Signals:
             report for result in results if isinstance(result, list) for report in result
         ]
         failure = next((r for r in results if isinstance(r, str)), None if reports else "no router is ready")
-        self.in_flight = Counter()
+        self.in_use = Counter()
         for replica in (replica for report in reports for replica in report.replicas):
-            self.in_flight[replica.url] += replica.in_flight
+            self.in_use[replica.url] += replica.worth_keeping
         used = {replica.url for report in reports for replica in report.replicas if replica.serving}
         self._unused_since = {
-            url: self._unused_since.get(url, time.monotonic()) for url in self.in_flight.keys() - used
+            url: self._unused_since.get(url, time.monotonic()) for url in self.in_use.keys() - used
         }
         # The one with a problem if there is one, and otherwise the one that has seen most.
         ranked = sorted(

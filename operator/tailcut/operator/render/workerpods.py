@@ -1,12 +1,16 @@
 """The pod templates of workers, as pure functions of the spec."""
 
+import math
+
 from tailcut.core import handoff
 from tailcut.core.kube.resources import ENGINE_HASH, REPLICA_LABEL, Json
 from tailcut.core.ports import WORKER_PORT
 from tailcut.core.spec import launch
-from tailcut.core.spec.engine import PodSettings
+from tailcut.core.spec.engine import Engine, PodSettings
+from tailcut.core.spec.hostcache import bytes_in_each_pod
 from tailcut.core.spec.nodes import ALONE, Node
 from tailcut.core.spec.pool import Pool
+from tailcut.core.spec.section import bytes_in
 from tailcut.core.spec.service import GROUP, Spec
 from tailcut.core.spec.weights import Weights
 from tailcut.operator.render.installation import Installation
@@ -41,6 +45,7 @@ _USUAL_VARIABLES = {
     "FLASHINFER_WORKSPACE_BASE": "/cache/flashinfer",
 }
 _SIM_RESOURCES = {"requests": {"cpu": "20m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
+_USUAL_SHM = "2Gi"
 _S3_KEYS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 _OPTIONAL_S3_KEYS = "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL"
 _CREDENTIALS = "/credentials"
@@ -86,13 +91,36 @@ def _variables(spec: Spec, pool: Pool) -> list[Json]:
     return env + [from_pod(name, "status.podIP") for name in addresses if name not in values]
 
 
+def _with_host_cache(settings: PodSettings, engine: Engine) -> PodSettings:
+    """The cache is a file in /dev/shm, which counts as the pod's memory. A sim engine only pretends."""
+    if engine.type == "sim" or not (cache_bytes := bytes_in_each_pod(engine)):
+        return settings
+
+    def grown(quantity: str) -> str:
+        return f"{math.ceil((bytes_in(quantity) + cache_bytes) / 2**20)}Mi"
+
+    settings = settings.model_copy(deep=True)
+    settings.shm_size = grown(settings.shm_size or _USUAL_SHM)
+    given = (
+        [each for each in (settings.resources.requests, settings.resources.limits) if each]
+        if settings.resources
+        else []
+    )
+    for resources in given:
+        if "memory" in resources:
+            resources["memory"] = grown(resources["memory"])
+    if settings.memory or not any("memory" in resources for resources in given):
+        settings.memory = grown(settings.memory or "0")
+    return settings
+
+
 def _storage(settings: PodSettings, weights: Weights) -> tuple[list[Json], list[Json]]:
     """The volumes, and their mounts."""
     cache = settings.cache_claim
     volumes: list[Json] = [
         {"name": "tmp", "emptyDir": {}},
         {"name": "cache"} | ({"persistentVolumeClaim": {"claimName": cache}} if cache else {"emptyDir": {}}),
-        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": settings.shm_size or "2Gi"}},
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": settings.shm_size or _USUAL_SHM}},
     ]
     paths = {"tmp": "/tmp", "cache": "/cache", "shm": "/dev/shm"}
     mounts: list[Json] = [{"name": name, "mountPath": path} for name, path in paths.items()]
@@ -151,7 +179,8 @@ def _as_follower(settings: PodSettings, labels: dict[str, str]) -> tuple[Json, J
 
 
 def _template(spec: Spec, pool: Pool, labels: dict[str, str], installation: Installation, node: Node) -> Json:
-    engine, settings = spec.engine_of(pool), spec.pod_of(pool)
+    engine = spec.engine_of(pool)
+    settings = _with_host_cache(spec.pod_of(pool), engine)
     images = {"vllm": installation.vllm_image, "torch": installation.torch_image, "sim": installation.image}
     volumes, mounts = _storage(settings, spec.weights_of(pool))
     gpu_resources, for_gpus = _gpus(spec, pool)

@@ -24,7 +24,8 @@ def _listed(value: Any) -> list[Any]:
 
 def _as_message(item: Any) -> Any:
     if isinstance(item, dict) and "role" not in item:
-        return {"role": "tool", "content": [item]}
+        is_the_models = str(item.get("type")).endswith(("_call", "reasoning"))
+        return {"role": "assistant" if is_the_models else "tool", "content": [item]}
     return item
 
 

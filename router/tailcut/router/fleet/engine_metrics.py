@@ -1,7 +1,7 @@
 """What the router reads from an engine's /metrics. An engine may have any of it, or none."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tailcut.core.dialects import LIVE_COUNTERS
 from tailcut.router.schedule.replicas.checks import Report
@@ -18,6 +18,15 @@ _WAITING_FOR_ROOM = re.compile(
 )
 _AWAKE = re.compile(rb'\nvllm:engine_sleep_state\{[^\n]*sleep_state="awake"[^\n]*\} (\d[\d.e+-]*)')
 _ABORTS = re.compile(rb'\nvllm:request_success_total\{[^\n]*finished_reason="abort"[^\n]*\} (\d[\d.e+-]*)')
+_HOST_LOADS = [
+    re.compile(rb"\nvllm:%b(?:\{[^\n]*\})? (\d[\d.e+-]*)" % name)
+    for name in (b"external_prefix_cache_hits_total", b"kv_offload_load_time_total")
+]
+_has_host_cache = re.compile(rb'vllm:kv_offload_|kv_offloading_size="[1-9]').search
+_RANK = re.compile(rb'\nvllm:num_requests_running\{(?:[^\n]*,)?engine="(\d{1,4})"')
+_OF_A_RANK = re.compile(
+    rb'\nvllm:(?:num_requests|kv_|cache_config|external)[^\n]*?[{,]engine="(\d{1,4})"[^\n]*'
+)
 _COUNTERS = re.compile(rb"\n(?:%b)(?:\{[^\n]*\})? (\S+)" % "|".join(LIVE_COUNTERS).encode())
 
 
@@ -44,13 +53,16 @@ class EngineMetrics:
     """How many answers the engine has aborted. Those whose callers left are not counted."""
     lacks_nixl: bool
     """It has vLLM's metrics, but not those of the connector that hands KV over."""
+    host_loads: tuple[float, float] | None
+    """As in a `Report`."""
+    ranks: tuple[Report, ...] = ()
+    """Those of each data-parallel rank, in the order in which it is addressed. Empty where there is one."""
 
     @property
-    def report(self) -> Report:
-        """What the scheduler takes of them."""
-        return Report(
-            self.waiting, self.kv_used, self.kv_tokens, self.holds, self.deferred, self.kv_is_uneven
-        )
+    def reports(self) -> tuple[Report, ...]:
+        """What the scheduler takes of them: one for each replica."""
+        figures = self.waiting, self.kv_used, self.kv_tokens, self.holds, self.deferred, self.kv_is_uneven
+        return self.ranks or (Report(*figures, self.host_loads),)
 
 
 def _kv_sizes(text: bytes) -> tuple[int, int]:
@@ -65,11 +77,25 @@ def _kv_sizes(text: bytes) -> tuple[int, int]:
 
 def parse_metrics(body: bytes) -> EngineMetrics:
     text = b"\n" + body
+    whole = _summed(text, has_host_cache=bool(_has_host_cache(text)))
+    lines: dict[int, list[bytes]] = {rank: [] for rank in sorted(map(int, _RANK.findall(text)))}
+    if len(lines) < 2:
+        return whole
+    for found in _OF_A_RANK.finditer(text):
+        lines.get(int(found[1]), []).append(found[0])
+    ranks = (_summed(b"".join(own), has_host_cache=bool(whole.host_loads)) for own in lines.values())
+    return replace(
+        whole, ranks=tuple(each.reports[0]._replace(kv_is_uneven=whole.kv_is_uneven) for each in ranks)
+    )
+
+
+def _summed(text: bytes, *, has_host_cache: bool) -> EngineMetrics:
     used, counters = _KV_USED.findall(text), _COUNTERS.findall(text)
     running, waiting = _RUNNING.findall(text), round(sum(map(float, _WAITING.findall(text))))
     for_room, aborts = _WAITING_FOR_ROOM.findall(text), _ABORTS.findall(text)
     waiting_for_room = round(sum(map(float, for_room))) if for_room else waiting
     stated, in_blocks = _kv_sizes(text)
+    loaded_tokens, loaded_s = (sum(map(float, each.findall(text))) for each in _HOST_LOADS)
     return EngineMetrics(
         waiting=waiting_for_room,
         deferred=max(0, waiting - waiting_for_room),
@@ -82,6 +108,7 @@ def parse_metrics(body: bytes) -> EngineMetrics:
         is_asleep=not all(map(float, _AWAKE.findall(text))),
         aborts=sum(map(float, aborts)) if aborts else None,
         lacks_nixl=bool(running) and b"\nvllm:nixl_" not in text,
+        host_loads=(loaded_tokens, loaded_s) if has_host_cache else None,
     )
 
 

@@ -17,6 +17,7 @@ class Joined:
     context_tokens: int | None
     cold: bool
     """It has only just started or recovered."""
+    ranks: int = 1
 
 
 @dataclass(frozen=True)

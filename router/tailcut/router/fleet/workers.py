@@ -306,7 +306,10 @@ class Workers:
         worker.failed_requests = worker.faults = 0
         worker.serving_since = time.monotonic()
         log.info("worker %s serves pool %s", address.url, address.pool)
-        self._emit(Joined(address.url, address.pool, address.zone, offer.serves, offer.context_tokens, cold))
+        ranks = len(worker.metrics.reports)
+        self._emit(
+            Joined(address.url, address.pool, address.zone, offer.serves, offer.context_tokens, cold, ranks)
+        )
 
     async def _reread_offer(self, worker: Worker) -> None:
         """A list that cannot be read says nothing. One with another model in it does."""

@@ -34,9 +34,9 @@ class Follower:
         if self.leader:
             age_s = time.monotonic() - lease.ticket.arrival
             facts = asdict(lease.ticket)
-            self.leader.send(messages.Submit(number=number, age_s=age_s, running_on=lease.url, **facts))
-        elif lease.url:
-            self._local.resume(lease, lease.url)
+            self.leader.send(messages.Submit(number=number, age_s=age_s, running_on=lease.replica, **facts))
+        elif lease.replica:
+            self._local.resume(lease, lease.replica)
         else:
             self._local.submit(lease)
 

@@ -18,8 +18,8 @@ class _Remote:
     number: int
     ticket: Ticket
 
-    def granted(self, url: str, pool: str, is_first_leg: bool = False) -> None:
-        self.link.send(messages.Granted(self.number, url, pool, is_first_leg))
+    def granted(self, name: str, pool: str, is_first_leg: bool = False) -> None:
+        self.link.send(messages.Granted(self.number, name, pool, is_first_leg))
 
     def refused(self, refusal: Refusal) -> None:
         self.link.send(messages.Refused(self.number, refusal.value))

@@ -77,6 +77,7 @@ class Granted(_Message, tag="granted"):
 
     number: int
     url: str
+    """The replica's name."""
     pool: str
     is_first_leg: bool = False
 

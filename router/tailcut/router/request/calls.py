@@ -5,6 +5,7 @@ import time
 
 from tailcut.core.endings import RequestError
 from tailcut.core.http.client import TransportError
+from tailcut.core.ranks import RANK_HEADER
 from tailcut.router.fleet.watchdog import Watch, Watchdog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.relay.reply import Relay
@@ -31,7 +32,7 @@ class Calls:
         url, watch = lease.url, Watch(relay, lease.ticket, self.give_up, time.monotonic(), kv_since)
         self._watchdog.watch(url, watch)
         try:
-            await self._read_reply(url, body, relay)
+            await self._read_reply(lease, body, relay)
             self._watchdog.answered(url)
         finally:
             self._patience = None
@@ -39,11 +40,14 @@ class Calls:
             self._watchdog.forget(url, watch)
             relay.transport = None  # it may be another request's by now
 
-    async def _read_reply(self, url: str, body: list[bytes], relay: Relay) -> None:
+    async def _read_reply(self, lease: Lease, body: list[bytes], relay: Relay) -> None:
+        headers = self._headers
+        if lease.rank is not None:
+            headers += b"%b: %d\r\n" % (RANK_HEADER, lease.rank)
         try:
             try:
                 async with asyncio.timeout(None) as self._patience:
-                    await self._workers.origin(url).request(self._path, relay, body, self._headers)
+                    await self._workers.origin(lease.url).request(self._path, relay, body, headers)
             except TimeoutError:
                 raise TransportError("it has hung") from None
             relay.check_end()

@@ -17,7 +17,7 @@ from tailcut.router.admit.targets import targets_for
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.predict.live import LivePredictor
 from tailcut.router.predict.size import Sizes
-from tailcut.router.request.headers import REVISION_HEADER
+from tailcut.router.request.headers import REVISION_HEADER, ends_its_session, session_of
 from tailcut.router.schedule.ticket import Ticket
 from tailcut.router.telemetry.record import Record
 
@@ -98,6 +98,8 @@ class Tickets:
             zone=self.zone,
             tenant=record.tenant,
             goal=record.goal,
+            session=session_of(record.headers, record.tenant),
+            ends_session=ends_its_session(record.headers),
             deadline_s=deadline_s,
             continuable=asked.continuable,
             may_hand_off=asked.separable and record.tier != FLEX and bool(config.decode_pools),

@@ -48,6 +48,11 @@ class Booking:
     hoped_cached_tokens: float = 0.0
     """The cache hit that `offered_s` assumed."""
 
+    session_on: str = ""
+    """For a later turn of a session: the name of the replica that served the turn before."""
+    history_tokens: int = 0
+    """How much of its prompt that turn had. It is 0 where only the session's name links the two."""
+
     # Where it may run, which changes with the fleet.
     target: Target = field(init=False)
     pools: tuple[str, ...] = ()
@@ -73,6 +78,11 @@ class Booking:
 
     # Once it runs.
     started: float = 0.0
+    has_moved: bool = False
+    """It is a later turn, and did not start on its session's replica."""
+    evicted: tuple[int, int, int] = 0, 0, 0
+    """Of its prompt, when it started: the tokens on the GPUs, those that had at least been there, and how
+    many tokens had been evicted since the last of those."""
     leg: Leg = Leg.WHOLE
     ended_choices: int = 0
     """How many of its choices the engine no longer counts. They hold no slot and no KV."""

@@ -18,7 +18,7 @@ class Holder(Protocol):
 
     ticket: Ticket
 
-    def granted(self, url: str, pool: str, is_first_leg: bool = False) -> None: ...
+    def granted(self, name: str, pool: str, is_first_leg: bool = False) -> None: ...
     def refused(self, refusal: Refusal) -> None: ...
     def recalled(self) -> None: ...
 
@@ -66,16 +66,16 @@ class Dispatcher:
             refused, refusal = verdict
             self._end(refused).refused(refusal)
 
-    def resume(self, holder: Holder, url: str) -> None:
+    def resume(self, holder: Holder, name: str) -> None:
         """Counts a lease that an earlier leader granted."""
-        self._remember(holder, self._tier_of(holder.ticket).resume(holder.ticket, url, self._now()))
+        self._remember(holder, self._tier_of(holder.ticket).resume(holder.ticket, name, self._now()))
 
     def hand_off(self, holder: Holder, first_leg: FirstLeg) -> None:
         """Grants the second leg at once, even during a pause, since the first leg's KV is not kept long."""
         if booking := self._bookings.get(holder):
             replica = self.scheduler.hand_off(booking, first_leg, self._now())
             self._tell_recalled_flex()
-            holder.granted(replica.url, replica.pool)
+            holder.granted(replica.name, replica.pool)
         self.dispatch()
 
     def prefilled(self, holder: Holder) -> None:
@@ -108,7 +108,7 @@ class Dispatcher:
             started |= flex.dispatch(now)
         self._tell_recalled_flex()
         for booking, replica in started.items():
-            self._holders[booking].granted(replica.url, replica.pool, booking.leg is Leg.FIRST)
+            self._holders[booking].granted(replica.name, replica.pool, booking.leg is Leg.FIRST)
         if (scheduler.queue or flex.is_active) and not self._tick_is_due:
             self._tick_is_due = True
             self._call_later(TICK_S, self._tick)

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Protocol
 
+from tailcut.core.ranks import worker_and_rank
 from tailcut.router.schedule.refusal import Refusal
 from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
@@ -63,7 +64,10 @@ class Lease:
         """The ledger knows a stay by this, even after a change of leader has replaced `ticket`."""
         self.state = State.WAITING
         self.granted_at = 0.0
+        self.replica = ""
         self.url = ""
+        self.rank: int | None = None
+        """These two are its replica's worker, and which of that worker's ranks it is."""
         self.pool = ""
         self.first_leg_url = ""
         """The replica of its first leg, once that has ended."""
@@ -77,10 +81,11 @@ class Lease:
         self._ledger.queued(self._as_opened, self._now())
         self._lessor.submit(self)
 
-    def granted(self, url: str, pool: str, is_first_leg: bool = False) -> None:
+    def granted(self, replica: str, pool: str, is_first_leg: bool = False) -> None:
         if self.state not in (State.WAITING, State.BETWEEN_LEGS):
             return
-        self.url = url
+        self.replica = replica
+        self.url, self.rank = worker_and_rank(replica)
         self.pool = pool
         self.granted_at = self._now()
         if self.state is State.WAITING:
@@ -96,7 +101,7 @@ class Lease:
 
     def stay(self) -> None:
         """Takes the first leg's replica for the second too, when the router that leads has not answered."""
-        self.granted(self.url, self.pool)
+        self.granted(self.replica, self.pool)
 
     def refused(self, refusal: Refusal) -> None:
         if self.state is State.WAITING:

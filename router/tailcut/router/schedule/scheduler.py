@@ -24,6 +24,7 @@ from tailcut.router.schedule.place.affinity import Affinity
 from tailcut.router.schedule.place.placement import Placement
 from tailcut.router.schedule.place.policy import Policy
 from tailcut.router.schedule.place.rivals import RIVALS
+from tailcut.router.schedule.place.sessions import Sessions
 from tailcut.router.schedule.queue.order import Queue
 from tailcut.router.schedule.queue.shedding import Shedding
 from tailcut.router.schedule.queue.urgency import Urgency
@@ -71,11 +72,14 @@ class Scheduler:
         self._with_several_choices: dict[Booking, None] = {}
         """Those of the running requests that have more than one choice."""
         self._affinity = Affinity()
+        self.sessions = Sessions()
         self._policy: Policy
         if rival := RIVALS.get(config.routing.policy):
             self._policy = rival(self.pools, config.routing)
         else:
-            self._policy = Placement(self.pools, self.costs, self.trust, self._affinity, config)
+            self._policy = Placement(
+                self.pools, self.costs, self.trust, self._affinity, self.sessions, config
+            )
         self._shedding = Shedding(
             self.queue, self.pools, self.costs, seconds(config.routing.queue_timeout), self._urgency
         )
@@ -85,9 +89,9 @@ class Scheduler:
 
     def add_replica(self, replica: Replica, now: float) -> None:
         """A replica that comes back keeps the count of what still runs on it."""
-        self.remove_replica(replica.url)
-        self.replicas[replica.url] = self._metered(replica)
-        for booking, before in [each for each in self.running.items() if each[1].url == replica.url]:
+        self.remove_replica(replica.name)
+        self.replicas[replica.name] = self._metered(replica)
+        for booking, before in [each for each in self.running.items() if each[1].name == replica.name]:
             self.running[booking] = replica
             booking.seen_from_start = False
             was_prefilled = booking not in before.meter.prefills
@@ -95,6 +99,7 @@ class Scheduler:
             if was_prefilled:
                 replica.prefilled(booking, now)
         replica.serving = True
+        self.costs.ranks[replica.pool] = replica.ranks
         replica.role = self.pools.routes[replica.pool].role
         self._note_kv(replica)
         self.flex.add_replica(replica)
@@ -108,9 +113,9 @@ class Scheduler:
         )
         return replica
 
-    def remove_replica(self, url: str) -> None:
+    def remove_replica(self, name: str) -> None:
         """Gives it no more work. What runs on it goes on."""
-        if replica := self.replicas.pop(url, None):
+        if replica := self.replicas.pop(name, None):
             replica.serving = False
             replica.limit = 0
             self._ramping.discard(replica)
@@ -120,18 +125,18 @@ class Scheduler:
             self.pools.await_return_of(replica)
             self._fleet_changed()
 
-    def set_targets(self, url: str, serves: frozenset[Target]) -> None:
-        if replica := self.replicas.get(url):
+    def set_targets(self, name: str, serves: frozenset[Target]) -> None:
+        if replica := self.replicas.get(name):
             replica.serves = serves
             self._fleet_changed()
 
-    def report(self, url: str, report: Report, now: float) -> None:
+    def report(self, name: str, report: Report, now: float) -> None:
         """Takes an engine's own figures."""
-        if (replica := self.replicas.get(url)) is None:
+        if (replica := self.replicas.get(name)) is None:
             return
         replica.kv_tokens = report.kv_tokens or replica.kv_tokens
         self._note_kv(replica, max(1.0, replica.checks.kv_scale) if report.kv_is_uneven else 1.0)
-        flex = self.flex.spares[url].flex
+        flex = self.flex.spares[name].flex
         if several := [booking for booking in self._with_several_choices if self.running[booking] is replica]:
             sequences = None if report.sequences is None else report.sequences - flex.in_flight
             choices.recount(replica, several, sequences, now)
@@ -140,7 +145,7 @@ class Scheduler:
             for key, prefill in replica.meter.prefills.items():
                 if isinstance(key, Booking) and not prefill.is_seen:
                     self._unseen_prefills.expect(key, replica.prefills_end_at(now))
-        self.flex.take_report(url, report, now)
+        self.flex.take_report(name, report, now)
         self._set_limit(replica, now)
 
     @property
@@ -148,13 +153,14 @@ class Scheduler:
         return len(self.queue) / max(1, len(self.queue) + len(self.running))
 
     def _note_kv(self, replica: Replica, overstated_by: float = 1.0) -> None:
-        """The autoscaler sizes a pool by this."""
+        """The autoscaler sizes a pool by this. It counts whole workers."""
         if replica.kv_tokens:
-            self.pools.kv_tokens[replica.pool] = round(replica.kv_tokens / overstated_by)
+            self.pools.kv_tokens[replica.pool] = round(replica.ranks * replica.kv_tokens / overstated_by)
 
     def each_second(self, span_s: float, now: float) -> None:
         """Call it about once a second, while this scheduler leads."""
         self._tier_time.sample(self.flex.spares.values(), span_s, now)
+        self.sessions.end_idle(now)
         if self.pools.stop_awaiting(span_s):
             self._fleet_changed()
         for replica in self._speeds.review(
@@ -170,7 +176,10 @@ class Scheduler:
 
     def _price(self, booking: Booking, now: float) -> None:
         ticket = booking.ticket
+        self.sessions.arrived(booking)
         holders = self._affinity.holders(ticket.prefix)
+        if (own := self.replicas.get(booking.session_on)) and own not in holders:
+            holders = (*holders, own)
         prefill_s = self.costs.price(booking, max([r.cached_tokens(booking) for r in holders], default=0))
         booking.shared_tokens = max([r.cache.find_held(ticket.prefix) for r in holders], default=0)
         decode_s = min(self._max_delay_s, _DELAY_PER_DECODE_SECOND * ticket.predicted * self.costs.token_s)
@@ -190,12 +199,12 @@ class Scheduler:
         self._shedding.watch(booking, now)
         return booking
 
-    def resume(self, ticket: Ticket, url: str, now: float) -> Booking:
+    def resume(self, ticket: Ticket, name: str, now: float) -> Booking:
         """Counts a request that already runs, perhaps on a replica that is leaving or not yet known."""
         booking = Booking(ticket, seen_from_start=False)
         self._price(booking, now)
         self._policy.arrived(booking, now)
-        replica = self.replicas.get(url) or self._metered(Replica(url, booking.ticket.home, 0, frozenset()))
+        replica = self.replicas.get(name) or self._metered(Replica(name, booking.ticket.home, 0, frozenset()))
         self._start(booking, replica, now)
         return booking
 
@@ -253,6 +262,7 @@ class Scheduler:
         self._put_on(booking, replica, now)
         if booking.ticket.choices > 1:
             self._with_several_choices[booking] = None
+        self.sessions.started(booking, replica, now)
         self._policy.started(booking)
         self._urgency.started(booking, now)
         if not booking.shows_first_token:
@@ -326,6 +336,7 @@ class Scheduler:
             cached_tokens = cached_share * ticket.prompt_tokens
             if booking.leg is Leg.WHOLE:
                 replica.take_cache_report(booking, cached_share)
+        self.sessions.answered(booking, cached_tokens)
         self.demand.answered(booking, tokens, cached_tokens)
         self.flex.standard_answered(booking, cached_tokens, now)
 
@@ -338,7 +349,7 @@ class Scheduler:
         holders = (
             self._affinity.holders(ticket.prefix) if booking.cached_tokens > ticket.prompt_tokens / 2 else ()
         )
-        self.queue.push(booking, (kind, sizes, holders, booking.places))
+        self.queue.push(booking, (kind, sizes, holders, booking.session_on, booking.places))
 
     def _queued_in_engines(self, more: int = 0) -> int:
         if self._policy.keeps_to_slots:

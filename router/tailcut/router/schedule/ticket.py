@@ -43,6 +43,9 @@ class Ticket(msgspec.Struct, frozen=True, eq=False, kw_only=True, omit_defaults=
     goal: Goal | None = None
     """Its objective, where that is not the service's."""
     tenant: str = ""
+    session: int = 0
+    """A digest of its tenant and of its client's name for the session, or 0. It is only a hint."""
+    ends_session: bool = False
     zone: str = ""
     """The zone of the router that will relay its answer."""
     deadline_s: float = 0.0

@@ -69,7 +69,9 @@ class Metering:
             self._is_told_of_hits = said is not None
         ticket = replace(ticket, prompt_tokens=prompt)
         prompt_pool = prefill_pool or record.pool
-        prompt_s = self._costs.timings[prompt_pool].prefill_s_of(ticket, cached)
+        prompt_s = (
+            self._costs.timings[prompt_pool].prefill_s_of(ticket, cached) / self._costs.ranks[prompt_pool]
+        )
         # Each token of an answer reads the prompt, and on average half of that answer.
         context = output * ticket.context_after(output / ticket.choices / 2) / ticket.choices
         speed = self._costs.speed(record.pool, self._kv_tokens.get(record.pool))

@@ -53,6 +53,8 @@ _COUNTERS = {
     "tailcut.replica.seconds": "The replicas' time, by pool and by tier: standard, flex or idle.",
     "tailcut.flex.requests": "Flex requests by ending. They count in no other metric of requests.",
     "tailcut.flex.recalls": "Times that a flex request had to give way.",
+    "tailcut.prompt.tokens": "Prompt tokens, where the engine said what it had: cached or computed.",
+    "tailcut.session.turns": "Later turns, by what became of their cache: kept, moved or evicted.",
     "tailcut.stage.seconds": "Time that whole answers have spent in each stage.",
     "tailcut.predictor.answers": "Answers by the pool predicted and the pool of their true length.",
 }
@@ -62,6 +64,8 @@ _GAUGES = {
     "tailcut.flex.waiting_requests": "Flex requests that wait for spare time.",
     "tailcut.flex.running_requests": "Flex requests on replicas.",
     "tailcut.start_time.seconds": "When this router started, in seconds since 1970.",
+    "tailcut.sessions": "Sessions that are not yet over.",
+    "tailcut.host_cache.tokens": "What the median replica is found to keep beyond its GPUs, by pool.",
     "tailcut.slots": "Slots of the replicas that are given work.",
     "tailcut.replicas": "Replicas that are given work.",
     "tailcut.costs.error": "Median relative error of the learned times of steps and prefills, by pool.",
@@ -96,6 +100,7 @@ class Metrics:
         self.endings: Counter[tuple[str, str, str, str]] = Counter({("", "", "", Ending.NOT_FOUND.label): 0})
         """By service, revision, home pool and ending. An alert sees a burst only in a series that began
         at zero."""
+        self._prompt_tokens: Counter[tuple[str, str]] = Counter()
         self._flex_endings: Counter[tuple[str, str]] = Counter()
         self._hand_offs: Counter[tuple[str, str, str]] = Counter()
         """By service, revision and outcome."""
@@ -163,6 +168,10 @@ class Metrics:
             self._hand_offs[timeline.service, timeline.revision, timeline.hand_off] += 1
         if timeline.hand_off == "moved" and times["transfer"]:
             self._transfer.record(times["transfer"] / 1000, pool | {"pool": timeline.pool or ""})
+        if whole and timeline.cached_tokens is not None:
+            computed = max(0, (timeline.prompt_tokens or 0) - timeline.cached_tokens)
+            self._prompt_tokens[timeline.service, "cached"] += timeline.cached_tokens
+            self._prompt_tokens[timeline.service, "computed"] += computed
         if whole:
             for stage in self._stage_s:
                 self._stage_s[stage] += (times[stage] or 0) / 1000
@@ -185,6 +194,8 @@ class Metrics:
             yield "flex.requests", count, _labels(service, "", ending=ending)
         for (service, revision, outcome), count in self._hand_offs.items():
             yield "hand_offs", count, _labels(service, revision, outcome=outcome)
+        for (service, source), count in self._prompt_tokens.items():
+            yield "prompt.tokens", count, _labels(service, "", source=source)
         for stage, total_s in self._stage_s.items():
             yield "stage.seconds", total_s, {"stage": stage}
         yield "retries", self._retries, {}

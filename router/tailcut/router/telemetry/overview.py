@@ -2,8 +2,10 @@
 
 import os
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
+from tailcut.core.ranks import worker_and_rank
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.stats import ReplicaStats, RouterStats
 from tailcut.router.fleet.adapters import Adapters
@@ -40,12 +42,16 @@ class Overview:
     def stats(self) -> RouterStats:
         now = time.monotonic()
         slots = {pool.name: pool.slots for pool in self.config.pools}
+        sessions: Counter[str] = Counter()
+        for name, count in self.scheduler.sessions.live().items():
+            sessions[worker_and_rank(name)[0]] += count
         replicas = []
         for url, worker in self.workers.known.items():
-            pool, replica = worker.address.pool, self.scheduler.replicas.get(url)
-            stats = ReplicaStats(url, pool, slots[pool], self.watchdog.in_flight(url), bool(replica))
+            pool = worker.address.pool
+            stats = ReplicaStats(url, pool, slots[pool], self.watchdog.in_flight(url), bool(worker.offer))
+            stats.sessions = sessions[url]
             stats.problem, stats.adapters = worker.problem, self.adapters.states_at(worker)
-            if replica:
+            if stats.serving:
                 stats.serving_s = self.workers.age_s(url, now)
             replicas.append(stats)
         scheduled = len(self.scheduler.queue) + len(self.scheduler.running)

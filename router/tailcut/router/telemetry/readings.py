@@ -1,5 +1,6 @@
 """The present values of the counters and gauges that belong to a revision or to its service's predictor."""
 
+import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -26,12 +27,17 @@ def of_revision(overview: Overview) -> Iterator[Reading]:
         yield "busy_slots", pool.running, labels
         yield "replicas", serving[route.name], labels
         yield "slots", serving[route.name] * route.slots, labels
+        if reaches := [each.host.reach_tokens for each in replicas if each.pool == route.name]:
+            yield "host_cache.tokens", statistics.median(reaches), labels
         if (error := costs.error(route.name)) is not None:
             yield "costs.error", error, labels
             yield "costs.step_seconds", costs.timings[route.name].step_s(1, 1000), labels
             yield "costs.prefill_seconds", costs.timings[route.name].prefill_s(1000), labels
             if links := [each.link for each in replicas if each.pool == route.name and each.role == "decode"]:
                 yield "costs.transfer_seconds", 1000 * max(link.s_per_token(now) for link in links), labels
+    for outcome, count in overview.scheduler.sessions.turns.items():
+        yield "session.turns", count, {"outcome": outcome}
+    yield "sessions", sum(replica.sessions or 0 for replica in stats.replicas), {}
     yield "prompt_size.error", overview.sizes.error, {}
     yield "flex.recalls", overview.scheduler.flex.recalls, {}
     yield "flex.waiting_requests", len(overview.scheduler.flex.queue), {}

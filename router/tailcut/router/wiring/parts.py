@@ -26,11 +26,11 @@ from tailcut.router.request.service import Revision, Service
 from tailcut.router.request.tickets import Tickets
 from tailcut.router.schedule.dispatcher import Dispatcher
 from tailcut.router.schedule.learned import Learned
-from tailcut.router.schedule.replicas.replica import Replica
 from tailcut.router.schedule.scheduler import Scheduler
 from tailcut.router.schedule.stats.ledger import Ledger
 from tailcut.router.telemetry.metering import Metering
 from tailcut.router.telemetry.overview import Overview
+from tailcut.router.wiring.replicas import Replicas
 
 
 def _call_later(delay_s: float, action: Callable[[], None]) -> None:
@@ -50,11 +50,12 @@ class Parts:
     ) -> None:
         config = self.config = route.config.model_copy(deep=True)  # the predictor moves its bounds
         self._service = service
-        self._slots = {pool.name: pool.slots for pool in config.pools}
+        slots = {pool.name: pool.slots for pool in config.pools}
         self.stall_s = seconds(config.routing.stall_timeout)
         self.on_event: Callable[[events.Event], None] = lambda _: None
         sizes = Sizes()
         self.scheduler = Scheduler(config)
+        self._replicas = Replicas(self.scheduler, slots)
         self._dispatcher = Dispatcher(self.scheduler, time.monotonic, _call_later)
         ledger = Ledger(config, self.scheduler.costs)
         self.catalog = Catalog(route)
@@ -93,7 +94,7 @@ class Parts:
                 HandOffs(config, workers),
             ),
             cpu_work=CpuWork(workers),
-            budget=Budget(max(self._slots.values())),
+            budget=Budget(max(slots.values())),
             overview=self.overview,
             metering=Metering(config, self.scheduler.costs, self.scheduler.pools.kv_tokens),
         )
@@ -104,21 +105,16 @@ class Parts:
         self.overview.sizes.fit.restore(earlier.overview.sizes.fit.state())
 
     def _on_fleet_event(self, event: events.Event) -> None:
-        scheduler, now = self.scheduler, time.monotonic()
         match event:
-            case events.Joined(url, pool, zone, serves, context_tokens, cold):
-                replica = Replica(url, pool, self._slots[pool], serves, zone, context_tokens)
-                # A gradual start guards against a flood, and an idle service has none to send.
-                if cold and (scheduler.running or scheduler.queue):
-                    replica.ramp_from = now
-                scheduler.add_replica(replica, now)
-            case events.Offers(url, serves):
-                scheduler.set_targets(url, serves)
-            case events.Measured(url, metrics):
-                scheduler.report(url, metrics.report, now)
+            case events.Joined():
+                self._replicas.add(event, time.monotonic())
+            case events.Offers():
+                self._replicas.set_targets(event)
+            case events.Measured():
+                self._replicas.report(event, time.monotonic())
                 self._dispatcher.dispatch()
             case events.Left(url):
-                scheduler.remove_replica(url)
+                self._replicas.remove(url)
                 self.turn_back()
                 self._dispatcher.dispatch()
             case events.Ejected(url):
@@ -126,7 +122,7 @@ class Parts:
         self.on_event(event)
 
     def _on_loading(self, url: str, is_loading: bool) -> None:
-        if replica := self.scheduler.replicas.get(url):
+        for replica in self._replicas.of(url):
             replica.stands_still = is_loading
         self._share_adapters()
 
@@ -150,7 +146,7 @@ class Parts:
         """Call it about once a second, with the service's workers that are loading an adapter."""
         self._watchdog.check(now, loading_at)
         pools = {url: worker.address.pool for url, worker in self.workers.known.items()}
-        self.mesh.review(pools, len(self.scheduler.replicas), now)
+        self.mesh.review(pools, len(self._replicas.serving), now)
         if self.mesh.follower.leader is None:
             self.scheduler.each_second(span_s, now)
             self._dispatcher.recall_stalled_transfers()

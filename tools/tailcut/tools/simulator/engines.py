@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from tailcut.core.prompt import Prefix, pairs_in
+from tailcut.workers.sim.host import HostCache
 from tailcut.workers.sim.link import Link
 from tailcut.workers.sim.profile import Profile
 from tailcut.workers.sim.steps import Sequence, Steps
@@ -79,6 +80,10 @@ class Continuous:
             self._engine.arrived(sequence)
             self._wake()
 
+    def _end_load(self, sequence: Sequence, _: int) -> None:
+        self._engine.arrived(sequence)
+        self._wake()
+
     def _wake(self) -> None:
         """Lets the next step see what has changed."""
         if not self._steps:
@@ -115,7 +120,12 @@ class Continuous:
         return len(self._engine.receiving)
 
     def cached_tokens(self, prefix: Prefix) -> int:
-        return self._engine.cache.find(prefix)
+        """On its GPUs or in host memory."""
+        return max(self._engine.cache.find(prefix), self._engine.host.find(prefix))
+
+    @property
+    def host(self) -> HostCache:
+        return self._engine.host
 
     def _interrupt(self) -> None:
         if (
@@ -135,6 +145,9 @@ class Continuous:
             if sequence.pulls_kv:
                 arrives_at = self.link.transfer(sequence.to_prefill, self._since)
                 self._world.at(arrives_at, functools.partial(self._end_transfer, sequence), 0)
+            elif sequence.loading_tokens:
+                loaded_at = self.host.load(sequence.loading_tokens, self._since)
+                self._world.at(loaded_at, functools.partial(self._end_load, sequence), 0)
         if self._steps:
             self._schedule(self._steps)
 

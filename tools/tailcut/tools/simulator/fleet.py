@@ -132,9 +132,7 @@ class Fleet:
             if isinstance(pod.engine, Padded):
                 pod.engine.consider(0)
             if replica.serving:
-                waiting, kv_tokens = pod.engine.load()
-                kv_used = kv_tokens / (replica.kv_tokens or 1)
-                self._scheduler.report(url, Report(waiting, kv_used, deferred=pod.engine.receiving), now)
+                self._scheduler.report(url, self._report_of(pod), now)
             elif pod.leaving and not replica.in_flight:
                 del self._pods[url]
             elif now >= pod.dies_at:
@@ -148,12 +146,20 @@ class Fleet:
         if self._scaling and not second % self._scaling.every_s:
             self._scale(self._scaling, now)
 
+    def _report_of(self, pod: _Pod) -> Report:
+        """What a router would read in the engine's metrics."""
+        engine, (waiting, kv_tokens) = pod.engine, pod.engine.load()
+        report = Report(waiting, kv_tokens / (pod.replica.kv_tokens or 1), deferred=engine.receiving)
+        if self._profiles[pod.replica.pool].host_cache_tokens and isinstance(engine, Continuous):
+            return report._replace(host_loads=(engine.host.loaded_tokens, engine.host.loaded_s))
+        return report
+
     def _staying(self, pool: str) -> list[_Pod]:
         return [pod for pod in self._pods.values() if pod.replica.pool == pool and not pod.leaving]
 
     def _drain(self, pod: _Pod) -> None:
         pod.leaving = True
-        self._scheduler.remove_replica(pod.replica.url)
+        self._scheduler.remove_replica(pod.replica.name)
 
     def _lose_spot(self, loss: SpotLoss, now: float) -> None:
         self._nodes_return_at = now + loss.away_s
@@ -181,7 +187,10 @@ class Fleet:
             for _ in range(placed - len(pods)):
                 self._add(pool, now + scaling.startup_s)
             if placed < len(pods):
-                pods.sort(key=lambda pod: (pod.replica.serving, pod.replica.in_flight, -pod.ready_at))
+                live = self._scheduler.sessions.live()
+                pods.sort(
+                    key=lambda p: (p.replica.serving, p.replica.in_flight + live[p.replica.name], -p.ready_at)
+                )
                 for pod in pods[: len(pods) - placed]:
                     self._drain(pod)
         self.history.append(tuple(self._asked.values()))

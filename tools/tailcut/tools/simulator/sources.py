@@ -117,10 +117,6 @@ def opened(
 
 def mixed(sources: Sequence[Source], seed: int) -> Source:
     """Several applications on one service. Each is stretched over the span of the longest trace."""
-    if sessions := next((source for source in sources if source.has_sessions), None):
-        raise InputError(
-            f"{sessions.report.path} holds sessions, which have no times to mix by: give it alone"
-        )
     spans_s = [source.times[-1] for source in sources if source.times is not None]
     requests, times = [], []
     for number, source in enumerate(sources):
@@ -131,8 +127,6 @@ def mixed(sources: Sequence[Source], seed: int) -> Source:
         )
         times.append(own / max(own[-1], 1e-9) * max(spans_s, default=1))
         requests += [workload.unrelated(request, number) for request in source.stream(len(own), seed)]
-    order = np.argsort(merged := np.concatenate(times), kind="stable")
+    requests, merged = workload.in_order(requests, np.concatenate(times))
     predictions = ", ".join(dict.fromkeys(source.predictions for source in sources))
-    return Source(
-        [requests[at] for at in order], merged[order] if spans_s else None, predictions, Report(Path())
-    )
+    return Source(requests, merged if spans_s else None, predictions, Report(Path()))

@@ -48,11 +48,14 @@ class Request:
     """For a later turn of a session: how many requests back is the one whose end it waits for."""
     think_s: float = 0.0
     """How long it then waits."""
+    is_nested: bool = False
+    """It is a subagent's turn."""
 
 
 def ticket_for(request: Request, config: RouterConfig, now: float) -> Ticket:
     targets = [pool.target for pool in config.pools]
     home = home_among(config.pools_for(request.prompt_tokens + request.p90, targets), request.predicted)
+    is_ours = config.routing.policy == "tailcut"
     return Ticket(
         arrival=now,
         weights=home.target.weights,
@@ -60,7 +63,7 @@ def ticket_for(request: Request, config: RouterConfig, now: float) -> Ticket:
         predicted=request.predicted,
         p90=request.p90,
         prompt_tokens=request.prompt_tokens,
-        prefix=request.prefix if config.routing.policy == "tailcut" else request.blocks,
+        prefix=request.prefix if is_ours else request.blocks,
         continuable=True,
         may_hand_off=True,
         tenant=request.tenant,
@@ -106,9 +109,10 @@ def of_sessions(sessions: Iterable[Sequence[Turn]], cap: int | None = None) -> l
             0,
             0,
             turn.prefix,
-            turn.prefix,
+            turn.blocks,
             after=turn.after,
             think_s=turn.think_s,
+            is_nested=turn.is_nested,
         )
         for turns in sessions
         for turn in turns
@@ -151,6 +155,14 @@ def unrelated(request: Request, number: int) -> Request:
 def repeated(requests: Sequence[Request], order: Sequence[int]) -> list[Request]:
     """A request that comes again is a new one: no cache knows its prompt."""
     return [unrelated(requests[index], position // len(requests)) for position, index in enumerate(order)]
+
+
+def in_order(requests: Sequence[Request], arrivals: Floats) -> tuple[list[Request], Floats]:
+    """Sorted by arrival. A session's turn still waits for the same earlier one."""
+    order = np.argsort(arrivals, kind="stable")
+    places = np.argsort(order).tolist()
+    turns = ((requests[at], places[at] - places[at - requests[at].after]) for at in order.tolist())
+    return [replace(request, after=after) if after else request for request, after in turns], arrivals[order]
 
 
 def sizes(requests: Sequence[Request]) -> tuple[Floats, Floats]:

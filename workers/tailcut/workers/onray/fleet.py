@@ -126,7 +126,7 @@ class RayFleet:
         crashes, self._problems = problems - self._problems, self._problems | problems
         return Members(self._pools, sorted(crashes), sum(replicas.values()))
 
-    async def scale(self, replicas: Mapping[str, int], in_flight: Mapping[str, int]) -> Members:
+    async def scale(self, replicas: Mapping[str, int], in_use: Mapping[str, int]) -> Members:
         return await asyncio.wrap_future(self._thread.submit(self._scale, dict(replicas)))
 
     def _close(self) -> None:

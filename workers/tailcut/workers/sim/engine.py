@@ -19,6 +19,7 @@ from tailcut.workers.sim.steps import Sequence, Steps
 
 FIRST_WORD = "[simulated]"
 _DEFAULT_CONTEXT_TOKENS = 131_072
+_BLOCK_TOKENS = 64
 _MAX_CATCH_UP_S = 0.25
 _COLD_SLOWDOWN = 5
 
@@ -82,7 +83,7 @@ class SimEngine:
 
     def prepare(self, request: dict[str, Any], chat: bool) -> tuple[Any, int]:
         asked, answer = _without_answer(request, chat)
-        prompt, said = read_prompt(asked, chat=chat), len(answer.split())
+        prompt, said = read_prompt(asked, chat=chat, block_tokens=_BLOCK_TOKENS), len(answer.split())
         length = self.context_tokens if request.get("ignore_eos") else self._lengths.of(prompt)
         length = max(length, said + (whole_number(request, "min_tokens", 0, self.context_tokens) or 1))
         priority = whole_number(request, "priority", -(1 << 63), 1 << 63) or 0
@@ -117,6 +118,10 @@ class SimEngine:
         self._steps.arrived(sequence, is_whole=tag is not None)
         self._wake()
 
+    def _loaded(self, sequence: Sequence) -> None:
+        self._steps.arrived(sequence)
+        self._wake()
+
     def _release(self, sequence: Sequence) -> None:
         self._steps.release(sequence)
         self._wake()
@@ -146,6 +151,9 @@ class SimEngine:
             sequence.owner.cached_tokens = sequence.cached_tokens
             if sequence.pulls_kv:
                 self._pulls[sequence.owner][1].set_result(sequence.to_prefill)
+            elif sequence.loading_tokens:
+                load_s = self._steps.host.load(sequence.loading_tokens, now) - now
+                asyncio.get_running_loop().call_later(load_s, self._loaded, sequence)
         if has_work:
             # From when the last step was due, not from now: a late timer must not slow the engine.
             faults = self._faults
@@ -179,7 +187,10 @@ class SimEngine:
         steps, capacity = self._steps, self._profile.kv_tokens
         running = len(steps.decoding) + len(steps.prefilling)
         receiving = len(steps.receiving)
-        return Load(running, len(steps.waiting) + receiving, capacity, steps.kv_tokens / capacity, receiving)
+        load = Load(running, len(steps.waiting) + receiving, capacity, steps.kv_tokens / capacity, receiving)
+        if self._profile.host_cache_tokens:
+            load.host_loads = steps.host.loaded_tokens, steps.host.loaded_s
+        return load
 
     def healthy(self) -> bool:
         return True

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tailcut.core.errors import InputError
 from tailcut.core.spec.engine import EngineSettings, Sim
+from tailcut.core.spec.hostcache import host_cache_bytes, only_mirrors
 
 Floats = NDArray[np.float64]
 
@@ -20,6 +21,8 @@ DRAFT_COST = 0.08
 """Of the fixed part of a step, for each drafted token. Both are estimates for an EAGLE-like draft."""
 LINK_GIGABYTES_PER_GPU = 20
 """What a replica can receive in a second, for each of its GPUs. It is 40% of a 400 Gb/s port."""
+HOST_GIGABYTES_PER_GPU = 40
+"""What it can load from host memory. Others measured 83 GB/s on an H100, for both directions together."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Profile:
     prefix_caching: bool = True
     link_gigabytes_per_second: float = LINK_GIGABYTES_PER_GPU
     """How fast it receives KV from other replicas."""
+    host_cache_tokens: int = 0
+    host_gigabytes_per_second: float = HOST_GIGABYTES_PER_GPU
 
     def step_s(self, decoding: float, prefill_tokens: float, kv_tokens: float, pairs: float = 0) -> float:
         computing = self.token_ms * decoding + self.prefill_ms * prefill_tokens
@@ -110,10 +115,15 @@ def profile_of(engine: EngineSettings) -> Profile:
     given_batch_tokens = engine.all_flags.number("--max-num-batched-tokens")
     if sim.tokens_per_second:
         found = Profile(1000 / sim.tokens_per_second, 0, 0, 0, 0, found.kv_tokens, found.gpus, found.kv_bytes)
+    kv_tokens, kv_bytes = sim.kv_tokens or found.kv_tokens, sim.kv_bytes or found.kv_bytes
+    if 0 < host_cache_bytes(engine) <= kv_tokens * kv_bytes:
+        raise InputError(only_mirrors(str(engine.host_cache), kv_tokens * kv_bytes))
     return replace(
         found.speculating(engine.speculative.tokens if engine.speculative else 0),
-        kv_tokens=sim.kv_tokens or found.kv_tokens,
-        kv_bytes=sim.kv_bytes or found.kv_bytes,
+        kv_tokens=kv_tokens,
+        kv_bytes=kv_bytes,
+        host_cache_tokens=host_cache_bytes(engine) // kv_bytes,
+        host_gigabytes_per_second=sim.host_gigabytes_per_second or HOST_GIGABYTES_PER_GPU * found.gpus,
         batch_tokens=engine.ranks * (given_batch_tokens or engine.batch_tokens or found.batch_tokens),
         prefill_chunk_tokens=engine.prefill_chunk_tokens,
         prefix_caching=engine.prefix_caching is not False,

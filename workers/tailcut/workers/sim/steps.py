@@ -8,6 +8,7 @@ cache no longer has of it.
 
 In a hand-off, the first leg ends with its KV `kept` until someone calls `release`. The second leg is given
 room for that KV and is then `receiving`, outside the batch, until its caller says that the KV has `arrived`.
+A sequence that loads a part of its prompt from the host cache waits in the same way.
 """
 
 import heapq
@@ -18,6 +19,7 @@ from typing import Any
 
 from tailcut.core.kvcache import KvCache
 from tailcut.core.prompt import Prefix, pairs_in
+from tailcut.workers.sim.host import HostCache
 from tailcut.workers.sim.profile import Profile
 
 UNRANKED = 3
@@ -38,6 +40,8 @@ class Sequence:
     """It is the first leg of a hand-off."""
     pulls_kv: bool = False
     """It is a second leg, whose KV has yet to arrive."""
+    loading_tokens: int = 0
+    """Of its prompt, which have yet to come from the host cache."""
     cached_tokens: int = 0
     generated: int = 0
     """Up to date except while it decodes: see `Steps.generated`."""
@@ -60,6 +64,7 @@ class Steps:
     def __init__(self, profile: Profile, slots: int, *, chunked_prefill: bool = True) -> None:
         self._profile, self._slots, self._chunked = profile, slots, chunked_prefill
         self.cache = KvCache()
+        self.host = HostCache(profile)
         self._unshared_tokens = 0
         """KV outside the cache's blocks: the ends of prompts, and what has been generated."""
         self._context_tokens = 0
@@ -130,11 +135,12 @@ class Steps:
         self._unshared_tokens -= sequence.unshared_tokens
 
     def arrived(self, sequence: Sequence, *, is_whole: bool = True) -> None:
-        """Ends a transfer. After a whole one, only the last token of the prompt is computed again."""
+        """Ends a transfer or a load. After a whole transfer, only the prompt's last token is computed."""
         if sequence in self.receiving:
             self.receiving.remove(sequence)
-            sequence.pulls_kv = False
-            sequence.to_prefill = 1 if is_whole else sequence.to_prefill
+            if sequence.pulls_kv and is_whole:
+                sequence.to_prefill = 1
+            sequence.pulls_kv, sequence.loading_tokens = False, 0
             self.prefilling[sequence] = None
 
     def plan(self) -> int:
@@ -165,7 +171,7 @@ class Steps:
         budget = max(1, self._profile.batch_tokens - len(self.decoding))
         begun = iter(list(self.prefilling))
         while budget > 0 and (sequence := next(begun, None) or self._start_next()):
-            if sequence.pulls_kv:
+            if sequence in self.receiving:
                 continue
             tokens = min(sequence.to_prefill, budget, most) if self._chunked else sequence.to_prefill
             self._chunks.append((sequence, tokens))
@@ -186,10 +192,16 @@ class Steps:
         self.waiting.remove(sequence)
         cached = min(self.cache.find(sequence.blocks), sequence.prompt_tokens - 1)
         if not sequence.generated:
+            in_host = (
+                0 if sequence.pulls_kv else min(self.host.find(sequence.blocks), sequence.prompt_tokens - 1)
+            )
+            sequence.loading_tokens = max(0, in_host - cached)
+            cached += sequence.loading_tokens
+            self.host.store(sequence.blocks)
             sequence.cached_tokens = cached
             self.started.append(sequence)
         sequence.to_prefill = sequence.tokens - cached
-        if sequence.pulls_kv:
+        if sequence.pulls_kv or sequence.loading_tokens:
             self.receiving.add(sequence)
         else:
             self.prefilling[sequence] = None

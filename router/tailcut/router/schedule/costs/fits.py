@@ -80,6 +80,8 @@ class Costs:
     def __init__(self, slots: Mapping[str, int], hardware: Mapping[str, Hashable]) -> None:
         """Pools with equal `hardware` share a fit, until their own proves better."""
         self._slots = slots
+        self.ranks = dict.fromkeys(slots, 1)
+        """Of each pool's workers. A timing is that of one rank, and `slots` are those of a whole worker."""
         self.timings = dict.fromkeys(self._slots, PRIOR)
         by_hardware = {kind: Fit(PRIOR) for kind in hardware.values()}
         self._shared = {pool: by_hardware[hardware[pool]] for pool in slots}
@@ -143,7 +145,7 @@ class Costs:
         prefill_s = timing.prefill_s_of(ticket, cached_tokens)
         added_s = timing.answer * ticket.choices + timing.context * booking.context_tokens
         # An engine that is short of slots loses mostly the slot, so count that slot's share of each step.
-        slots_s = timing.step * ticket.choices / self._slots[ticket.home]
+        slots_s = timing.step * ticket.choices * self.ranks[ticket.home] / self._slots[ticket.home]
         booking.token_work_s = added_s + slots_s
         booking.work_s = prefill_s + booking.expected * booking.token_work_s
         uncached_s = timing.prefill_s_of(ticket, 0)
@@ -151,8 +153,9 @@ class Costs:
         return prefill_s
 
     def speed(self, pool: str, kv_tokens: int | None) -> Speed:
-        """`kv_tokens` is the KV of one of the pool's replicas."""
-        step, answer, context, prompt, pair, _ = self.timings[pool]
+        """Of one of the pool's workers, whose ranks share the work. `kv_tokens` is its KV."""
+        step, *of_work, _ = self.timings[pool]
+        answer, context, prompt, pair = (seconds / self.ranks[pool] for seconds in of_work)
         is_measured = self._shared[pool].rows >= _ROWS_TO_COMPARE_BY
         return Speed(step, answer, context, prompt, pair, self._slots[pool], kv_tokens, is_measured)
 

@@ -34,6 +34,8 @@ class Prefill(NamedTuple):
     """How long it should take, including the steps that it is spread over."""
     is_seen: bool
     """False where no first token will show its end."""
+    is_telling: bool = True
+    """False where the time to that token would not show what a prefill costs."""
 
 
 class Reading(NamedTuple):
@@ -110,7 +112,7 @@ class Meter:
             self._prefill_since = now
             self.prefill_until = now
             self._spell = self.read(now)
-        if not prefill.is_seen:
+        if not (prefill.is_seen and prefill.is_telling):
             self._spell = None
         self._share = self._decayed_share(now) + prefill.work_s / _SHARE_MEMORY_S
         self._share_at = now

@@ -43,7 +43,7 @@ class Spare:
         self.replica = replica
         self._costs = costs
         self._slowdown = slowdown
-        self.flex = Replica(replica.url, replica.pool, replica.slots, replica.serves)
+        self.flex = Replica(replica.name, replica.pool, replica.slots, replica.serves)
         self.flex.meter = Meter(replica.meter.step_tokens, self._observe)
         self.running: dict[Booking, None] = {}
         """The flex requests that run here, oldest first."""

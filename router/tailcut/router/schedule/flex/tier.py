@@ -48,7 +48,7 @@ class Flex:
         self._shedding = Shedding(self.queue, pools, costs, seconds(settings.queue_timeout))
         self.running: dict[Booking, Spare] = {}
         self.spares: dict[str, Spare] = {}
-        """One for each replica, by URL."""
+        """One for each replica, by name."""
         self._lendings = {pool.target: Lending(self._slowdown) for pool in config.pools}
         self._unflushed = KvCache()
         self._waiting: Counter[Target] = Counter()
@@ -59,13 +59,16 @@ class Flex:
     def _lending_of(self, pool: str) -> Lending:
         return self._lendings[self._pools.routes[pool].target]
 
+    def _kv_of_a_replica(self, pool: str) -> float:
+        return self._pools.kv_tokens.get(pool, 0) / self._costs.ranks[pool] or ASSUMED_KV_TOKENS
+
     # What the scheduler tells it.
 
     def add_replica(self, replica: Replica) -> None:
-        self.spares[replica.url] = Spare(replica, self._costs, self._slowdown)
+        self.spares[replica.name] = Spare(replica, self._costs, self._slowdown)
 
     def remove_replica(self, replica: Replica) -> None:
-        spare = self.spares.pop(replica.url)
+        spare = self.spares.pop(replica.name)
         self._set_lent(replica, False)
         for booking in spare.running:
             del self.running[booking]
@@ -76,19 +79,20 @@ class Flex:
             self.queue.remove(booking)
             self._enqueue(booking)
 
-    def take_report(self, url: str, report: Report, now: float) -> None:
-        self.spares[url].take_report(report, now)
-        self._make_way(self.spares[url], now, for_a_prompt=False)
+    def take_report(self, name: str, report: Report, now: float) -> None:
+        self.spares[name].take_report(report, now)
+        self._make_way(self.spares[name], now, for_a_prompt=False)
 
     def standard_arrived(self, booking: Booking, now: float) -> None:
-        kv_tokens = self._pools.kv_tokens.get(booking.ticket.home, ASSUMED_KV_TOKENS)
-        cache_share = (booking.kv_tokens - booking.cached_tokens) / kv_tokens
-        self._lending_of(booking.ticket.home).arrived(sum(booking.offered_s.values()), cache_share, now)
+        home = booking.ticket.home
+        cache_share = (booking.kv_tokens - booking.cached_tokens) / self._kv_of_a_replica(home)
+        offered_s = sum([self._costs.ranks[pool] * each_s for pool, each_s in booking.offered_s.items()])
+        self._lending_of(home).arrived(offered_s, cache_share, now)
         if self._pools.lent:
             self._lend(now)
 
     def standard_started(self, replica: Replica, now: float) -> None:
-        if spare := self.spares.get(replica.url):
+        if spare := self.spares.get(replica.name):
             spare.standard_started(now)
             self._make_way(spare, now, for_a_prompt=True)
 
@@ -104,7 +108,7 @@ class Flex:
         """What would have been cached with no flex work, which must not make the caches look worthless by
         flushing them."""
         ticket = booking.ticket
-        cache, kv_tokens = self._unflushed, self._pools.kv_tokens.get(ticket.home, ASSUMED_KV_TOKENS)
+        cache, kv_tokens = self._unflushed, self._kv_of_a_replica(ticket.home)
         found = cache.find(ticket.prefix)
         cache.hold(ticket.prefix)
         cache.release(ticket.prefix)
@@ -112,7 +116,7 @@ class Flex:
         return found
 
     def standard_ended(self, replica: Replica, now: float) -> None:
-        if spare := self.spares.get(replica.url):
+        if spare := self.spares.get(replica.name):
             spare.standard_ended(now)
 
     def _make_way(self, spare: Spare, now: float, *, for_a_prompt: bool) -> None:
@@ -147,11 +151,11 @@ class Flex:
         size = int(math.log2(max(256, booking.kv_tokens)))
         self.queue.push(booking, (size, booking.places, is_starved(booking)))
 
-    def resume(self, ticket: Ticket, url: str, now: float) -> Booking:
+    def resume(self, ticket: Ticket, name: str, now: float) -> Booking:
         """Counts a request that an earlier leader started."""
         booking = Booking(ticket, seen_from_start=False)
         self._costs.price(booking, 0)
-        if spare := self.spares.get(url):
+        if spare := self.spares.get(name):
             self._start(booking, spare, now)
         else:
             self._recalled.append(booking)

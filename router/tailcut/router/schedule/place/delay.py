@@ -59,7 +59,8 @@ def delay_on(replica: Replica, booking: Booking, timing: Timing, now: float) -> 
 
     # Prompts that come later will stretch its steps, as they have lately stretched others'.
     own_step_s = (step_s + added_s) * math.exp(prefill_share)
-    own_prompt_s = meter.prefill_ahead_s(now) + prefill_s + new_tokens / meter.step_tokens * own_step_s
+    wait_s = max(meter.prefill_ahead_s(now), replica.load_s(booking))
+    own_prompt_s = wait_s + prefill_s + new_tokens / meter.step_tokens * own_step_s
     of_prompt = booking.weight * own_prompt_s + others * prefill_s
     # Lengths are so uncertain that what is left of an answer is about its expected length, however old it is.
     their_tokens = replica.weighted_tokens / others if others > 0 else 0.0

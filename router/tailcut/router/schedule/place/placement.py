@@ -4,9 +4,10 @@
    home pool, the router's zone and a replica that has its adapter in use.
    Slots and KV are limits, not the measure of load. Where pools have roles, that may be two replicas in turn
    (`handoff.py`).
-2. A session's turn stays with its cache unless moving gains a great deal, since its later turns would follow.
+2. A session's turn stays with its cache, and other prompts are kept from pushing that out (`turns.py`).
 3. It waits while that replica has prefill ahead. In the router, a more urgent request can still pass it.
-4. A large prompt also waits, for a time in proportion to it, while it would stall many small requests.
+4. A large prompt also waits, for a time in proportion to it, while it would stall many small requests or
+   crowd sessions out.
 5. While short requests are arriving, the short pool keeps a few slots for them.
 6. Where objectives differ, it keeps the way clear for the tightest (`headway.py`).
 7. Once a request has waited `maxDelay`, beyond any time that its objective leaves to spare, none of 3 to 5
@@ -31,7 +32,9 @@ from tailcut.router.schedule.place.handoff import HandOffs, Option
 from tailcut.router.schedule.place.headway import Headway
 from tailcut.router.schedule.place.policy import Policy
 from tailcut.router.schedule.place.reserve import Reserve
+from tailcut.router.schedule.place.sessions import Sessions
 from tailcut.router.schedule.place.shortlist import Shortlist
+from tailcut.router.schedule.place.turns import Turns
 from tailcut.router.schedule.replicas.pools import Pools
 from tailcut.router.schedule.replicas.replica import Replica
 
@@ -50,10 +53,8 @@ prefill beside two tiny requests is about that. Without the hold, short p99 is 1
 _LOOK_AGAIN_S = 0.02
 """How soon a held prompt is priced again. Pricing it at every event would cost much CPU and change little."""
 
-_SESSION_SHARE = 0.75
-"""A prompt with this much cached, and in use by no running request, is taken for a session's next turn."""
-_SESSION_MISS = 30.0
-"""What a second of prefill costs for such a turn: a moved session also evicts others, which then move too."""
+_WORTH_WAITING_FOR = 0.25
+"""A turn waits for KV room on a replica that has this share of its prompt."""
 _NO_ROOM = 1e6
 """A cost above any real one, so that a replica with no KV room, or one that stands still, comes last."""
 _LAST_ON_THE_SHORTLIST = 1e6
@@ -66,12 +67,19 @@ class Placement(Policy):
     keeps_to_slots = True
 
     def __init__(
-        self, pools: Pools, costs: Costs, trust: Trust, affinity: Affinity, config: RouterConfig
+        self,
+        pools: Pools,
+        costs: Costs,
+        trust: Trust,
+        affinity: Affinity,
+        sessions: Sessions,
+        config: RouterConfig,
     ) -> None:
         super().__init__(pools)
         self._costs = costs
         self._trust = trust
         self._affinity = affinity
+        self._turns = Turns(sessions, affinity, costs)
         self._max_delay_s = seconds(config.routing.max_delay)
         self._hand_offs = HandOffs(costs, config)
         self._reserve = Reserve()
@@ -145,7 +153,7 @@ class Placement(Policy):
         ):
             return None
         candidates = self._candidates(booking, self._without_reserve(booking, now))
-        candidates = self._headway.allowed(booking, candidates, now)
+        candidates = self._headway.allowed(booking, self._with_its_sessions_replica(booking, candidates), now)
         lent = self.pools.lent
         if lent and (plan := self._unless_held(booking, [r for r in candidates if r not in lent], now)):
             return plan
@@ -163,17 +171,23 @@ class Placement(Policy):
         if is_behind and not self._takes_another_prompt(replica):
             return None
         prefill_s = plan.prefill_s * replica.checks.prefill_belief
-        stalls_many = prefill_s * replica.weight > _MOST_STALL
-        outranks_some = booking.ticket.priority < max(self._priorities) if stalls_many else False
-        if (
-            stalls_many
-            and not outranks_some
-            and now - booking.ticket.arrival < self._longest_hold_s(booking, prefill_s)
-        ):
-            booking.held_until = now + _LOOK_AGAIN_S
+        if prefill_s * replica.weight > _MOST_STALL and self._hold(booking, prefill_s, now):
             replica.held_a_prompt = True
             return None
+        # What confirms this hold is the misses that engines report, and not a queue in this engine.
+        if self._turns.would_crowd(replica, plan.prefill_s, now) and self._hold(booking, plan.prefill_s, now):
+            return None
         return plan
+
+    def _hold(self, booking: Booking, prefill_s: float, now: float) -> bool:
+        """Holds a large prompt back for a moment, unless it has waited enough or outranks some requests."""
+        ticket = booking.ticket
+        if ticket.priority < max(self._priorities) or now - ticket.arrival >= self._longest_hold_s(
+            booking, prefill_s
+        ):
+            return False
+        booking.held_until = now + _LOOK_AGAIN_S
+        return True
 
     def _longest_hold_s(self, booking: Booking, prefill_s: float) -> float:
         """For how long after its arrival a large prompt may be held.
@@ -208,21 +222,18 @@ class Placement(Policy):
             ]
         return [r for r in found if r.may_run(booking)]
 
-    def _is_session_turn(self, booking: Booking) -> bool:
-        """Whether most of its prompt is cached for it alone. A prefix that running requests hold is shared,
-        like a system prompt, and is worth having on more replicas."""
-        ticket = booking.ticket
-        if booking.cached_tokens <= _SESSION_SHARE * ticket.prompt_tokens:
-            return False
-        holders = self._affinity.holders(ticket.prefix)
-        return all(replica.cache.find_held(ticket.prefix) < booking.cached_tokens / 2 for replica in holders)
+    def _with_its_sessions_replica(self, booking: Booking, candidates: list[Replica]) -> list[Replica]:
+        """Neither the shortlist nor the short pool's reserve may keep a turn from its cache."""
+        own = self.pools.replicas.get(booking.session_on)
+        is_missing = own and own not in candidates and self._shortlist.is_free(own) and own.may_run(booking)
+        return [*candidates, own] if own and is_missing else candidates
 
     def _cheapest(
         self, booking: Booking, candidates: list[Replica], now: float, *, overdue: bool
     ) -> Option | None:
         """A replica with no KV room comes last, unless it has the cache of the request's session."""
         ticket = booking.ticket
-        is_turn = self._is_session_turn(booking)
+        is_turn = self._turns.is_turn(booking)
         spared = self.pools.shortest if self.pools.has_long_prompt(ticket) else []
         homes = self.pools.homes
         best, least = None, math.inf
@@ -240,12 +251,11 @@ class Placement(Policy):
                 cost *= 1 + _ADAPTER_NOT_IN_USE
             if replica.stands_still:
                 cost += _NO_ROOM
-            if is_turn:
-                cost += _SESSION_MISS * option.prefill_s
+            cost += self._turns.cost_on(replica, booking, option.prefill_s, is_turn=is_turn)
             if not replica.has_room_for(booking):
                 if overdue and replica.room <= 0:
                     continue
-                if is_turn and replica.cached_tokens(booking) > ticket.prompt_tokens / 2:
+                if is_turn and replica.cached_tokens(booking) > _WORTH_WAITING_FOR * ticket.prompt_tokens:
                     step_s = self._costs.timings[replica.pool].step_s(
                         replica.in_flight, replica.running_context
                     )

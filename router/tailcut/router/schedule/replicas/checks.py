@@ -47,6 +47,9 @@ class Report(NamedTuple):
     """Requests that wait for something other than room, such as their KV. They are not in `waiting`."""
     kv_is_uneven: bool = False
     """Short requests take more of its KV for each token than long ones, as with sliding windows."""
+    host_loads: tuple[float, float] | None = None
+    """The tokens that it has loaded from a cache in host memory, and the seconds that took. None if it does
+    not say that it has one."""
 
 
 @dataclass(slots=True)

@@ -27,13 +27,13 @@ class Pools:
         self.shortest = [name for name, home in self.homes.items() if home == config.shortest.name]
         self._on_spot = {pool.name for pool in config.pools if pool.spot}
         self.replicas: dict[str, Replica] = {}
-        """The replicas that serve, by URL."""
+        """The replicas that serve, by name."""
         self.lent: set[Replica] = set()
         """The replicas that are lent to flex work. Standard work goes there only if it would otherwise
         wait."""
         self.slots = dict.fromkeys(self.names, 0)
         self.kv_tokens: dict[str, int] = {}
-        """The KV of one replica, for each pool in which an engine has reported it."""
+        """The KV of one worker, for each pool in which an engine has reported it."""
         self._config = config
         self._windows: dict[str, float] = {}
         """The largest context window of each pool. It is 0 where nothing is known."""
@@ -63,7 +63,7 @@ class Pools:
             reported[replica.pool] = max(reported[replica.pool], replica.context_tokens or 0)
             self.slots[replica.pool] += replica.slots
         for replica in self._awaited:
-            if replica.url not in self.replicas:
+            if replica.name not in self.replicas:
                 reported[replica.pool] = max(reported[replica.pool], replica.context_tokens or 0)
         silent = {replica.pool for replica in self.replicas.values() if not replica.context_tokens}
         self._not_saying = {name for name in silent if not self.routes[name].context_tokens}

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from tailcut.core.kvcache import KvCache
 from tailcut.core.prompt import Prefix
+from tailcut.core.ranks import worker_and_rank
 from tailcut.core.spec.roles import Role
 from tailcut.core.spec.service import ADAPTERS_AT_ONCE
 from tailcut.core.target import Target
@@ -21,6 +22,7 @@ from tailcut.router.schedule.costs.link import Link, Transfer
 from tailcut.router.schedule.costs.meter import Meter, Prefill, Reading
 from tailcut.router.schedule.costs.timing import Timing
 from tailcut.router.schedule.replicas.checks import Checks, Report
+from tailcut.router.schedule.replicas.hosttier import HostTier
 from tailcut.router.schedule.ticket import Answer
 
 RAMP_S = 4.0
@@ -56,15 +58,18 @@ class ExactView(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    """A worker that is fit to serve."""
+    """A worker that is fit to serve, or one data-parallel rank of it. Each has its own cache and batch."""
 
-    url: str
+    name: str
+    """As `core/ranks.py` spells it."""
     pool: str
     slots: int
     serves: frozenset[Target]
     zone: str = ""
     context_tokens: int | None = None
     kv_tokens: int | None = None
+    ranks: int = 1
+    """How many its worker has."""
     ramp_from: float | None = None
     """When its gradual start began. None once that is over."""
     exact: ExactView | None = None
@@ -96,6 +101,7 @@ class Replica:
     weighted_tokens: float = 0.0
     """The sum over its requests of weight times expected length."""
     cache: KvCache = field(default_factory=KvCache)
+    host: HostTier = field(init=False)
     adapters_in_use: deque[str] = field(default_factory=lambda: deque(maxlen=ADAPTERS_AT_ONCE))
     """The adapters that it was most lately sent requests for."""
     cache_belief: float = 1.0
@@ -109,6 +115,9 @@ class Replica:
     """The meter's totals at each request's first token, or at its start if that token will not be seen."""
     _latest_starts: deque[float] = field(default_factory=lambda: deque(maxlen=16))
 
+    def __post_init__(self) -> None:
+        self.host = HostTier(self.cache)
+
     @property
     def kv_charged(self) -> int:
         return self.cache.held_tokens + self.unshared_kv
@@ -121,10 +130,20 @@ class Replica:
     def may_run(self, booking: Booking) -> bool:
         if booking.least_context and (self.context_tokens or math.inf) < booking.least_context:
             return False
-        return self.pool in booking.pools and booking.target in self.serves and self.url not in booking.avoid
+        if booking.avoid and worker_and_rank(self.name)[0] in booking.avoid:
+            return False
+        return self.pool in booking.pools and booking.target in self.serves
 
     def cached_tokens(self, booking: Booking) -> float:
-        return self.cache.find(booking.ticket.prefix) * self.cache_belief
+        """On its GPUs or in host memory."""
+        prefix = booking.ticket.prefix
+        return (self.host.find(prefix) or self.cache.find(prefix)) * self.cache_belief
+
+    def load_s(self, booking: Booking) -> float:
+        """How long the request would wait for the part that is only in host memory. That stalls nobody."""
+        prefix = booking.ticket.prefix
+        in_either = self.host.find(prefix)
+        return self.host.load_s(in_either - self.cache.find(prefix)) if in_either else 0.0
 
     def opens_at(self, timing: Timing) -> float:
         """When it will have so little prefill ahead that it should be sent another prompt."""
@@ -146,7 +165,10 @@ class Replica:
     def start(self, booking: Booking, timing: Timing, now: float) -> None:
         """Starts a whole request, or a first leg."""
         ticket = booking.ticket
-        booking.cached_tokens = self.cache.find(ticket.prefix)
+        on_gpus, remembered = self.cache.find(ticket.prefix), self.cache.find_evicted(ticket.prefix)
+        if remembered > on_gpus:
+            booking.evicted = on_gpus, remembered, self.cache.depth_of(ticket.prefix, remembered)
+        booking.cached_tokens = self.host.find(ticket.prefix) or on_gpus
         cached = booking.cached_tokens * self.cache_belief
         tokens, pairs = max(1.0, ticket.prompt_tokens - cached), ticket.pairs(cached)
         steps_s = tokens / self.meter.step_tokens * timing.step_s(self.in_flight, self.running_context)
@@ -155,7 +177,9 @@ class Replica:
         booking.shows_first_token = is_seen
         if not is_seen:
             self._readings[booking] = self.meter.read(now, with_unfinished=True)
-        self.meter.sent(booking, Prefill(tokens, pairs, work_s, work_s + steps_s, is_seen), now)
+        # The time to its first token teaches nothing if a load, or a hit that is in doubt, is a part of it.
+        is_telling = is_seen and (remembered == on_gpus or not self.host.reach_tokens)
+        self.meter.sent(booking, Prefill(tokens, pairs, work_s, work_s + steps_s, is_seen, is_telling), now)
         self._take(booking, now)
 
     def start_second_leg(self, booking: Booking, producer: "Replica", timing: Timing, now: float) -> None:
@@ -165,7 +189,9 @@ class Replica:
             self._readings[booking] = self.meter.read(now, with_unfinished=True)
         if producer is not self:
             tokens = booking.ticket.prompt_tokens - self.cached_tokens(booking)
-            self.link.send(booking, Transfer(tokens, producer.url, self.restart_s(timing, now), is_seen), now)
+            self.link.send(
+                booking, Transfer(tokens, producer.name, self.restart_s(timing, now), is_seen), now
+            )
         self.meter.add_answers(booking.open_choices, booking.context_tokens, now)
         self._take(booking, now)
 
@@ -232,8 +258,11 @@ class Replica:
 
     def take_cache_report(self, booking: Booking, cached_share: float) -> None:
         """Takes the share of a prompt that the engine says was cached."""
-        if booking.cached_tokens >= _LEAST_BELIEVED_TOKENS:
-            borne_out = min(1.0, cached_share * booking.ticket.prompt_tokens / booking.cached_tokens)
+        self.host.take_hit_report(*booking.evicted, cached_share * booking.ticket.prompt_tokens)
+        # What it says of evicted blocks has just corrected the host tier, and says nothing of the rest.
+        expected = booking.evicted[0] if booking.evicted[1] else booking.cached_tokens
+        if expected >= _LEAST_BELIEVED_TOKENS:
+            borne_out = min(1.0, cached_share * booking.ticket.prompt_tokens / expected)
             self.cache_belief += (borne_out - self.cache_belief) / _BELIEF_MEMORY
 
     def update_room(self) -> None:
@@ -257,6 +286,8 @@ class Replica:
         self.held_a_prompt = False
         is_receiving = bool(self.link.under_way)
         self.link.take_report(report.deferred, now)
+        if report.host_loads:
+            self.host.take_report(report.host_loads, self.kv_tokens or ASSUMED_KV_TOKENS)
         # A request waits for the step in progress even on an engine that has room, which is no queue.
         has_queue = report.waiting > sum(now - at < _ONE_STEP_S for at in self._latest_starts)
         has_room = self.in_flight < self.limit and (report.kv_used or 0) < _NEARLY_FULL_KV

@@ -77,7 +77,7 @@ class Speeds:
         self._seen: dict[str, _Seen] = {}
 
     def observe(self, replica: Replica, terms: Timing, seconds: float) -> None:
-        seen = self._seen.get(replica.url) or _Seen()
+        seen = self._seen.get(replica.name) or _Seen()
         seen.terms = Timing(*map(operator.add, seen.terms, terms))
         seen.seconds += seconds
         if not replica.is_laggard:
@@ -88,7 +88,7 @@ class Speeds:
         by_pool: dict[str, dict[Replica, list[float]]] = {}
         before, self._seen = self._seen, {}
         for replica in replicas:
-            seen = self._seen[replica.url] = before.get(replica.url) or _Seen()
+            seen = self._seen[replica.name] = before.get(replica.name) or _Seen()
             seen.take_sample(now)
             by_pool.setdefault(replica.pool, {})[replica] = seen.paces(self._costs.timings[replica.pool])
         for paces in by_pool.values():
@@ -108,11 +108,11 @@ class Speeds:
         mean_speed = statistics.fmean(1 / times for times in slower.values() if times <= _LAGGING)
         for replica, times in slower.items():
             replica.is_laggard = times > _LAGGING
-            self._seen[replica.url].slowness = times * mean_speed
+            self._seen[replica.name].slowness = times * mean_speed
         return min(slower.values()) * mean_speed
 
     def _treat(self, replica: Replica, least_slowness: float, now: float, *, many_wait: bool) -> None:
-        seen = self._seen[replica.url]
+        seen = self._seen[replica.name]
         replica.slowness = seen.slowness
         replica.laggards_limit = 1 if replica.is_laggard and not many_wait else None
         if replica.laggards_limit and now - seen.tried_at > _TRY_A_LAGGARD_AFTER_S:

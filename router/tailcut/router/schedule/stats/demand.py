@@ -85,7 +85,7 @@ class Demand:
         prefill_s = self._costs.timings[for_prompt].prefill_s_of(ticket, cached_tokens)
         answer_s = tokens * self._costs.timings[for_answer].step_s(1, context_tokens)
         return (
-            _Part(for_prompt, prompt, prefill_s, prefill_s),
+            _Part(for_prompt, prompt, prefill_s / self._costs.ranks[for_prompt], prefill_s),
             _Part(for_answer, answer, self._speed(for_answer).seconds_for(answer), answer_s),
         )
 

@@ -43,4 +43,4 @@ class TierTime:
             pool = spare.replica.pool
             standard, flex = _shares(spare, self._costs.timings[pool], now)
             for tier, share in zip(TIERS, (standard, flex, 1 - standard - flex), strict=True):
-                self.seconds[pool][tier] += max(0.0, share) * span_s
+                self.seconds[pool][tier] += max(0.0, share) * span_s / spare.replica.ranks
