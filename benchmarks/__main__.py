@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 SIMULATED = (
-    "profiles timing handoff rivals pools costs scheduling batching tuning autoscaling mixes planning flex "
-    "sharing learning overload tiers misled rules"
+    "profiles timing handoff rivals agents pools costs scheduling batching tuning autoscaling mixes "
+    "planning flex sharing learning overload tiers misled rules"
 )
 LIVE = "real split latency cost routers teams cutoff"
 MODULES = {name: f"benchmarks.simulated.{name}" for name in SIMULATED.split()}

@@ -60,22 +60,12 @@ def _elsewhere(race: Race, best: list[Setup]) -> Iterator[str]:
         yield _against_the_best(each.run("tailcut"), theirs)
 
 
-def _agents(inputs: Inputs) -> Iterator[list[object]]:
-    if source := source_of(inputs, "agents"):
-        for load in (0.7, 1.2, 1.6):
-            contest = Contest(Race(source, load, count=3500))
-            rival = contest.best_rival_on_own_fleet("p99")
-            runs = contest.race.run("tailcut"), contest.figures(rival)
-            yield [load, *(f"{figures.cache_hits:.1%} / {figures.p99:.0f} s" for figures in runs), rival]
-
-
 def run(inputs: Inputs) -> None:
     sources = {name: source for name in LOADS if (source := source_of(inputs, name))}
     contests = {name: Contest(Race(source, LOADS[name])) for name, source in sources.items()}
     best = {name: list(map(contest.best_rival_on_own_fleet, _FIGURES)) for name, contest in contests.items()}
     heads = ["traffic, load", *(f"the best rival for {figure}" for figure in _FIGURES), "Tailcut", "ratio"]
     print_table(heads, (_headline(name, contest, best[name]) for name, contest in contests.items()))
-    print_table(["agents, load", "Tailcut: hits / p99", "the best rival for p99", ""], _agents(inputs))
     rows = (_capacity(name, contests[name].race, best[name][1]) for name in list(contests)[:3])
     print_table(["load with 98% on time", "Tailcut", "the best rival for late", "gain"], rows)
     varied = [name for name in ("Mooncake", "Azure conversation") if name in contests]

@@ -24,6 +24,7 @@ RIVALS = ["llm-d-weighted", "llm-d-sticky", "dynamo", "lmetric"]
 LOADS = {"Mooncake": 0.6, "blend": 0.5, "Azure code": 0.15, "Azure conversation": 0.45, "prompts": 0.6}
 _FILES = {"Mooncake": "mooncake*", "Azure code": "Azure*_code.csv", "Azure conversation": "Azure*_conv.csv"}
 _CONTEXT_TOKENS = 131_072
+_MOST_TURNS = 30
 
 
 class Figures(NamedTuple):
@@ -62,17 +63,21 @@ def source_of(inputs: Inputs, name: str) -> sources.Source | None:
 
 
 def _agents(inputs: Inputs) -> sources.Source | None:
-    """Each session's first 30 turns, as far as they fit an 8B model's context, with no pause over a
-    minute."""
+    """Each session's first 30 turns, as far as they fit an 8B model's context, with no pause over a minute.
+    Every subagent's turns are kept likewise, as a session of their own if they come later than that."""
     if (source := inputs.trace("coding_agent*", TAU)) is None:
         return None
-    kept, turns = [], 0
-    for request in source.requests:
-        turns = turns + 1 if request.after else 1
-        if request.prompt_tokens + request.output_tokens > _CONTEXT_TOKENS:
-            turns = 1 << 30
-        if turns <= 30:
-            kept.append(replace(request, think_s=min(60, request.think_s)))
+    kept: list[workload.Request] = []
+    places: dict[int, tuple[int, int]] = {}
+    """For each request that is kept: its place among those, and which turn of its agent it is."""
+    for index, request in enumerate(source.requests):
+        before = index - request.after
+        is_first = not request.after or (request.is_nested and not source.requests[before].is_nested)
+        place, turn = places.get(before, (len(kept), 0 if is_first else _MOST_TURNS))
+        turn = 1 if is_first else turn + 1
+        if turn <= _MOST_TURNS and request.prompt_tokens + request.output_tokens <= _CONTEXT_TOKENS:
+            places[index] = len(kept), turn
+            kept.append(replace(request, after=len(kept) - place, think_s=min(60, request.think_s)))
     return replace(source, requests=kept)
 
 
