@@ -59,6 +59,9 @@ class Scripted:
         self.owner = "vllm"
         self.root = "team/m"
 
+    def metrics_text(self):
+        return self.metrics
+
     async def _handle(self, request):
         if request.path == "/health":
             return web.Response(status=200 if self.healthy else 503)
@@ -72,7 +75,7 @@ class Scripted:
                 }
             )
         if request.path == "/metrics":
-            return web.Response(text=self.metrics)
+            return web.Response(text=self.metrics_text())
         is_json = request.content_type == "application/json"
         body = await request.json() if is_json else dict(await request.post())
         if str(body.get("messages")).startswith("[{'role': 'user', 'content': 'hi "):  # the router's own

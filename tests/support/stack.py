@@ -171,16 +171,12 @@ class Stack:
         faults=None,
         batch_tokens=None,
         hands_off=False,
+        host_cache=None,
         **sim,
     ):
-        timing = profile_of(
-            parse_spec(
-                {
-                    "model": "m",
-                    "engine": {"batchTokens": batch_tokens, "sim": {"tokensPerSecond": speed, **sim}},
-                }
-            ).engine
-        )
+        settings = {"type": "sim", "batchTokens": batch_tokens, "hostCache": host_cache}
+        settings["sim"] = {"tokensPerSecond": speed, **sim}
+        timing = profile_of(parse_spec({"model": "m", "engine": settings}).engine)
         engine = SimEngine(
             timing, slots, Lengths(), context, faults, Connector(Link(timing)) if hands_off else None
         )

@@ -6,11 +6,11 @@ from benchmarks.support import virtualclock
 from stack import Stack
 
 
-def in_virtual_time(scenario, log):
+def in_virtual_time(scenario, log=None):
     async def main():
         async with contextlib.AsyncExitStack() as exits:
             stack = Stack(exits)
             stack.log = log
-            await scenario(stack)
+            return await scenario(stack)
 
-    virtualclock.run(main)
+    return virtualclock.run(main)

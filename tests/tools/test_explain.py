@@ -9,6 +9,7 @@ import re
 import pytest
 from commands import FIXTURES, tailcut
 from stack import CHAT, chat
+from turns import agents
 from virtualtime import in_virtual_time
 
 from tailcut.core.timeline import STAGES
@@ -135,6 +136,12 @@ async def mispredictions(stack):
     await traffic(router, special=lambda: router.post(fooled))
 
 
+async def evictions(stack):
+    workers = [await stack.sim(32, None, kvTokens=100_000) for _ in range(2)]
+    router = await stack.router({"medium": workers}, slots=32, files={"request_log": stack.log})
+    await agents(router, 20, 6, turn_tokens=5000, think_s=20)
+
+
 SCENARIOS = {
     healthy: None,
     headroom: "headroom",
@@ -147,6 +154,7 @@ SCENARIOS = {
     slow_clients: "network",
     prefill_stalls: "prefill-stall",
     mispredictions: "misprediction",
+    evictions: "cache-evicted",
 }
 SHAPES = {
     healthy: "smooth tail",
@@ -160,6 +168,7 @@ SHAPES = {
     slow_clients: "two clusters",
     prefill_stalls: "smooth tail",
     mispredictions: "tied to size",
+    evictions: "smooth tail",
 }
 
 
@@ -211,6 +220,12 @@ def test_it_names_a_cache_miss(tmp_path):
     diagnosis, by_id = explained(evicted, tmp_path)
     [worst] = diagnosis.most_delayed
     assert (worst.id, worst.losses[0].cause) == ([*by_id][-1], "cache-miss")
+
+
+def test_it_says_how_much_more_cache_would_have_done(tmp_path):
+    """The twenty sessions end with 600,000 tokens, and the two workers have room for 200,000."""
+    diagnosis, _ = explained(evictions, tmp_path)
+    assert re.match(r"Host memory is the cheapest cure: .* about [34] times", diagnosis.causes[0].change)
 
 
 def test_the_page_shows_a_logs_words_as_text():

@@ -8,8 +8,9 @@ import pytest
 from tailcut.core.errors import InputError
 from tailcut.core.files.spec import parse_spec
 from tailcut.core.spec.engine import Engine
+from tailcut.core.spec.section import GIB
 from tailcut.tools.hardware import configs, gpus, kernels, timing
-from tailcut.tools.hardware.layout import GIB, Layout
+from tailcut.tools.hardware.layout import Layout
 from tailcut.tools.hardware.model import model_of
 from tailcut.tools.hardware.specs import Hardware
 from tailcut.workers.sim.profile import profile_of

@@ -108,6 +108,23 @@ def test_a_bound_on_the_p99_of_whole_answers_buys_wider_replicas_and_not_more_of
     assert tight["service"]["spec"]["objective"]["totalP99"] == "6s"
 
 
+@pytest.mark.slow
+def test_where_the_cache_runs_out_it_prices_each_cure_and_plans_with_host_memory(tmp_path):
+    turns = [
+        {"in": tokens, "out": 20, "think_time": 40, "hash_runs": [[1, tokens // 64]]}
+        for tokens in range(20_000, 32_000, 1000)
+    ]
+    traffic = corpus.write(tmp_path / "sessions.jsonl", [{"block_size": 64, "requests": turns}] * 150)
+    flags = traffic, *FLAGS, "--rate", 3, "--objective", "2s", "--json"
+    plain, cached = (
+        json.loads(tailcut("plan", *flags, *more).stdout) for more in ([], ["--host-cache", 159])
+    )
+    assert "host memory is the cheapest cure" in plain["cache"]
+    assert cached["fixed"]["cost_per_hour"] < plain["fixed"]["cost_per_hour"]
+    engine = cached["service"]["spec"]["engine"]
+    assert (cached["cache"], engine["hostCache"]) == ("", f"{159 * engine['gpus']}Gi")
+
+
 def test_it_says_when_pools_will_not_help(tmp_path):
     said = json.loads(tailcut("plan", trace(tmp_path / "t.csv", [100], 2, 300), *FLAGS, "--json").stdout)
     assert (said["pools_help"], "will not help" in said["verdict"], said["fixed"]["meets_objective"]) == (
@@ -124,6 +141,7 @@ def test_it_says_when_pools_will_not_help(tmp_path):
         (["--gpu", "h100"], "price"),
         (["--gpu", "v100=1"], "'v100' is not known"),
         (["--objective", "fast"], "preset"),
+        (["--host-cache", "20"], "cannot help"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, flags, named):

@@ -64,6 +64,8 @@ class Timeline(msgspec.Struct, kw_only=True):
     prompt_tokens: int | None = None
     repeated_tokens: int | None = None
     """Leading tokens of the prompt that a recent one had too."""
+    repeats: str | None = None
+    """The id of the latest request that had them."""
     cached_tokens: int | None = None
     """Of the prompt, where the engine says."""
     output_tokens: int | None = None

@@ -50,6 +50,10 @@ def plan(
             callback=positive, help="GB/s at which a replica receives KV. Default: by the GPU, and stated."
         ),
     ] = None,
+    host_cache: Annotated[
+        float | None,
+        Option(metavar="GIB", callback=positive, help="Host memory for each GPU, to keep prompts' KV in."),
+    ] = None,
     margin: Annotated[
         float | None, Option(min=0, max=3, help="Leave room for steps slower by this share. Default: 0.15.")
     ] = None,
@@ -130,6 +134,8 @@ def plan(
         builds = measured.with_timing(builds, logged_timing, logged)
     if margin is not None:
         builds = [replace(build, margin=margin) for build in builds]
+    if host_cache:
+        builds = [build.with_host_cache(host_cache) for build in builds]
     with progress() as bar:
         task = bar.add_task("Simulating", total=None)
         with Workers(trials, lambda: bar.advance(task)) as workers:
@@ -146,6 +152,7 @@ def plan(
         f"{left_out}"
     )
     said = {"method": method.strip(), "verdict": advice.verdict(found), "trust": advice.trust(logged)}
+    said["cache"] = advice.on_the_cache(found)
     if as_json:
         fleets = {
             "shared": found.shared,
@@ -163,7 +170,8 @@ def plan(
         print(json.dumps(report.for_json(said | figures | more)))
     elif manifest:
         table = "".join(f"# {line}\n" for line in advice.table(found))
-        advised = said["verdict"], advice.on_autoscaling(found), said["trust"], advice.on_deploying(found)
+        advised = [said["verdict"], said["cache"], advice.on_autoscaling(found)]
+        advised += [said["trust"], advice.on_deploying(found)]
         print(_comments(method), table, _comments(*advised), sep="#\n", end="")
         print(yaml.safe_dump(manifest, sort_keys=False), end="")
     else:

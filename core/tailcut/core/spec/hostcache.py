@@ -1,9 +1,8 @@
 """A cache of KV in host memory: its size, when it cannot help, and how vLLM is given one."""
 
 from tailcut.core.spec.engine import Engine, EngineSettings
-from tailcut.core.spec.section import bytes_in
+from tailcut.core.spec.section import GIB, bytes_in
 
-GIB = 1 << 30
 OFFLOADING_FLAG = "--kv-offloading-size"
 _LEAST_BYTES_PER_GPU = 8 * GIB
 """Hardly any GPU has less KV than this."""

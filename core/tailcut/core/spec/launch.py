@@ -6,11 +6,11 @@ import re
 from tailcut.core.dialects import DIALECTS
 from tailcut.core.spec.engine import Engine, Sim
 from tailcut.core.spec.flags import Flags
-from tailcut.core.spec.hostcache import GIB, OFFLOADING_FLAG, host_cache_bytes
+from tailcut.core.spec.hostcache import OFFLOADING_FLAG, host_cache_bytes
 from tailcut.core.spec.nodes import ALONE, Node, node_flags
 from tailcut.core.spec.pool import Pool
 from tailcut.core.spec.roles import CONNECTOR_FLAG, connector_for
-from tailcut.core.spec.section import seconds
+from tailcut.core.spec.section import GIB, seconds
 from tailcut.core.spec.service import ADAPTERS_AT_ONCE, BATCH_TOKENS, MAX_ADAPTERS, Spec
 
 VLLM_IMAGE = "vllm/vllm-openai:v0.32.0"

@@ -11,6 +11,7 @@ MODEL_ID = r"^[^-\s]\S*$"
 """A hub id or a path, which an engine would not take for a flag."""
 DURATION = r"^[0-9]+(\.[0-9]+)?(ms|s|m|h)$"
 Duration = Annotated[str, Field(pattern=DURATION, max_length=12)]
+GIB = 1 << 30
 _QUANTITY = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]+)?$"
 _MULTIPLES: dict[str, float] = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1}
 _MULTIPLES |= {prefix: 1000**power for power, prefix in enumerate("kMGTPE", 1)}

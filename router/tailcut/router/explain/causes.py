@@ -7,6 +7,7 @@ import numpy as np
 
 from tailcut.core.stats import in_words
 from tailcut.router.explain import patterns
+from tailcut.router.explain.evictions import Evictions
 from tailcut.router.explain.table import Floats, Mask, Table, at_once
 
 CHANGES = {
@@ -136,19 +137,30 @@ def _blame_waits(table: Table, blame: _Blame, wrong: Mask, everyone: Mask) -> No
     )
 
 
-def causes_of(table: Table, refused: int) -> list[Cause]:
+def _blame_evictions(evictions: Evictions, blame: _Blame, everyone: Mask) -> None:
+    """Where they are much of all prefill, they are also why others wait and stall."""
+    if evictions.missed.any():
+        is_much = evictions.share_of_prefill > 0.3
+        parts, where = (("wait", *_WORKER), everyone) if is_much else (("start",), evictions.missed)
+        blame.put("cache-evicted", parts, where, evictions.evidence())
+        blame.lost["cache-evicted"] = np.maximum(blame.lost["cache-evicted"], evictions.lost_s)
+
+
+def causes_of(table: Table, evictions: Evictions, refused: int) -> list[Cause]:
     """Likeliest first. `refused` is the requests that the queue turned away."""
     blame, everyone, wrong = _Blame(table), np.ones(len(table.total), bool), patterns.mispredicted(table)
     clients = sorted(set(table.client[blame.slow("client")]))
     which = f", from {len(clients)} of {len(set(table.client))} client addresses ({', '.join(clients[:3])})"
     slow = "some requests are slow to arrive or to be read" + which * any(clients)
     blame.put("network", ("client",), everyone, slow)
+    _blame_evictions(evictions, blame, everyone)
     _blame_workers(table, blame, everyone)
     _blame_waits(table, blame, wrong, everyone)
     ranked = {}
     for name, lost in blame.lost.items():
         if (seconds := float(lost[table.worst(lost)].mean())) > blame.noticeable_s:
-            ranked[name] = seconds, Cause(name, blame.evidence[name][1], CHANGES[name], round(seconds, 3))
+            change = evictions.cure() if name == "cache-evicted" else CHANGES[name]
+            ranked[name] = seconds, Cause(name, blame.evidence[name][1], change, round(seconds, 3))
     if refused > len(table.total) / 100 and "headroom" not in ranked:
         ranked["headroom"] = (
             table.median,

@@ -94,18 +94,18 @@ class Delays:
         def prefill_s(cached: Floats) -> Floats:
             return np.asarray(timing.prefill_s(table.prompt - cached, cached))  # type: ignore[arg-type]
 
-        self._prefill = prefill_s(table.cached)
-        self._missed = self._prefill - prefill_s(table.repeated)
+        self.prefill = prefill_s(table.cached)
+        self.missed = self.prefill - prefill_s(table.repeated)
         steps = (table.prompt - table.repeated) / BATCH_TOKENS + table.output
         steps_s = steps * (timing.step + timing.answer + timing.context * (table.prompt + table.output / 2))
-        self.unloaded = np.minimum(table.total, timing.overhead + self._prefill - self._missed + steps_s)
+        self.unloaded = np.minimum(table.total, timing.overhead + self.prefill - self.missed + steps_s)
         self.delay = table.total - self.unloaded
         self.lateness = self.delay / (GRACE_S + self.unloaded)
 
     def _stalls(self, row: int, since: float, until: float) -> Floats:
         """What each other prompt took of the request's worker in that time."""
         table = self._table
-        began = np.maximum(table.sent, table.prefilled - self._prefill)
+        began = np.maximum(table.sent, table.prefilled - self.prefill)
         met = np.minimum(until, table.prefilled) - np.maximum(since, began)
         met[row] = 0
         return np.asarray(np.maximum(0, met) * (table.prefill_worker == table.worker[row]))
@@ -135,7 +135,7 @@ class Delays:
             ),
             ("client", table.parts["client"][row], "its client's sending or reading"),
             ("transfer", np.nan_to_num(table.stages["transfer"][row]), f"the hand-off to {worker}"),
-            ("cache-miss", self._missed[row], f"a cache miss on {worker}, of {missed}"),
+            ("cache-miss", self.missed[row], f"a cache miss on {worker}, of {missed}"),
             ("prefill", stalls.sum(), self._whose(stalls)),
             ("engine-queue", max(0, in_engine - behind_prompts), f"the queue inside {worker}"),
             ("decode", left, f"fuller or slower steps on {worker}"),

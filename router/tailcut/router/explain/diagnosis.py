@@ -15,6 +15,7 @@ from tailcut.core.timeline import STAGES, Timeline
 from tailcut.router.explain import patterns
 from tailcut.router.explain.causes import Cause, causes_of
 from tailcut.router.explain.delays import Delayed, Delays
+from tailcut.router.explain.evictions import Evictions
 from tailcut.router.explain.table import Floats, Table
 
 MIN_REQUESTS = 100
@@ -93,7 +94,7 @@ def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
         for name in STAGES
         if name != "transfer" or any(answer.hand_off for answer in answers)
     ]
-    causes = causes_of(table, others["queue_full"] + others["shed"])
+    causes = causes_of(table, Evictions(answers, table, delays), others["queue_full"] + others["shed"])
     late = round(float(np.mean(table.total > 0.5 + 3 * delays.unloaded)), 4)
     lost = dict.fromkeys(_LOST_TO, 0.0)
     for row in np.flatnonzero(slowest)[:_MOST_TRACED].tolist():

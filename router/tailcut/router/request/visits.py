@@ -92,7 +92,8 @@ class Visits:
 
     async def _answer(self, revision: Revision, ticket: Ticket, body: list[bytes], headers: bytes) -> bytes:
         asked, record, target = self.asked, self.record, ticket.target
-        record.repeated_share = revision.repeats.note(ticket.prefix) / ticket.prompt_tokens
+        repeated_tokens, record.repeats = revision.repeats.note(ticket.prefix, record.id)
+        record.repeated_share = repeated_tokens / ticket.prompt_tokens
         if target.adapter and (problem := revision.backend.workers.adapter_problem(target)):
             message = f"the adapter {target.adapter} could not be loaded: {problem}"
             raise RequestError(Ending.UNAVAILABLE, message, retry_after_s=30)

@@ -65,6 +65,7 @@ class Record:
     prompt_tokens: int | None = None
     """As estimated."""
     repeated_share: float = 0.0
+    repeats: str | None = None
     choices: int = 1
     home: str = ""
     pool: str = ""
@@ -209,6 +210,7 @@ class Record:
             predicted_p90=prediction.p90 if prediction else None,
             prompt_tokens=prompt_tokens,
             repeated_tokens=prompt_tokens and round(prompt_tokens * self.repeated_share),
+            repeats=self.repeats,
             cached_tokens=self.summary.cached_tokens,
             output_tokens=self.summary.output_tokens,
             choices=self.choices,

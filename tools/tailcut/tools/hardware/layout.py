@@ -9,13 +9,13 @@ from typing import Self
 
 from tailcut.core.errors import InputError
 from tailcut.core.spec.engine import Engine
+from tailcut.core.spec.section import GIB
 from tailcut.core.spec.service import BATCH_TOKENS
 from tailcut.tools.hardware import quantization
 from tailcut.tools.hardware.gpus import Gpu
 from tailcut.tools.hardware.model import Model
 from tailcut.tools.hardware.quantization import Quantization
 
-GIB = 1 << 30
 EXPERT_PARALLEL_FLAG = "--enable-expert-parallel"
 _MEMORY_SHARE = 0.92
 """vLLM's default for --gpu-memory-utilization."""

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tailcut.core.spec.section import GIB, bytes_in
 from tailcut.core.spec.service import API_VERSION, KIND, SLOTS
 from tailcut.core.stats import in_words
 from tailcut.tools.hardware import timing
-from tailcut.tools.hardware.layout import GIB
 from tailcut.tools.plan.builds import Build
 from tailcut.tools.plan.planner import CLEARLY_QUICKER, Plan
+from tailcut.tools.plan.shapes import Candidate
 from tailcut.tools.plan.traffic import CACHE_LASTS_S
 from tailcut.tools.plan.trial import Fleet, Trials
 
@@ -125,6 +126,24 @@ def verdict(plan: Plan) -> str:
             pools += " That is assumed: give yours with --link."
     met = f"This meets the objective, also with steps that are {_margin(plan)} slower."
     return f"{met} {_saving(plan.ours, plan.rival)} {pools}"
+
+
+def on_the_cache(plan: Plan) -> str:
+    if not plan.cures:
+        return ""
+    with_memory, wider, more = plan.cures
+    [build] = with_memory.shape.builds
+    gib_per_gpu = bytes_in(build.engine["hostCache"]) / GIB / build.gpus
+
+    def cost(candidate: Candidate | None) -> str:
+        return f"{candidate.cost_per_hour:.2f} ({candidate})" if candidate else "over three times this plan"
+
+    return (
+        "The cache is what runs out, and host memory is the cheapest cure. With "
+        f"{gib_per_gpu:.0f} GiB of it for each GPU, an hour would cost {cost(with_memory)}. "
+        f"Wider replicas cost {cost(wider)}, and more of the narrowest {cost(more)}. If your hosts can spare "
+        f"the memory, plan again with --host-cache {gib_per_gpu:.0f}."
+    )
 
 
 def on_autoscaling(plan: Plan) -> str:

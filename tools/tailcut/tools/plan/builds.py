@@ -4,12 +4,14 @@ import bisect
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tailcut.core.errors import InputError
 from tailcut.core.spec.engine import Engine, StepTiming
+from tailcut.core.spec.hostcache import only_mirrors
 from tailcut.core.spec.launch import VLLM_IMAGE
+from tailcut.core.spec.section import GIB
 from tailcut.core.spec.service import BATCH_TOKENS, SLOTS
 from tailcut.tools.hardware import gpus, quantization
 from tailcut.tools.hardware.gpus import Gpu
@@ -60,6 +62,13 @@ class Build:
     @property
     def gpus(self) -> int:
         return self.layout.gpus
+
+    def with_host_cache(self, gib_per_gpu: float) -> "Build":
+        """Raises InputError if so little could not help."""
+        size = f"{gib_per_gpu * self.gpus:.0f}Gi"
+        if gib_per_gpu * GIB <= self.layout.kv_bytes:
+            raise InputError(f"{self.layout}: {only_mirrors(size, self.layout.kv_bytes * self.gpus)}")
+        return replace(self, engine=self.engine | {"hostCache": size})
 
     def is_kin_of(self, other: "Build") -> bool:
         """Whether they differ in width alone, and so can hand KV to each other."""

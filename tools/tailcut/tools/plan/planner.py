@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tailcut.tools.plan.cures import Cures, cures
 from tailcut.tools.plan.search import Search
 from tailcut.tools.plan.shapes import MOST_REPLICAS, Candidate, Shape
 from tailcut.tools.plan.trial import Fleet, Trials
@@ -37,6 +38,7 @@ class Plan:
     """One pool behind a fewest-in-flight balancer."""
     rival: Fleet
     larger: list[Fleet]
+    cures: Cures | None = None
 
 
 def _quickest(
@@ -76,8 +78,8 @@ def _rivals(search: Search, cheapest: Candidate, kin: Sequence[Shape]) -> tuple[
     ways = [(one_pool.shape, policy) for policy in RIVALS]
     ways += [(cheapest.shape, policy) for policy in RIVALS_WITH_ROLES if cheapest.shape.has_roles]
     with ThreadPoolExecutor() as side_by_side:
-        by_rival = side_by_side.submit(search.cheapest_rival, ways, too_dear)
-        shared = search.cheapest_rival([(s, PLAIN_BALANCER) for s in kin if not s.has_roles], too_dear)
+        by_rival = side_by_side.submit(search.cheapest_of, ways, too_dear)
+        shared = search.cheapest_of([(s, PLAIN_BALANCER) for s in kin if not s.has_roles], too_dear)
     missing = one_pool._replace(policy=PLAIN_BALANCER)
     found = filter(None, (by_rival.result(), shared))
     return shared or missing, min(found, key=lambda each: each.cost_per_hour, default=missing)
@@ -114,6 +116,7 @@ def plan(workers: Workers, shapes: Sequence[Shape]) -> Plan:
     with ThreadPoolExecutor() as side_by_side:  # so that no worker waits for another
         rivals = side_by_side.submit(_rivals, search, cheapest, kin)
         larger = side_by_side.submit(_larger, search, cheapest, kin)
+        for_the_cache = side_by_side.submit(cures, search, cheapest, kin)
         ours = _ours(search, cheapest, kin)
         autoscaled = workers.start(Trials.run_autoscaled, ours, _at_the_quietest(workers.trials, ours))
     one_pool = search.one_pool if ours.shape.has_roles else None
@@ -129,4 +132,5 @@ def plan(workers: Workers, shapes: Sequence[Shape]) -> Plan:
         fleets[shared],
         fleets[rival],
         [fleets[each] for each in larger.result()],
+        for_the_cache.result(),
     )

@@ -126,8 +126,8 @@ class Search:
             if self.workers.trials.overrun_alone(shape) <= 1
         ]
 
-    def cheapest_rival(self, ways: Iterable[tuple[Shape, str]], below_cost: float) -> Candidate | None:
-        """Each way is a shape and a policy. A rival need only meet the hardest parts, which favours it."""
+    def cheapest_of(self, ways: Iterable[tuple[Shape, str]], below_cost: float) -> Candidate | None:
+        """Each way is a shape and a policy. It need only meet the hardest parts, which favours a rival."""
         return self._cheapest_on_parts(self._ranges(ways), below_cost)
 
     def cheapest(self, shapes: Iterable[Shape]) -> Candidate | None:
