@@ -60,8 +60,8 @@ releases: .venv/.dev
 e2e: .venv/.dev
 	$(BIN)/pytest e2e/kubernetes --kubeconfig "$(E2E_KUBECONFIG)" --image "$(E2E_IMAGE)" $(PYTEST)
 
-# e2e-differential, e2e-manual, e2e-monitoring, e2e-nixl, e2e-ray, e2e-usage and e2e-vllm.
-e2e-differential: .venv/.clients
+# e2e-agents, e2e-differential, e2e-manual, e2e-monitoring, e2e-nixl, e2e-ray, e2e-usage and e2e-vllm.
+e2e-agents e2e-differential: .venv/.clients
 e2e-ray: .venv/.ray
 e2e-%: .venv/.dev .venv/.torch
 	$(FETCH_MODEL)

@@ -130,6 +130,9 @@ def test_a_failed_start_is_reported_by_its_cause():
 def test_vllms_own_parser_takes_every_rendered_argument():
     every_field = with_changes(load_spec(FIXTURES / "service-v1alpha1.yaml"), {"engine": {"type": "vllm"}})
     specs = [every_field, with_changes(every_field, {"engine": {"prefixCaching": True}})]
+    specs.append(
+        with_changes(load_spec(ROOT / "examples/hand-off-8xh100.yaml"), {"engine": {"hostCache": "1Ti"}})
+    )
     specs += [
         spec for spec in map(load_spec, (ROOT / "examples").glob("*.yaml")) if spec.engine.type == "vllm"
     ]

@@ -34,7 +34,7 @@ SCHEDULER: dict[str, tuple[str, object]] = {
     "long answers are due later": ("scheduler._DELAY_PER_DECODE_SECOND", 0),
     "distrust a poor predictor": ("costs.trust._PRIOR_ANSWERS", math.inf),
     "a busy replica is dearer": ("place.delay._PREFILL_SHARE_GROWTH", 0),
-    "a session keeps its cache": ("place.placement._SESSION_SHARE", math.inf),
+    "a session keeps its cache": ("place.turns._MISS", 0),
     "prefer the home pool": ("place.placement._AWAY_FROM_HOME", 0),
     "long prompts spare the short pool": ("place.placement._LONG_PROMPT_IN_SHORT_POOL", 0),
     "fewest in flight settles ties": ("place.placement._ALL_SLOTS_TAKEN", 0),

@@ -1,28 +1,13 @@
 """Weights from buckets and claims, and GPUs from claims."""
 
 import pytest
+from rendered import pod_of, spec_of
 
 from tailcut.core.errors import InputError
-from tailcut.core.files.spec import parse_spec
 from tailcut.core.spec.lineup import RevisionRoute
-from tailcut.operator.render import workersets
-from tailcut.operator.render.children import Owner
-from tailcut.operator.render.installation import Installation
 from tailcut.workers.process import program_of
 
 CUSTOM = {"type": "custom", "image": "mine", "command": ["serve", "{model}"]}
-
-
-def spec_of(model, **fields):
-    return parse_spec({"model": model, "pools": [{"name": "all"}]} | fields)
-
-
-def pod_of(model, **fields):
-    spec, owner = spec_of(model, **fields), Owner("ns", "chat", "uid")
-    pod = workersets.build(owner, "chat-all", spec, spec.pools[0], Installation("a", "b", "c")).template[
-        "spec"
-    ]
-    return pod, pod["containers"][0]
 
 
 def secrets_of(engine):

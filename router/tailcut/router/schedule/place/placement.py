@@ -79,7 +79,7 @@ class Placement(Policy):
         self._costs = costs
         self._trust = trust
         self._affinity = affinity
-        self._turns = Turns(sessions, affinity, costs)
+        self._turns = Turns(pools.replicas, sessions, affinity, costs)
         self._max_delay_s = seconds(config.routing.max_delay)
         self._hand_offs = HandOffs(costs, config)
         self._reserve = Reserve()

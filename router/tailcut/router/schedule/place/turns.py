@@ -9,6 +9,8 @@
 The constants were chosen in the simulator, on the coding sessions of docs/agents.md.
 """
 
+from collections.abc import Mapping
+
 from tailcut.router.schedule.booking import Booking
 from tailcut.router.schedule.costs.fits import Costs
 from tailcut.router.schedule.place.affinity import Affinity
@@ -34,7 +36,10 @@ _LARGE_PREFILL_S = 1.0
 class Turns:
     """Applies the rules above."""
 
-    def __init__(self, sessions: Sessions, affinity: Affinity, costs: Costs) -> None:
+    def __init__(
+        self, replicas: Mapping[str, Replica], sessions: Sessions, affinity: Affinity, costs: Costs
+    ) -> None:
+        self._replicas = replicas
         self._sessions = sessions
         self._affinity = affinity
         self._costs = costs
@@ -50,11 +55,14 @@ class Turns:
         holders = self._affinity.holders(ticket.prefix)
         return all(replica.cache.find_held(ticket.prefix) < booking.cached_tokens / 2 for replica in holders)
 
+    def _may_have_its_history(self, own: Replica, booking: Booking) -> bool:
+        return booking.cached_tokens >= KEPT_SHARE * booking.history_tokens or own.host.may_reach_further
+
     def cost_on(self, replica: Replica, booking: Booking, prefill_s: float, *, is_turn: bool) -> float:
         """What rules 1 and 2 add to the weighted delay."""
         cost = _MISS * prefill_s if is_turn else 0.0
-        is_intact = booking.cached_tokens >= KEPT_SHARE * booking.history_tokens
-        if booking.session_on and replica.name != booking.session_on and is_intact:
+        own = self._replicas.get(booking.session_on)
+        if own and own is not replica and self._may_have_its_history(own, booking):
             history_s = self._costs.timings[replica.pool].prefill_s_of(booking.ticket, 0)
             cost += booking.weight * min(_MOST_WAIT_TO_STAY_S, 2 * history_s)
         if (share := self._sessions.turn_share.value) > _AGENTS_FROM:

@@ -32,6 +32,8 @@ class HostTier:
         self.reach_tokens = 0.0
         self.is_declared = False
         """Whether the engine's metrics say that it has one."""
+        self.may_reach_further = True
+        """Until a miss shows where its reach ends."""
         self._s_per_token = Ratio(_ASSUMED_S_PER_TOKEN, 100)
         self._loads = 0.0, 0.0
 
@@ -62,7 +64,8 @@ class HostTier:
         the last of those, and the tokens that the engine says it had cached."""
         if remembered - on_gpus < _LEAST_TELLING_TOKENS:
             return
-        if cached > (on_gpus + remembered) / 2:
+        self.may_reach_further = cached > (on_gpus + remembered) / 2
+        if self.may_reach_further:
             self._set_reach(max(self.reach_tokens, _BEYOND_A_HIT * depth))
         elif depth < self.reach_tokens:
             self._set_reach((self.reach_tokens + 3 * depth) / 4)
