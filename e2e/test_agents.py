@@ -88,6 +88,7 @@ async def converse(model, name, first_turns, one_at_a_time):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", [sdk.OpenAIChatCompletionsModel, sdk.OpenAIResponsesModel])
 async def test_agents_use_their_tools_and_each_turn_finds_its_history_on_its_own_rank(url, kind):
+    """vLLM picks the rank of a Responses request itself, so there only the tools are checked."""
     before, barrier, lock = answers_by_rank(), asyncio.Barrier(2), asyncio.Lock()
     async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
         names = [f"{kind.__name__} {number}" for number in range(2)]
@@ -96,6 +97,6 @@ async def test_agents_use_their_tools_and_each_turn_finds_its_history_on_its_own
         )
     for painted, usages in conversations:
         assert (len(painted), len(usages)) == (TURNS, TURNS)
-        for earlier, later in itertools.pairwise(usages):
+        for earlier, later in itertools.pairwise(usages) if kind is sdk.OpenAIChatCompletionsModel else ():
             assert later.input_tokens_details.cached_tokens > earlier.input_tokens - 128 - 8  # whole blocks
     assert all(now > then for then, now in zip(before, answers_by_rank(), strict=True))

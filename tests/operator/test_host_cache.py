@@ -32,6 +32,13 @@ def test_a_pod_with_no_memory_of_its_own_asks_for_the_cache_and_gets_no_limit():
     assert "memory" not in engine["resources"]["limits"]
 
 
+def test_memory_that_a_template_sets_grows_too():
+    template = {"spec": {"containers": [{"name": "engine", "resources": {"limits": {"memory": "32Gi"}}}]}}
+    _, engine = pod_of("m", engine={"hostCache": "150Gi"}, pod={"template": template})
+    assert engine["resources"]["limits"]["memory"] == f"{182 * 1024}Mi"
+    assert template["spec"]["containers"][0]["resources"]["limits"]["memory"] == "32Gi"
+
+
 def test_ranks_share_the_replicas_size():
     pod, engine = pod_of("m", engine={"hostCache": "300Gi", "gpus": 2, "args": ["--data-parallel-size", "2"]})
     assert (value_after("--kv-offloading-size", engine["command"]), shm_of(pod)) == ("150", "309248Mi")
@@ -50,6 +57,7 @@ def test_beside_a_role_it_is_a_second_connector_since_the_flag_would_replace_the
 @pytest.mark.parametrize(
     ("engine", "reason"),
     [
+        ({"hostCache": "1e999"}, "too large"),
         ({"hostCache": "150"}, "must be larger than their KV"),
         ({"hostCache": "30Gi", "gpus": 4}, "must be larger than their KV"),
         ({"hostCache": "40Gi", "args": ["--kv-cache-memory-bytes", "50G"]}, "their KV, which is 50Gi"),

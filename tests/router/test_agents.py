@@ -1,11 +1,13 @@
 """An agent's turns find their history again: on several workers, on ranks, and in host memory."""
 
 import asyncio
+import json
 import random
 import re
 
 import pytest
 from fakefleet import GRANTED, MEDIUM, Fleet
+from scripted import answers
 from stack import chat
 from turns import Ranked, agent, agents, words
 from virtualtime import in_virtual_time
@@ -35,6 +37,35 @@ def test_turns_find_their_own_history_behind_a_long_shared_system_prompt(workers
     found, replicas_used = in_virtual_time(scenario)
     assert found >= 40
     assert replicas_used > 1
+
+
+def test_subagents_that_share_one_sessions_name_each_keep_their_own_cache():
+    async def scenario(stack):
+        router = await stack.router({"medium": await four_workers(stack)}, slots=32)
+        found = await agents(router, 6, 8, system=SYSTEM, think_s=0.1, headers={"x-session-id": "all"})
+        return found, router.parts.scheduler.sessions
+
+    found, sessions = in_virtual_time(scenario)
+    assert (found, sessions.turns["kept"], sessions.live().total()) == (42, 42, 6)
+
+
+def test_a_retried_turn_is_still_its_sessions_and_another_tenants_prompt_is_not():
+    fleet, prefix = Fleet(MEDIUM, MEDIUM, slots=8), [(1, 1000), (2, 2000)]
+    for keys in (prefix[:1], prefix):
+        fleet.end(fleet.ask(100, keys[-1][1], prefix=keys), 100)
+    retry = fleet.ask(100, 2000, prefix=prefix)
+    other = fleet.ask(100, 3000, prefix=[*prefix, (3, 3000)], tenant="other")
+    assert (retry.session_on, other.session_on, fleet.scheduler.sessions.live()) == ("0", "", {"0": 1})
+
+
+async def test_the_log_has_the_rank_except_where_vllm_picks_it(stack):
+    worker = await stack.scripted(answers({"usage": {"input_tokens": 5, "output_tokens": 1}}))
+    worker.metrics = "".join(f'vllm:num_requests_running{{engine="{rank}"}} 0\n' for rank in (0, 1))
+    router = await stack.router({"medium": worker})
+    await router.post(chat("Hi"))
+    await router.post({"input": "Hi"}, "/v1/responses")
+    logged = [json.loads(line)["prefill_rank"] for line in router.whole.recorder.log.recent]
+    assert logged == [int(worker.headers[0]["x-data-parallel-rank"]), None]
 
 
 def value_of(metrics, name, label=""):
@@ -110,6 +141,7 @@ def test_a_sessions_name_holds_only_within_its_tenant(header):
     assert session_of(headers, "web") == session_of({header: "s1"}, "web") != 0
     assert session_of(headers, "web") not in (session_of(headers, "jobs"), session_of({header: "s2"}, "web"))
     assert session_of({header: ""}, "web") == 0
+    assert session_of({"x-session-id": "", header: "s1"}, "web") == session_of({header: "s1"}, "web")
 
 
 def test_each_rank_has_its_own_figures():

@@ -137,9 +137,9 @@ async def mispredictions(stack):
 
 
 async def evictions(stack):
-    workers = [await stack.sim(32, None, kvTokens=100_000) for _ in range(2)]
+    workers = [await stack.sim(32, None, kvTokens=120_000) for _ in range(2)]
     router = await stack.router({"medium": workers}, slots=32, files={"request_log": stack.log})
-    await agents(router, 20, 6, turn_tokens=5000, think_s=20)
+    await agents(router, 20, 6, turn_tokens=8000, think_s=20)
 
 
 SCENARIOS = {
@@ -223,9 +223,9 @@ def test_it_names_a_cache_miss(tmp_path):
 
 
 def test_it_says_how_much_more_cache_would_have_done(tmp_path):
-    """The twenty sessions end with 600,000 tokens, and the two workers have room for 200,000."""
+    """The twenty sessions end with 960,000 tokens, and the two workers have room for 240,000."""
     diagnosis, _ = explained(evictions, tmp_path)
-    assert re.match(r"Host memory is the cheapest cure: .* about [34] times", diagnosis.causes[0].change)
+    assert re.match(r"Host memory is the cheapest cure: .* about [345] times", diagnosis.causes[0].change)
 
 
 def test_the_page_shows_a_logs_words_as_text():

@@ -111,8 +111,8 @@ def test_a_bound_on_the_p99_of_whole_answers_buys_wider_replicas_and_not_more_of
 @pytest.mark.slow
 def test_where_the_cache_runs_out_it_prices_each_cure_and_plans_with_host_memory(tmp_path):
     turns = [
-        {"in": tokens, "out": 20, "think_time": 40, "hash_runs": [[1, tokens // 64]]}
-        for tokens in range(20_000, 32_000, 1000)
+        {"in": tokens, "out": 20, "think_time": 10, "hash_runs": [[1, tokens // 64]]}
+        for tokens in range(30_000, 42_000, 1000)
     ]
     traffic = corpus.write(tmp_path / "sessions.jsonl", [{"block_size": 64, "requests": turns}] * 150)
     flags = traffic, *FLAGS, "--rate", 3, "--objective", "2s", "--json"

@@ -58,6 +58,8 @@ class Timeline(msgspec.Struct, kw_only=True):
     prefill_pool: str | None = None
     prefill_worker: str | None = None
     """Where its first leg ran. `pool` and `worker` gave the answer."""
+    prefill_rank: int | None = None
+    """The data-parallel rank that computed its prompt, where a worker has several."""
     attempts: int = 0
     predicted_tokens: int | None = None
     predicted_p90: int | None = None

@@ -51,8 +51,8 @@ def plan(
         ),
     ] = None,
     host_cache: Annotated[
-        float | None,
-        Option(metavar="GIB", callback=positive, help="Host memory for each GPU, to keep prompts' KV in."),
+        int | None,
+        Option(metavar="GIB", min=1, max=1 << 20, help="Host memory for each GPU, to keep prompts' KV in."),
     ] = None,
     margin: Annotated[
         float | None, Option(min=0, max=3, help="Leave room for steps slower by this share. Default: 0.15.")
@@ -90,7 +90,7 @@ def plan(
     from tailcut.tools.hardware import configs, gpus
     from tailcut.tools.hardware.model import model_of
     from tailcut.tools.plan import advice, measured, planner
-    from tailcut.tools.plan.builds import Offer, Wanted
+    from tailcut.tools.plan.builds import Offer, Wanted, with_host_caches
     from tailcut.tools.plan.shapes import shapes_of
     from tailcut.tools.plan.traffic import Traffic
     from tailcut.tools.plan.trial import Trials
@@ -135,7 +135,7 @@ def plan(
     if margin is not None:
         builds = [replace(build, margin=margin) for build in builds]
     if host_cache:
-        builds = [build.with_host_cache(host_cache) for build in builds]
+        builds = with_host_caches(builds, host_cache)
     with progress() as bar:
         task = bar.add_task("Simulating", total=None)
         with Workers(trials, lambda: bar.advance(task)) as workers:

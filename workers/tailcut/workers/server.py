@@ -62,7 +62,8 @@ class _Routes:
             "nixl_xfer_time_seconds_count": connector and connector.transfers,
         }
         if load.host_loads:
-            values["external_prefix_cache_hits_total"], values["kv_offload_load_time_total"] = load.host_loads
+            values['prompt_tokens_cached_by_source_total{source="host"}'] = load.host_loads[0]
+            values["kv_offload_load_time_total"] = load.host_loads[1]
         return "".join(f"vllm:{name} {value}\n" for name, value in values.items() if value is not None)
 
     async def _load_adapter(self, body: dict[str, Any]) -> None:

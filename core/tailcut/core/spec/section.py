@@ -27,7 +27,9 @@ Quantity = Annotated[
 
 def bytes_in(quantity: str) -> int:
     number = quantity.rstrip("numkKMGTPEi")
-    return int(float(number) * _MULTIPLES[quantity[len(number) :]])
+    if (count := float(number) * _MULTIPLES[quantity[len(number) :]]) >= 2**63:
+        raise ValueError(f"the quantity {quantity} is too large")
+    return int(count)
 
 
 def seconds(duration: str) -> float:

@@ -1,5 +1,6 @@
 """The pod templates of workers, as pure functions of the spec."""
 
+import copy
 import math
 
 from tailcut.core import handoff
@@ -45,7 +46,6 @@ _USUAL_VARIABLES = {
     "FLASHINFER_WORKSPACE_BASE": "/cache/flashinfer",
 }
 _SIM_RESOURCES = {"requests": {"cpu": "20m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
-_USUAL_SHM = "2Gi"
 _S3_KEYS = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 _OPTIONAL_S3_KEYS = "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_ENDPOINT_URL"
 _CREDENTIALS = "/credentials"
@@ -91,27 +91,31 @@ def _variables(spec: Spec, pool: Pool) -> list[Json]:
     return env + [from_pod(name, "status.podIP") for name in addresses if name not in values]
 
 
-def _with_host_cache(settings: PodSettings, engine: Engine) -> PodSettings:
-    """The cache is a file in /dev/shm, which counts as the pod's memory. A sim engine only pretends."""
+def _with_host_cache(template: Json, engine: Engine) -> Json:
+    """The cache is a file in /dev/shm, which counts as the pod's memory. A sim engine only pretends.
+
+    It is added to the finished template, since a user may set that memory in several ways.
+    """
     if engine.type == "sim" or not (cache_bytes := bytes_in_each_pod(engine)):
-        return settings
+        return template
 
-    def grown(quantity: str) -> str:
-        return f"{math.ceil((bytes_in(quantity) + cache_bytes) / 2**20)}Mi"
+    def grow(quantities: Json, name: str) -> None:
+        if name in quantities:
+            quantities[name] = f"{math.ceil((bytes_in(str(quantities[name])) + cache_bytes) / 2**20)}Mi"
 
-    settings = settings.model_copy(deep=True)
-    settings.shm_size = grown(settings.shm_size or _USUAL_SHM)
-    given = (
-        [each for each in (settings.resources.requests, settings.resources.limits) if each]
-        if settings.resources
-        else []
+    template = copy.deepcopy(template)
+    pod = template["spec"]
+    resources = next(each for each in pod["containers"] if each["name"] == "engine").setdefault(
+        "resources", {}
     )
-    for resources in given:
-        if "memory" in resources:
-            resources["memory"] = grown(resources["memory"])
-    if settings.memory or not any("memory" in resources for resources in given):
-        settings.memory = grown(settings.memory or "0")
-    return settings
+    if "memory" not in resources.get("limits", {}):
+        resources.setdefault("requests", {}).setdefault("memory", "0")
+    for quantities in resources.get("requests", {}), resources.get("limits", {}):
+        grow(quantities, "memory")
+    for volume in pod["volumes"]:
+        if volume["name"] == "shm":
+            grow(volume.get("emptyDir", {}), "sizeLimit")
+    return template
 
 
 def _storage(settings: PodSettings, weights: Weights) -> tuple[list[Json], list[Json]]:
@@ -120,7 +124,7 @@ def _storage(settings: PodSettings, weights: Weights) -> tuple[list[Json], list[
     volumes: list[Json] = [
         {"name": "tmp", "emptyDir": {}},
         {"name": "cache"} | ({"persistentVolumeClaim": {"claimName": cache}} if cache else {"emptyDir": {}}),
-        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": settings.shm_size or _USUAL_SHM}},
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": settings.shm_size or "2Gi"}},
     ]
     paths = {"tmp": "/tmp", "cache": "/cache", "shm": "/dev/shm"}
     mounts: list[Json] = [{"name": name, "mountPath": path} for name, path in paths.items()]
@@ -180,7 +184,7 @@ def _as_follower(settings: PodSettings, labels: dict[str, str]) -> tuple[Json, J
 
 def _template(spec: Spec, pool: Pool, labels: dict[str, str], installation: Installation, node: Node) -> Json:
     engine = spec.engine_of(pool)
-    settings = _with_host_cache(spec.pod_of(pool), engine)
+    settings = spec.pod_of(pool)
     images = {"vllm": installation.vllm_image, "torch": installation.torch_image, "sim": installation.image}
     volumes, mounts = _storage(settings, spec.weights_of(pool))
     gpu_resources, for_gpus = _gpus(spec, pool)
@@ -203,6 +207,7 @@ def _template(spec: Spec, pool: Pool, labels: dict[str, str], installation: Inst
         "securityContext": security(user, installation, may_be_root=engine.type == "custom"),
     }
     template = pod_template(labels, container | in_container, pod | for_gpus | in_pod, settings, installation)
+    template = _with_host_cache(template, engine)
     marks = {TRIES_STEP: "true"} if launch.tries_usual_step(spec, pool) else {}
     return dict(merge(template, {"metadata": {"annotations": marks}})) if marks else template
 

@@ -28,6 +28,8 @@ class Route:
     """Its reply has no way to say that the engine gave the answer up."""
     takes_kv: bool = False
     """vLLM can answer it in the two legs of a hand-off."""
+    takes_a_rank: bool = True
+    """vLLM gives it to the data-parallel rank that a header names. Otherwise vLLM picks the rank itself."""
 
     @property
     def has_choices(self) -> bool:
@@ -51,7 +53,11 @@ def _all(operation: str, read: readers.Reader, paths: bytes) -> list[Route]:
 CHAT = _generating(b"/v1/chat/completions", "chat", readers.chat, "chunks")
 COMPLETIONS = _generating(b"/v1/completions", "text_completion", readers.completions, "chunks")
 MESSAGES = _generating(b"/v1/messages", "chat", readers.messages, "named")
-RESPONSES = replace(_generating(b"/v1/responses", "chat", readers.responses, "named"), may_hide_an_abort=True)
+RESPONSES = replace(
+    _generating(b"/v1/responses", "chat", readers.responses, "named"),
+    may_hide_an_abort=True,
+    takes_a_rank=False,
+)
 COHERE_CHAT = Route(
     b"/cohere/v2/chat", "chat", readers.cohere, "plain", generates=True, may_hide_an_abort=True, takes_kv=True
 )

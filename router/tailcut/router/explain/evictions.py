@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tailcut.core.ranks import replica_name
 from tailcut.core.timeline import Timeline
 from tailcut.router.explain.delays import Delays
 from tailcut.router.explain.table import Table
@@ -18,6 +19,8 @@ _LEAST_LOST_TOKENS = 1024
 _MOST_MEASURED = 200
 _TOO_BUSY = 0.7
 """If new prompts alone take this share of the workers' time, then no cache is enough."""
+_GAIN_OF_WIDER = 1.12
+"""An 8B model has this much more KV on two H100s together than apart. Larger models gain more."""
 
 
 def _earlier_rows(answers: Sequence[Timeline]) -> list[int]:
@@ -37,7 +40,9 @@ class Evictions:
         self._table = table
         self._delays = delays
         self._earlier = earlier = np.array(_earlier_rows(answers))
-        had_it = (earlier >= 0) & (table.prefill_worker[earlier] == table.prefill_worker)
+        ranks = (answer.prefill_rank for answer in answers)
+        self._replica = np.array(list(map(replica_name, table.prefill_worker, ranks)))
+        had_it = (earlier >= 0) & (self._replica[earlier] == self._replica)
         was_computed = table.prefilled[earlier] <= table.sent
         self.missed = had_it & was_computed & (table.repeated - table.cached >= _LEAST_LOST_TOKENS)
         """Which requests lost their cache."""
@@ -48,7 +53,7 @@ class Evictions:
     def _tokens_since_last_use(self, row: int) -> float:
         table, earlier = self._table, self._earlier
         since = (table.ended >= table.ended[earlier[row]]) & (table.sent < table.sent[row])
-        since &= table.prefill_worker == table.prefill_worker[row]
+        since &= self._replica == self._replica[row]
         is_counted_already = (earlier >= 0) & since[earlier]
         return float((table.prompt - table.repeated * is_counted_already)[since].sum())
 
@@ -62,7 +67,7 @@ class Evictions:
 
     def cure(self) -> str:
         table, rows = self._table, np.flatnonzero(self.missed)
-        workers_s = len(set(table.prefill_worker)) * float(table.ended.max())
+        workers_s = len(set(self._replica)) * float(table.ended.max())
         if (busy := float((self._delays.prefill - self.lost_s).sum()) / workers_s) > _TOO_BUSY:
             return (
                 f"More replicas are the cheapest cure, since new prompts alone take {min(1, busy):.0%} of "
@@ -70,6 +75,12 @@ class Evictions:
             )
         counts = [self._tokens_since_last_use(row) for row in rows[:: -(-len(rows) // _MOST_MEASURED)]]
         held, needed = np.quantile(counts, [0.05, 0.9])
+        if needed <= _GAIN_OF_WIDER * held:
+            return (
+                "Wider replicas are the cheapest cure, since the caches are only a little too small, and "
+                "fewer copies of the weights leave more room for KV. Double engine.gpus, and halve the "
+                "replicas."
+            )
         times = max(2, int(np.ceil(needed / max(1.0, held))))
         return (
             f"Host memory is the cheapest cure: set engine.hostCache to about {times} times what a "

@@ -18,14 +18,15 @@ _WAITING_FOR_ROOM = re.compile(
 )
 _AWAKE = re.compile(rb'\nvllm:engine_sleep_state\{[^\n]*sleep_state="awake"[^\n]*\} (\d[\d.e+-]*)')
 _ABORTS = re.compile(rb'\nvllm:request_success_total\{[^\n]*finished_reason="abort"[^\n]*\} (\d[\d.e+-]*)')
-_HOST_LOADS = [
-    re.compile(rb"\nvllm:%b(?:\{[^\n]*\})? (\d[\d.e+-]*)" % name)
-    for name in (b"external_prefix_cache_hits_total", b"kv_offload_load_time_total")
-]
+_HOST_LOADS = (
+    re.compile(rb'\nvllm:prompt_tokens_cached_by_source_total\{[^\n]*source="host"[^\n]*\} (\d[\d.e+-]*)'),
+    re.compile(rb"\nvllm:kv_offload_load_time_total(?:\{[^\n]*\})? (\d[\d.e+-]*)"),
+)
+"""The time is summed over a replica's GPUs, so a wide one's loads seem dearer than they are."""
 _has_host_cache = re.compile(rb'vllm:kv_offload_|kv_offloading_size="[1-9]').search
 _RANK = re.compile(rb'\nvllm:num_requests_running\{(?:[^\n]*,)?engine="(\d{1,4})"')
 _OF_A_RANK = re.compile(
-    rb'\nvllm:(?:num_requests|kv_|cache_config|external)[^\n]*?[{,]engine="(\d{1,4})"[^\n]*'
+    rb'\nvllm:(?:num_requests|kv_|cache_config|prompt_tokens_cached_by)[^\n]*?[{,]engine="(\d{1,4})"[^\n]*'
 )
 _COUNTERS = re.compile(rb"\n(?:%b)(?:\{[^\n]*\})? (\S+)" % "|".join(LIVE_COUNTERS).encode())
 

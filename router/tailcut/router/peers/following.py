@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import asdict, replace
 
+from tailcut.core.ranks import replica_name
 from tailcut.router.peers import messages
 from tailcut.router.peers.link import BEAT_S, Link
 from tailcut.router.schedule.dispatcher import Dispatcher
@@ -34,7 +35,8 @@ class Follower:
         if self.leader:
             age_s = time.monotonic() - lease.ticket.arrival
             facts = asdict(lease.ticket)
-            self.leader.send(messages.Submit(number=number, age_s=age_s, running_on=lease.replica, **facts))
+            facts |= {"running_on": lease.url, "running_rank": lease.rank}
+            self.leader.send(messages.Submit(number=number, age_s=age_s, **facts))
         elif lease.replica:
             self._local.resume(lease, lease.replica)
         else:
@@ -94,8 +96,8 @@ class Follower:
     def heard(self, message: messages.Message) -> None:
         """From the leader."""
         match message:
-            case messages.Granted(number, url, pool, is_first_leg) if number in self._leases:
-                self._leases[number].granted(url, pool, is_first_leg)
+            case messages.Granted(number, url, pool, is_first_leg, rank) if number in self._leases:
+                self._leases[number].granted(replica_name(url, rank), pool, is_first_leg)
             case messages.Refused(number, reason) if number in self._leases:
                 self._leases[number].refused(Refusal(reason))
             case messages.Recalled(number) if number in self._leases:

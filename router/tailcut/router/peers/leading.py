@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from tailcut.core.ranks import replica_name, worker_and_rank
 from tailcut.router.peers import messages
 from tailcut.router.peers.link import Link
 from tailcut.router.schedule.dispatcher import Dispatcher
@@ -19,7 +20,8 @@ class _Remote:
     ticket: Ticket
 
     def granted(self, name: str, pool: str, is_first_leg: bool = False) -> None:
-        self.link.send(messages.Granted(self.number, name, pool, is_first_leg))
+        url, rank = worker_and_rank(name)
+        self.link.send(messages.Granted(self.number, url, pool, is_first_leg, rank))
 
     def refused(self, refusal: Refusal) -> None:
         self.link.send(messages.Refused(self.number, refusal.value))
@@ -45,7 +47,7 @@ class Leader:
                 ticket = replace(message, arrival=time.monotonic() - message.age_s)
                 lease = leases[number] = _Remote(link, number, ticket)
                 if message.running_on:
-                    self._dispatcher.resume(lease, message.running_on)
+                    self._dispatcher.resume(lease, replica_name(message.running_on, message.running_rank))
                 else:
                     self._dispatcher.submit(lease)
             case messages.Prefilled(number) if number in leases:

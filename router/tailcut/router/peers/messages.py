@@ -45,7 +45,8 @@ class Submit(Ticket, frozen=True, kw_only=True, tag_field="kind", tag="submit"):
     age_s: float
     """The time since its arrival. Routers' clocks differ, so the receiver works out `arrival` from this."""
     running_on: str = ""
-    """The replica that an earlier leader granted."""
+    running_rank: int | None = None
+    """These two are the worker that an earlier leader granted, and its rank if it has several."""
 
 
 class Prefilled(_Message, tag="prefilled"):
@@ -77,9 +78,9 @@ class Granted(_Message, tag="granted"):
 
     number: int
     url: str
-    """The replica's name."""
     pool: str
     is_first_leg: bool = False
+    rank: int | None = None
 
 
 class Refused(_Message, tag="refused"):

@@ -121,7 +121,8 @@ class Attempt:
             if record.is_whole and record.route.generates:
                 summary = record.summary
                 transfer_s = summary.engine_wait_s if lease.first_leg_url else None
-                learned = Answer(summary.output_tokens or 0, summary.cached_share, record.reads, transfer_s)
+                cached_share = None if record.is_rank_unknown else summary.cached_share
+                learned = Answer(summary.output_tokens or 0, cached_share, record.reads, transfer_s)
                 lease.complete(learned, record.first_token_at, summary.engine_wait_s)
             lease.end()
 
@@ -143,6 +144,7 @@ class Attempt:
             raise error_for(lease.refusal, self._backend.routing, flex=lease.ticket.flex)
         self._phrase_for_replica()
         self._record.sent(lease.url, lease.pool, workers.age_s(lease.url, now), now)
+        self._record.prefill_rank = lease.rank
 
     def _phrase_for_replica(self) -> None:
         lease = self.lease

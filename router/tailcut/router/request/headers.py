@@ -19,9 +19,9 @@ def session_of(headers: Mapping[str, str], tenant: str) -> int:
     names = [
         value
         for name, value in headers.items()
-        if "session" in name and names_a_session(name) and "parent" not in name
+        if value and "session" in name and names_a_session(name) and "parent" not in name
     ]
-    if not any(names):
+    if not names:
         return 0
     digest = hashlib.blake2b(f"{tenant}\n{names[0]}".encode(errors="replace"), digest_size=7).digest()
     return -1 - int.from_bytes(digest)  # below zero, so that it is no key of a prefix

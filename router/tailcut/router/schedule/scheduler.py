@@ -121,6 +121,7 @@ class Scheduler:
             self._ramping.discard(replica)
             self.flex.remove_replica(replica)
             self._refresh(replica)
+            replica.cache.most_evicted_blocks = 0
             replica.cache.evict_to(0)
             self.pools.await_return_of(replica)
             self._fleet_changed()
@@ -319,6 +320,7 @@ class Scheduler:
                 self._learn(booking, replica, now, answer)
             self._with_several_choices.pop(booking, None)
             self._policy.ended(booking, had_started=True)
+            self.sessions.ended(booking)
             self._take_off(booking, now)
 
     def _learn(self, booking: Booking, replica: Replica, now: float, answer: Answer) -> None:
@@ -336,7 +338,7 @@ class Scheduler:
             cached_tokens = cached_share * ticket.prompt_tokens
             if booking.leg is Leg.WHOLE:
                 replica.take_cache_report(booking, cached_share)
-        self.sessions.answered(booking, cached_tokens)
+        self.sessions.answered(booking, cached_tokens, is_reported=cached_share is not None)
         self.demand.answered(booking, tokens, cached_tokens)
         self.flex.standard_answered(booking, cached_tokens, now)
 

@@ -71,6 +71,7 @@ class Record:
     pool: str = ""
     worker: str = ""
     worker_age_s: float | None = None
+    prefill_rank: int | None = None
     attempts: int = 0
     hand_off: str | None = None
     _first_leg: _FirstLeg | None = None
@@ -108,6 +109,11 @@ class Record:
     def keyed_tenant(self) -> str:
         """Empty where the caller named its tenant itself, as it may if there are no keys."""
         return self.tenant if self.is_keyed else ""
+
+    @property
+    def is_rank_unknown(self) -> bool:
+        """Whether its engine may have run it on another rank than the scheduler chose."""
+        return self.prefill_rank is not None and not self.route.takes_a_rank
 
     def waited(self, seconds: float) -> None:
         self.queue_s += seconds
@@ -205,12 +211,13 @@ class Record:
             hand_off=self.hand_off,
             prefill_pool=first_leg.pool if first_leg else None,
             prefill_worker=first_leg.worker if first_leg else None,
+            prefill_rank=None if self.is_rank_unknown else self.prefill_rank,
             attempts=self.attempts,
             predicted_tokens=prediction.tokens if prediction else None,
             predicted_p90=prediction.p90 if prediction else None,
             prompt_tokens=prompt_tokens,
             repeated_tokens=prompt_tokens and round(prompt_tokens * self.repeated_share),
-            repeats=self.repeats,
+            repeats=None if self.is_rank_unknown else self.repeats,
             cached_tokens=self.summary.cached_tokens,
             output_tokens=self.summary.output_tokens,
             choices=self.choices,

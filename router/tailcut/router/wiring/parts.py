@@ -152,6 +152,8 @@ class Parts:
             self._dispatcher.recall_stalled_transfers()
             if not loading_at and self.revision in self._service.revisions:
                 self._adapters.give_a_turn()
+        else:
+            self.scheduler.sessions.end_idle(now)  # it may have led before
         self._lessons.upkeep(now, is_stable=self.revision in self._service.revisions[:1])
         self.overview.punctuality.fade(span_s)
         self._share_adapters()

@@ -132,6 +132,8 @@ def on_the_cache(plan: Plan) -> str:
     if not plan.cures:
         return ""
     with_memory, wider, more = plan.cures
+    if not with_memory:
+        return "Prompts repeat in this traffic, but a cache in host memory would save no GPU."
     [build] = with_memory.shape.builds
     gib_per_gpu = bytes_in(build.engine["hostCache"]) / GIB / build.gpus
 

@@ -63,17 +63,24 @@ class Build:
     def gpus(self) -> int:
         return self.layout.gpus
 
-    def with_host_cache(self, gib_per_gpu: float) -> "Build":
-        """Raises InputError if so little could not help."""
-        size = f"{gib_per_gpu * self.gpus:.0f}Gi"
+    def with_host_cache(self, gib_per_gpu: int) -> "Build":
+        """It gets none if that much would only mirror its GPUs' KV."""
         if gib_per_gpu * GIB <= self.layout.kv_bytes:
-            raise InputError(f"{self.layout}: {only_mirrors(size, self.layout.kv_bytes * self.gpus)}")
-        return replace(self, engine=self.engine | {"hostCache": size})
+            return self
+        return replace(self, engine=self.engine | {"hostCache": f"{gib_per_gpu * self.gpus}Gi"})
 
     def is_kin_of(self, other: "Build") -> bool:
         """Whether they differ in width alone, and so can hand KV to each other."""
         ours, theirs = ((b.layout.gpu, b.price, b.layout.quantization) for b in (self, other))
         return ours == theirs
+
+
+def with_host_caches(builds: Sequence[Build], gib_per_gpu: int) -> list[Build]:
+    """Raises InputError if it could help none of them."""
+    least_bytes = min(build.layout.kv_bytes for build in builds)
+    if gib_per_gpu * GIB <= least_bytes:
+        raise InputError(f"for each GPU, {only_mirrors(f'{gib_per_gpu}Gi', least_bytes)}")
+    return [build.with_host_cache(gib_per_gpu) for build in builds]
 
 
 def _laid_out(model: Model, gpu: Gpu, width: int, quantized: str | None) -> tuple[dict[str, Any], Layout]:

@@ -19,19 +19,20 @@ _DEAREST = 3
 class Cures(NamedTuple):
     """The cheapest fleet of each kind that meets the objective on the hardest part of the traffic."""
 
-    host_memory: Candidate
-    wider: Candidate | None
-    more: Candidate | None
+    host_memory: Candidate | None
+    """None if it would save nothing, and then the others are not searched for."""
+    wider: Candidate | None = None
+    more: Candidate | None = None
 
 
 def _with_host_cache(shape: Shape) -> Shape:
     [build] = shape.builds
-    gib_per_gpu = _TIMES_A_GPUS_MEMORY * build.layout.gpu.memory_gib
+    gib_per_gpu = round(_TIMES_A_GPUS_MEMORY * build.layout.gpu.memory_gib)
     return replace(shape, builds=(build.with_host_cache(gib_per_gpu),))
 
 
 def cures(search: Search, cheapest: Candidate, kin: Sequence[Shape]) -> Cures | None:
-    """None unless a larger cache alone would make a cheaper fleet do."""
+    """None if prompts repeat too little for a cache to matter, or if the plan has a host cache already."""
     traffic = search.workers.trials.traffic
     repeated = 1 - traffic.new_tokens.sum() / sizes(traffic.requests)[0].sum()
     if repeated < _LEAST_REPEATED or "hostCache" in cheapest.shape.builds[0].engine:
@@ -41,7 +42,7 @@ def cures(search: Search, cheapest: Candidate, kin: Sequence[Shape]) -> Cures | 
     tried = [shape for shape in (narrowest, *wider) if shape.unit < cheapest.gpus]
     with_memory = apart.cheapest_of([(_with_host_cache(s), OURS) for s in tried], cheapest.cost_per_hour)
     if not with_memory:
-        return None
+        return Cures(None)
 
     def cheapest_among(shapes: Sequence[Shape]) -> Candidate | None:
         if cheapest.shape in shapes:

@@ -85,7 +85,7 @@ class HandOffs:
     def _second_leg_on(self, replica: Replica, booking: Booking, now: float) -> SecondLeg | None:
         timing, link, ticket = self._costs.timings[replica.pool], replica.link, booking.ticket
         delay = delay_on(replica, booking, timing, now)
-        transfer_s = (ticket.prompt_tokens - replica.cached_tokens(booking)) * link.s_per_token(now)
+        transfer_s = replica.tokens_to_receive(booking) * link.s_per_token(now)
         if booking.leg is Leg.SECOND:
             queue_s, penalty_s = link.queue_s(now), 0.0
         elif transfer_s > _BRIEF_S + _MOST_OVER_PREFILL * delay.prefill_s:
@@ -143,7 +143,7 @@ class HandOffs:
             return
         consumer = option.second_leg.replica
         ready_at = now + option.replica.meter.prefill_ahead_s(now) + option.prefill_s
-        tokens = booking.ticket.prompt_tokens - consumer.cached_tokens(booking)
+        tokens = consumer.tokens_to_receive(booking)
         consumer.link.planned[booking] = Planned(ready_at, tokens)
         self._planned[booking] = consumer.link
         booking.leg = Leg.FIRST

@@ -19,8 +19,9 @@ _BEYOND_A_HIT = 1.1
 _LEAST_TELLING_TOKENS = 1024
 """A smaller part of a prompt is within the error of the estimate of its size."""
 _BLOCKS_TO_FIND_ONE = 1024
-_BLOCKS_ONCE_FOUND = 32_768
-"""How many evicted blocks are remembered, which bounds the router's memory."""
+_TOKENS_IN_A_BLOCK = 128
+_MOST_BLOCKS = 32_768
+"""Enough evicted blocks are remembered to cover the reach, within these bounds on the router's memory."""
 
 
 class HostTier:
@@ -46,7 +47,9 @@ class HostTier:
 
     def _set_reach(self, tokens: float) -> None:
         self.reach_tokens = tokens
-        self._cache.most_evicted_blocks = _BLOCKS_ONCE_FOUND if tokens else _BLOCKS_TO_FIND_ONE
+        self._cache.most_evicted_blocks = min(
+            _MOST_BLOCKS, _BLOCKS_TO_FIND_ONE + int(tokens / _TOKENS_IN_A_BLOCK)
+        )
 
     def take_report(self, loads: tuple[float, float], kv_tokens: int) -> None:
         if not self.is_declared:

@@ -139,6 +139,10 @@ class Replica:
         prefix = booking.ticket.prefix
         return (self.host.find(prefix) or self.cache.find(prefix)) * self.cache_belief
 
+    def tokens_to_receive(self, booking: Booking) -> float:
+        """In a hand-off, all that its GPUs lack crosses the link, even if its host cache has it."""
+        return booking.ticket.prompt_tokens - self.cache.find(booking.ticket.prefix) * self.cache_belief
+
     def load_s(self, booking: Booking) -> float:
         """How long the request would wait for the part that is only in host memory. That stalls nobody."""
         prefix = booking.ticket.prefix
@@ -188,7 +192,7 @@ class Replica:
         if not is_seen:
             self._readings[booking] = self.meter.read(now, with_unfinished=True)
         if producer is not self:
-            tokens = booking.ticket.prompt_tokens - self.cached_tokens(booking)
+            tokens = self.tokens_to_receive(booking)
             self.link.send(
                 booking, Transfer(tokens, producer.name, self.restart_s(timing, now), is_seen), now
             )
