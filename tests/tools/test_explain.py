@@ -2,213 +2,130 @@
 named."""
 
 import asyncio
+import functools
 import json
-import random
 import re
 
 import pytest
+import troubles
 from commands import FIXTURES, tailcut
-from stack import CHAT, chat
-from turns import agents
+from msgspec.structs import replace
+from stack import chat
 from virtualtime import in_virtual_time
 
 from tailcut.core.timeline import STAGES
 from tailcut.router.explain.diagnosis import Diagnosis, diagnose
 from tailcut.router.explain.page import render
 from tailcut.tools.timelines import read_timelines
-from tailcut.workers.sim.engine import Faults
-
-USUAL = chat("Say 60 tokens.", stream=True)
 
 
-async def traffic(router, seconds=6, rate=30, special=None, every=40):
-    """Poisson arrivals. With `special`, every so many requests it is called instead."""
-    rng, count = random.Random(0), 0
-    async with asyncio.TaskGroup() as group:
-        while (seconds := seconds - (gap := rng.expovariate(rate))) > 0:
-            await asyncio.sleep(gap)
-            count += 1
-            group.create_task(special() if special and count % every == 0 else router.post(USUAL))
+@pytest.fixture(scope="module")
+def log_of(tmp_path_factory):
+    @functools.cache
+    def timelines(scenario):
+        in_virtual_time(scenario, path := tmp_path_factory.mktemp("explain") / "log")
+        return read_timelines(str(path))[0]
+
+    return timelines
 
 
-async def fleet(stack, slots=32, faults=(None, None), speeds=(200, 200)):
-    workers = [
-        await stack.sim(slots, speed, faults=fault) for speed, fault in zip(speeds, faults, strict=True)
-    ]
-    return await stack.router({"medium": workers}, slots=slots, files={"request_log": stack.log})
+@pytest.fixture
+def explained(log_of):
+    return lambda scenario: (diagnose(log_of(scenario))[0], {each.id: each for each in log_of(scenario)})
 
 
-async def healthy(stack):
-    await traffic(await fleet(stack))
+def causes_in(diagnosis):
+    return [cause.id for cause in diagnosis.causes]
 
 
-async def headroom(stack):
-    router = await fleet(stack, slots=6)
-
-    async def burst():
-        await asyncio.gather(*(router.post(USUAL) for _ in range(40)))
-
-    await traffic(router, special=burst, every=100)
-
-
-async def batching_window(stack):
-    router = await fleet(stack, faults=[Faults(batch_window_s=0.8)] * 2)
-    await traffic(router, 3, 60)
-    for _ in range(5):
-        await router.post(USUAL)
-
-
-async def a_slow_link(stack):
-    pools = [{"name": role, "role": role} for role in ("prefill", "decode")]
-    workers = {
-        pool["name"]: await stack.sim(32, 200, hands_off=True, linkGigabytesPerSecond=1) for pool in pools
-    }
-    always = {"policy": "llm-d-pd", "pdThresholdTokens": 0}
-    router = await stack.router(
-        workers, slots=32, pools=pools, router=always, files={"request_log": stack.log}
-    )
-    await traffic(
-        router,
-        special=lambda: router.post(chat(f"{random.random()} " * 1500 + "Say 60 tokens.", stream=True)),
-    )
-
-
-async def cold_start(stack):
-    await traffic(await fleet(stack, faults=[Faults(cold_s=2)] * 2), 7)
-
-
-async def long_answers(stack):
-    router, essay = await fleet(stack), chat("Write a detailed essay of 600 words.", stream=True)
-    await traffic(router, special=lambda: router.post(essay))
-
-
-async def large_prompts(stack):
-    router = await stack.router(
-        {"short": await stack.sim(32, None), "long": await stack.sim(32, None)},
-        slots=32,
-        files={"request_log": stack.log},
-    )
-    for _ in range(3):
-        await asyncio.gather(*(router.post(chat("Say 9 tokens.", stream=True)) for _ in range(20)))
-        for _ in range(30):
-            await router.post(chat("Say 9 tokens.", stream=True))
-        await router.post(chat(f"{random.random()} {'word ' * 30_000} Say 9 tokens.", stream=True))
-
-
-async def periodic_pauses(stack):
-    await traffic(await fleet(stack, faults=[Faults(pause_s=0.6, pause_every_s=2)] * 2), 11)
-
-
-async def one_slow_replica(stack):
-    await traffic(await fleet(stack, speeds=(200, 50)))
-
-
-async def slow_clients(stack):
-    router = await fleet(stack)
-
-    async def trickle():
-        yield b" "
-        await asyncio.sleep(1)
-        yield json.dumps(USUAL).encode()
-
-    async def slow():
-        async with router.http.post(CHAT, data=trickle()) as reply:
-            await reply.read()
-
-    await traffic(router, special=slow, every=20)
-
-
-async def prefill_stalls(stack):
-    worker = await stack.sim(64, None, batch_tokens=65_536)
-    router = await stack.router({"medium": worker}, slots=64, files={"request_log": stack.log})
-    await traffic(
-        router,
-        7,
-        special=lambda: router.post(chat(f"{random.random()} {'word ' * 30_000} Say 1 token.")),
-        every=90,
-    )
-
-
-async def mispredictions(stack):
-    workers = {pool: await stack.sim(32, 200) for pool in ("short", "long")}
-    router = await stack.router(workers, slots=32, files={"request_log": stack.log})
-    fooled = chat("Answer yes or no: is the sky blue?", stream=True, min_tokens=700)
-    await traffic(router, special=lambda: router.post(fooled))
-
-
-async def evictions(stack):
-    workers = [await stack.sim(32, None, kvTokens=120_000) for _ in range(2)]
-    router = await stack.router({"medium": workers}, slots=32, files={"request_log": stack.log})
-    await agents(router, 20, 6, turn_tokens=8000, think_s=20)
-
-
-SCENARIOS = {
-    healthy: None,
-    headroom: "headroom",
-    batching_window: "batching-window",
-    cold_start: "cold-start",
-    long_answers: "variable-cost",
-    large_prompts: "variable-cost",
-    periodic_pauses: "contention",
-    one_slow_replica: "contention",
-    slow_clients: "network",
-    prefill_stalls: "prefill-stall",
-    mispredictions: "misprediction",
-    evictions: "cache-evicted",
-}
-SHAPES = {
-    healthy: "smooth tail",
-    headroom: "smooth tail",
-    batching_window: "periodic",  # its lone requests come one after another
-    cold_start: "smooth tail",
-    long_answers: "tied to size",
-    large_prompts: "tied to size",
-    periodic_pauses: "periodic",
-    one_slow_replica: "two clusters",
-    slow_clients: "two clusters",
-    prefill_stalls: "smooth tail",
-    mispredictions: "tied to size",
-    evictions: "smooth tail",
-}
-
-
-@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
-def test_it_names_the_cause(scenario, tmp_path):
-    in_virtual_time(scenario, tmp_path / "log")
-    timelines, _ = read_timelines(str(tmp_path / "log"))
-    diagnosis, _ = diagnose(timelines)
-    assert diagnosis.shape, diagnosis.summary
-    assert next((cause.id for cause in diagnosis.causes), None) == SCENARIOS[scenario], diagnosis.causes
-    assert diagnosis.shape == SHAPES[scenario]
-    for times in (timeline.timings_ms for timeline in timelines):
+@pytest.mark.parametrize(
+    ("scenario", "cause", "shape"),
+    [
+        (troubles.headroom, "headroom", "smooth tail"),
+        (troubles.batching_window, "batching-window", "periodic"),  # its lone requests come one after another
+        (troubles.cold_start, "cold-start", "smooth tail"),
+        (troubles.long_answers, "variable-cost", "tied to size"),
+        (troubles.large_prompts, "variable-cost", "tied to size"),
+        (troubles.periodic_pauses, "contention", "periodic"),
+        (troubles.one_slow_replica, "contention", "two clusters"),
+        (troubles.slow_clients, "network", "two clusters"),
+        (troubles.prefill_stalls, "prefill-stall", "smooth tail"),
+        (troubles.mispredictions, "misprediction", "tied to size"),
+        (troubles.evictions, "cache-evicted", "two clusters"),
+        (troubles.a_slow_link, "slow-hand-off", "smooth tail"),
+        (troubles.over_its_quota, "quota", "smooth tail"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_it_names_the_planted_cause_and_no_other(explained, scenario, cause, shape):
+    diagnosis, by_id = explained(scenario)
+    assert causes_in(diagnosis) in ([cause], [cause, "variable-cost"])
+    assert diagnosis.shape == shape
+    for times in (timeline.timings_ms for timeline in by_id.values()):
         assert sum(times[stage] or 0 for stage in STAGES) == pytest.approx(times["total"], abs=0.01)
 
 
-def explained(scenario, tmp_path):
-    in_virtual_time(scenario, tmp_path / "log")
-    timelines, _ = read_timelines(str(tmp_path / "log"))
-    return diagnose(timelines)[0], {timeline.id: timeline for timeline in timelines}
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        troubles.healthy,
+        troubles.mixed_sizes,
+        troubles.unstreamed,
+        troubles.pools_that_differ,
+        troubles.agents_with_room,
+    ],
+)
+def test_where_nothing_is_wrong_it_finds_no_cause_of_delay(explained, scenario):
+    diagnosis, _ = explained(scenario)
+    assert diagnosis.shape
+    assert causes_in(diagnosis) in ([], ["variable-cost"])
 
 
-def test_a_long_answer_is_not_a_delayed_one(tmp_path):
-    diagnosis, _ = explained(long_answers, tmp_path)
+def test_an_overload_is_not_taken_for_contention(explained):
+    causes = causes_in(explained(troubles.overload)[0])
+    assert (causes[0], "contention" in causes) == ("headroom", False)
+
+
+def after_a_wait(timeline, seconds, **changes):
+    later = {name: timeline.timings_ms[name] + 1000 * seconds for name in ("queue", "first_token", "total")}
+    return replace(timeline, timings_ms=timeline.timings_ms | later, **changes)
+
+
+def test_one_very_long_wait_is_no_cause_and_several_for_an_adapter_are_a_cold_start(log_of):
+    *others, last = log = log_of(troubles.healthy)
+    assert causes_in(diagnose([*others, after_a_wait(last, 263, model="sql")])[0]) == []
+    waiting = [after_a_wait(each, 263, model="sql") for each in log[-4:]]
+    assert causes_in(diagnose([*log[:-4], *waiting])[0]) == ["cold-start"]
+
+
+def test_a_cause_that_made_more_requests_late_outranks_one_that_cost_more_seconds(log_of):
+    log = log_of(troubles.cold_start)
+    diagnosis, _ = diagnose([*log[:-3], *(after_a_wait(each, 263) for each in log[-3:])])
+    assert [(cause.id, cause.late > 3) for cause in diagnosis.causes] == [
+        ("cold-start", True),
+        ("headroom", False),
+    ]
+
+
+def test_a_long_answer_is_not_a_delayed_one(explained):
+    diagnosis, _ = explained(troubles.long_answers)
     assert (diagnosis.late, diagnosis.most_delayed) == (0, [])
 
 
-def test_it_names_whose_prefill_delayed_a_request(tmp_path):
-    diagnosis, by_id = explained(prefill_stalls, tmp_path)
+def test_it_names_whose_prefill_delayed_a_request(explained):
+    diagnosis, by_id = explained(troubles.prefill_stalls)
     worst = diagnosis.most_delayed[0]
     [culprit] = re.findall(r"the prefill of request (\w+)", " ".join(loss.detail for loss in worst.losses))
     assert by_id[culprit].prompt_tokens > 30_000
     assert worst.unloaded_s == pytest.approx(0.37, rel=0.25)  # 60 steps of 6.1 ms
 
 
-def test_it_names_the_queue(tmp_path):
-    diagnosis, _ = explained(headroom, tmp_path)
+def test_it_names_the_queue(explained):
+    diagnosis, _ = explained(troubles.headroom)
     assert diagnosis.most_delayed[0].losses[0].cause == "router-queue"
 
 
-def test_it_names_a_cache_miss(tmp_path):
+def test_it_names_a_cache_miss(explained):
     async def evicted(stack):
         worker = await stack.sim(8, None, kvTokens=45_000)
         router = await stack.router({"medium": worker}, slots=8, files={"request_log": stack.log})
@@ -217,14 +134,14 @@ def test_it_names_a_cache_miss(tmp_path):
                 await router.post(chat("Say 9 tokens.", stream=True))
             await router.post(chat(f"{name} {'word ' * 33_000} Say 9 tokens.", stream=True))
 
-    diagnosis, by_id = explained(evicted, tmp_path)
+    diagnosis, by_id = explained(evicted)
     [worst] = diagnosis.most_delayed
     assert (worst.id, worst.losses[0].cause) == ([*by_id][-1], "cache-miss")
 
 
-def test_it_says_how_much_more_cache_would_have_done(tmp_path):
+def test_it_says_how_much_more_cache_would_have_done(explained):
     """The twenty sessions end with 960,000 tokens, and the two workers have room for 240,000."""
-    diagnosis, _ = explained(evictions, tmp_path)
+    diagnosis, _ = explained(troubles.evictions)
     assert re.match(r"Host memory is the cheapest cure: .* about [345] times", diagnosis.causes[0].change)
 
 
@@ -244,14 +161,12 @@ def test_with_too_few_requests_it_says_so_and_reads_a_version_1_log(tmp_path):
 async def test_it_reads_a_live_router_and_marks_unreported_stages_unknown(stack):
     router = await stack.router({"short": await stack.scripted()})
     for _ in range(100):
-        await router.post(USUAL)
+        await router.post(troubles.USUAL)
     result = await asyncio.to_thread(tailcut, "explain", f"http://127.0.0.1:{router.ports.admin}")
     assert "Of 100 whole answers" in result.stdout
     assert ["prefill", "unknown", "unknown"] in [line.split() for line in result.stdout.splitlines()]
 
 
-def test_it_names_a_slow_hand_off_and_the_stages_still_add_up(tmp_path):
-    diagnosis, by_id = explained(a_slow_link, tmp_path)
+def test_it_names_a_slow_hand_off(explained):
+    diagnosis, _ = explained(troubles.a_slow_link)
     assert diagnosis.most_delayed[0].losses[0].cause == "transfer"
-    for times in (timeline.timings_ms for timeline in by_id.values()):
-        assert sum(times[stage] or 0 for stage in STAGES) == pytest.approx(times["total"], abs=0.01)

@@ -37,14 +37,10 @@ def _show(diagnosis: "Diagnosis") -> None:
         print(printable(f"{request.id} {times}"))
         for loss in request.losses:
             print(printable(f"{in_words(loss.seconds):>10}  {loss.detail}"))
-    print(
-        "\nCauses, likeliest first, with what each adds to the requests that it hits hardest:"
-        * bool(diagnosis.causes),
-        end="",
-    )
+    if diagnosis.causes:
+        print("\nCauses, by how many requests each made late:")
     for number, cause in enumerate(diagnosis.causes, 1):
-        evidence = printable(cause.evidence)
-        print(f"\n{number}. {cause.id}, {in_words(cause.seconds)}: {evidence}.\n   {cause.change}")
+        print(f"{number}. {cause.id} {cause.in_words}: {printable(cause.evidence)}.\n   {cause.change}")
 
 
 @app.command()

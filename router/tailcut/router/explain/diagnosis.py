@@ -62,10 +62,10 @@ def _mean(values: Floats) -> float | None:
     return None if np.isnan(values).all() else round(float(np.nan_to_num(values).mean()), 6)
 
 
-def _shape(table: Table, causes: list[Cause]) -> str:
+def _shape(table: Table, delays: Delays, causes: list[Cause]) -> str:
     if causes and causes[0].id in ("variable-cost", "misprediction"):
         return "tied to size"
-    if causes and patterns.period_s(table, table.excess > causes[0].seconds / 3):
+    if causes and causes[0].seconds and patterns.period_s(table, delays.delay > causes[0].seconds / 3):
         return "periodic"
     return "two clusters" if patterns.has_two_clusters(table.total) else "smooth tail"
 
@@ -77,7 +77,8 @@ def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
         (t for t in timelines if t.ending == "completed" and t.timings_ms.get("total")),
         key=lambda t: t.timestamp,
     )
-    others = Counter(t.ending for t in timelines if t.ending != "completed")
+    unanswered = [t for t in timelines if t.ending != "completed"]
+    others = Counter(t.ending for t in unanswered)
     if len(answers) < MIN_REQUESTS:
         summary = (
             f"Too few requests to say: {len(answers)} whole answers, and a "
@@ -94,8 +95,8 @@ def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
         for name in STAGES
         if name != "transfer" or any(answer.hand_off for answer in answers)
     ]
-    causes = causes_of(table, Evictions(answers, table, delays), others["queue_full"] + others["shed"])
-    late = round(float(np.mean(table.total > 0.5 + 3 * delays.unloaded)), 4)
+    causes = causes_of(table, delays, Evictions(answers, table, delays), unanswered)
+    late = round(float(delays.is_late.mean()), 4)
     lost = dict.fromkeys(_LOST_TO, 0.0)
     for row in np.flatnonzero(slowest)[:_MOST_TRACED].tolist():
         for loss in delays.losses(row):
@@ -107,7 +108,7 @@ def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
         f"{in_words(p99)}; {late:.1%} are late. The most delayed 1% would take {alone} alone, and lose "
         f"{delay}: {lost[most] / max(1e-9, sum(lost.values())):.0%} of that to {_LOST_TO[most]}."
     ) + " No cause stands out." * (not causes)
-    shape = _shape(table, causes)
+    shape = _shape(table, delays, causes)
     found = Diagnosis(
         len(answers), summary, dict(others), table.median, float(p99), shape, stages, causes, late
     )

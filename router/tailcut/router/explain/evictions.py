@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tailcut.core.ranks import replica_name
 from tailcut.core.timeline import Timeline
 from tailcut.router.explain.delays import Delays
 from tailcut.router.explain.table import Table
@@ -40,11 +39,14 @@ class Evictions:
         self._table = table
         self._delays = delays
         self._earlier = earlier = np.array(_earlier_rows(answers))
-        ranks = (answer.prefill_rank for answer in answers)
-        self._replica = np.array(list(map(replica_name, table.prefill_worker, ranks)))
-        had_it = (earlier >= 0) & (self._replica[earlier] == self._replica)
-        was_computed = table.prefilled[earlier] <= table.sent
-        self.missed = had_it & was_computed & (table.repeated - table.cached >= _LEAST_LOST_TOKENS)
+        was_computed = (earlier >= 0) & (table.prefilled[earlier] <= table.sent)
+        has_missed = was_computed & (table.repeated - table.cached >= _LEAST_LOST_TOKENS)
+        came_back = has_missed & (table.prefill_worker[earlier] == table.prefill_worker)
+        # The router often knows that a turn's history has been evicted, and then sends it anywhere.
+        is_turn = (
+            has_missed & (table.repeated > 0.9 * table.prompt[earlier]) & (table.cached < table.repeated / 2)
+        )
+        self.missed = came_back | (is_turn & (came_back.sum() > is_turn.sum() / 20))
         """Which requests lost their cache."""
         self.lost_s = delays.missed * self.missed
         """The time that each spent computing it again."""
@@ -53,21 +55,21 @@ class Evictions:
     def _tokens_since_last_use(self, row: int) -> float:
         table, earlier = self._table, self._earlier
         since = (table.ended >= table.ended[earlier[row]]) & (table.sent < table.sent[row])
-        since &= self._replica == self._replica[row]
+        since &= table.prefill_worker == table.prefill_worker[earlier[row]]
         is_counted_already = (earlier >= 0) & since[earlier]
         return float((table.prompt - table.repeated * is_counted_already)[since].sum())
 
     def evidence(self) -> str:
         lost_tokens = np.median((self._table.repeated - self._table.cached)[self.missed])
         return (
-            f"{self.missed.sum():,} requests came back to a worker that had evicted their prompt, typically "
-            f"{lost_tokens:,.0f} tokens of it, and computing those again was {self.share_of_prefill:.0%} of "
-            "all prefill"
+            f"{self.missed.sum():,} requests repeated a prompt that had been evicted, typically "
+            f"{lost_tokens:,.0f} tokens of it. Computing those again was {self.share_of_prefill:.0%} of all "
+            "prefill"
         )
 
     def cure(self) -> str:
         table, rows = self._table, np.flatnonzero(self.missed)
-        workers_s = len(set(self._replica)) * float(table.ended.max())
+        workers_s = len(set(table.prefill_worker)) * float(table.ended.max())
         if (busy := float((self._delays.prefill - self.lost_s).sum()) / workers_s) > _TOO_BUSY:
             return (
                 f"More replicas are the cheapest cure, since new prompts alone take {min(1, busy):.0%} of "

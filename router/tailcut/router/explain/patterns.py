@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailcut.router.explain.table import Floats, Mask, Table
+from tailcut.router.explain.table import Floats, Mask, Spans, Table
 
 _NEW_WORKER_S = 300
 
@@ -31,7 +31,8 @@ def one_worker(table: Table, slow: Mask) -> str | None:
         return None
     workers, counts = np.unique(table.worker[slow], return_counts=True)
     here = table.worker == (worker := str(workers[counts.argmax()]))
-    return worker if (~here).sum() >= 10 and slow[here].mean() > 4 * slow[~here].mean() else None
+    stands_out = (~here).sum() >= 10 and slow[here].mean() > max(0.25, 4 * slow[~here].mean())
+    return worker if stands_out else None
 
 
 def on_a_new_worker(table: Table, slow: Mask) -> Mask:
@@ -51,12 +52,18 @@ def on_a_new_worker(table: Table, slow: Mask) -> Mask:
     return found
 
 
+def before_their_model_served(table: Table) -> Mask:
+    """Requests that came before the first of their model was sent on, as while an adapter loads."""
+    first_sent = {model: table.sent[table.model == model].min() for model in np.unique(table.model)}
+    return np.asarray(table.arrival < np.array([first_sent[model] for model in table.model]))
+
+
 def in_lulls(table: Table, delayed: Mask) -> bool:
     """Whether requests start late when their worker is idle, or when few others are arriving."""
     if delayed.sum() < 3:
         return False
-    everyone = np.ones(len(delayed), bool)
-    idle = ~table.beside(everyone, table.flowing, table.ended, table.sent, table.sent)
+    at_sending = Spans(table.worker, table.sent, table.sent + 1e-4)
+    idle = at_sending.shared_with(Spans(table.worker, table.flowing, table.ended)) < 1e-6
     if idle.any() and delayed[idle].mean() > 0.7 and idle[delayed].mean() > 0.5:
         return True
     span_s, ordered = max(0.5, table.median), np.sort(table.arrival)

@@ -7,8 +7,8 @@ from pathlib import Path
 from tailcut.core.errors import InputError
 from tailcut.core.spec.engine import StepTiming
 from tailcut.core.tiers import FLEX
-from tailcut.router.explain.delays import timings_in
 from tailcut.router.explain.table import Table
+from tailcut.router.explain.timings import timings_in
 from tailcut.tools.hardware.timing import LEAST_STEP_MS, rounded
 from tailcut.tools.plan.builds import Build
 from tailcut.tools.timelines import read_timelines
