@@ -1,5 +1,6 @@
 """What Tailcut reads from an OpenAI request: a summary whose size does not grow with the prompt."""
 
+import re
 import string
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ EDGE_CHARS = 256
 MAX_MESSAGES = 20_000
 MAX_OUTPUT_TOKENS = 1 << 24
 MAX_CHOICES = 1024
+_OTHER_SPACES = re.compile("[\u00a0\u1680\u2000-\u200a\u202f\u205f]")
 _LEAST_KEYED_TOKENS = 128
 _MOST_TURNS_KEYED = 1000
 _BEFORE_THE_MESSAGES = ("tools", "functions", "documents")
@@ -185,6 +187,11 @@ def _message_text(message: dict[str, Any], parts: Parts) -> str:
     return text + msgspec.json.encode(calls).decode() if calls else text
 
 
+def _plain_spaces(text: str) -> str:
+    """Word processors and web pages put in spaces that look the same, such as the no-break space."""
+    return text if text.isascii() else _OTHER_SPACES.sub(" ", text)
+
+
 def _checksum(value: Any) -> str:
     return f"{zlib.crc32(msgspec.json.encode(value)):x}"
 
@@ -192,7 +199,7 @@ def _checksum(value: Any) -> str:
 def _tags(request: dict[str, Any], system: str, last_role: str) -> list[str]:
     tags = [f"{name}={_checksum(request[name])}" for name in _SIGNALS if request.get(name) is not None]
     if system:
-        tags.append(f"system={_checksum(system[:EDGE_CHARS])}")
+        tags.append(f"system={_checksum(_plain_spaces(system[:EDGE_CHARS]))}")
     if isinstance(tools := request.get("tools"), list) and tools:
         named = (tool.get("function", tool) for tool in tools[:16] if isinstance(tool, dict))
         tags += [
@@ -222,10 +229,10 @@ def summarise(request: dict[str, Any], turns: list[tuple[str, str]], *, chat: bo
         chat=chat,
         chars=sum([len(text) for _, text in turns]),
         messages=len(turns),
-        head=last[:EDGE_CHARS],
-        tail=last[max(EDGE_CHARS, len(last) - EDGE_CHARS) :],
+        head=_plain_spaces(last[:EDGE_CHARS]),
+        tail=_plain_spaces(last[max(EDGE_CHARS, len(last) - EDGE_CHARS) :]),
         last_chars=len(last),
-        system_head=system[: EDGE_CHARS // 2],
+        system_head=_plain_spaces(system[: EDGE_CHARS // 2]),
         system_chars=len(system),
         answer_chars=answers[-16:],
         previous_chars=next((len(text) for role, text in reversed(turns[:-1]) if role == "user"), 0),
