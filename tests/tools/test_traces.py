@@ -250,7 +250,7 @@ def test_a_batch_files_caps_are_lengths_only_when_the_user_says_so(tmp_path):
 def test_a_log_of_several_services_is_read_for_one(tmp_path):
     line = json.loads((FIXTURES / "request-log-v1.jsonl").read_text().splitlines()[0])
     text = "\n".join(json.dumps(line | {"service": name}) for name in ("chat", "code", "code"))
-    with pytest.raises(InputError, match=r"chat, code\. Give one of them with --service"):
+    with pytest.raises(InputError, match=r"chat \(1\), code \(2\)\. Give one of them with --service"):
         read(tmp_path, text)
     assert len(read(tmp_path, text, service="code")[0]) == 2
     with pytest.raises(InputError, match="--service"):

@@ -39,11 +39,22 @@ ApiKey = Annotated[str | None, Option(envvar="TAILCUT_API_KEY", help="Sent as a 
 
 
 _READING = "Reading a file"
-_ROLES = ("time", "prompt", "request", "response", "prompt_tokens", "output_tokens", "blocks")
+_ROLES: tuple[str, ...] = (
+    "time",
+    "prompt",
+    "request",
+    "response",
+    "prompt_tokens",
+    "output_tokens",
+    "blocks",
+)
+_ROLES += ("model", "status", "session", "delay")
 Column = Annotated[
     list[str] | None,
     Option(
-        metavar="ROLE=NAME", rich_help_panel=_READING, help=f"The column for one of: {', '.join(_ROLES)}."
+        metavar="ROLE=NAME",
+        rich_help_panel=_READING,
+        help=f"The column, or a path such as usage.input, for one of: {', '.join(_ROLES)}.",
     ),
 ]
 TimeUnit = Annotated[
@@ -57,7 +68,8 @@ DayFirst = Annotated[
     Option("--day-first/--month-first", rich_help_panel=_READING, help="For dates such as 01/02/2026."),
 ]
 Service = Annotated[
-    str | None, Option(rich_help_panel=_READING, help="Whose requests, in a request log of several services.")
+    str | None,
+    Option(rich_help_panel=_READING, help="Whose requests to read, in a log of several models; or all."),
 ]
 
 

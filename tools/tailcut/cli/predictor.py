@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 
 from tailcut.cli.options import AsJson, Column, PredictorFolder, Service, hints_of
 from tailcut.cli.output import usable
+from tailcut.tools.readers.services import EVERY
 from tailcut.tools.readers.traffic import read_rows
 
 app = Typer(no_args_is_help=True, help="Train, evaluate and try the output-length predictor.")
@@ -78,7 +79,7 @@ def predict(
     from tailcut.router.predict.model import Predictor
 
     model, config = Predictor.load(predictor), RouterConfig.default()
-    rows, bad = read_rows(file, hints_of(column), labelled=False)
+    rows, bad = read_rows(file, hints_of(column, service=EVERY), labelled=False)
     print(f"tailcut: read {file}: {bad.summary}", file=sys.stderr)
     lines: list[tuple[int, object]] = [
         (line, {"error": problem, "line": line}) for line, problem in bad.problems

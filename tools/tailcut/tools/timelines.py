@@ -11,7 +11,8 @@ from tailcut.core.http.client import Origin, TransportError
 from tailcut.core.timeline import Timeline
 from tailcut.tools.readers.columns import Hints
 from tailcut.tools.readers.report import Report
-from tailcut.tools.readers.traffic import Traffic, one_service
+from tailcut.tools.readers.services import check_one_service, is_wanted, names_of
+from tailcut.tools.readers.traffic import Traffic
 
 
 async def _fetched(url: str) -> list[Timeline]:
@@ -30,8 +31,8 @@ def read_timelines(source: str, service: str | None = None) -> tuple[list[Timeli
     path = Path(source)
     if "://" in source:
         timelines = asyncio.run(_fetched(source))
-        name = one_service(timelines, service)
-        return [each for each in timelines if each.service in (name, "")], Report(path)
+        check_one_service((names_of(each.service) for each in timelines), service)
+        return [each for each in timelines if is_wanted(names_of(each.service), service)], Report(path)
     if path.is_file() and not path.stat().st_size:  # the log of a router that has had no request
         return [], Report(path)
     traffic = Traffic(path, Hints(service=service))

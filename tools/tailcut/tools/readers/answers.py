@@ -1,5 +1,7 @@
 """The lengths in a logged reply, of OpenAI's, Anthropic's or Gemini's shape, whole or as its stream."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +27,9 @@ _OUTPUT_COUNTS = (
     "output",
 )
 _CAPPED = ("length", "max_tokens", "max_output_tokens", "incomplete")
+_is_a_placeholder = re.compile(
+    r"[\W_]*(\w+ )?(redacted|masked|omitted)([-_ ]\w+){0,4}[\W_]*|\*{3,}", re.I
+).fullmatch
 
 
 @dataclass
@@ -37,6 +42,7 @@ class Answer:
     is_capped: bool = False
     has_failed: bool = False
     created: Any = None
+    model: Any = None
 
 
 def unpacked(value: Any) -> Any:
@@ -69,8 +75,17 @@ def _texts(value: Any) -> Iterator[str]:
                 yield from _texts(inner)
 
 
-def estimate(answer: Any) -> int:
+def is_redacted(value: Any) -> bool:
+    """Whether a log has put a placeholder, such as [REDACTED], in place of all its text."""
+    texts = (text for text in _texts(value) if text)
+    first = next(texts, "")
+    return all(len(text) < 60 and _is_a_placeholder(text) for text in itertools.chain([first], texts))
+
+
+def estimate(answer: Any) -> int | None:
     """Estimates an answer's tokens from all that was generated: text, reasoning and tool calls."""
+    if is_redacted(answer):
+        return None
     return max(1, sum(len(text.encode(errors="replace")) for text in _texts(answer)) // BYTES_PER_TOKEN)
 
 
@@ -133,5 +148,6 @@ def answer_in(given: Any) -> Answer:
         reasons = [choice.get("finish_reason") for choice in reply.get("choices") or ()]
         answer.is_capped |= any(map(is_capped, [*reasons, reply.get("stop_reason"), reply.get("status")]))
         answer.has_failed |= bool(reply.get("error")) or reply.get("object") == "error"
+        answer.model = answer.model or reply.get("model")
         answer.created = answer.created or reply.get("created") or reply.get("created_at")
     return answer

@@ -13,13 +13,15 @@ SPELLINGS = {
     "time": "timestamp arrival arrival_time arrival_timestamp arrived_at start_time "
     "created created_at started_at request_created_at datetime ts",
     "date": "date day",
-    "prompt": "messages conversations conversation prompt instruction question query input",
+    "prompt": "messages conversations conversation prompt instruction question query input text_input",
     "request": "request request_body body",
     "response": "response response_body completion output answer",
     "prompt_tokens": "prompt_tokens input_tokens context_tokens request_tokens input_length input_len "
-    "prompt_length prompt_len num_prefill_tokens prompt_size input_toks isl tokens_in",
+    "prompt_length prompt_len num_prefill_tokens prompt_size input_toks isl tokens_in "
+    "input_sequence_length genai_tokens_input gen_ai.usage.input_tokens",
     "output_tokens": "output_tokens completion_tokens generated_tokens response_tokens output_length "
-    "output_len num_decode_tokens token_size output_toks osl tokens_out",
+    "output_len num_decode_tokens token_size output_toks osl tokens_out "
+    "output_sequence_length genai_tokens_output gen_ai.usage.output_tokens",
     "reasoning_tokens": "reasoning_tokens thinking_tokens",
     "cache_read_tokens": "cache_read_input_tokens",
     "cache_write_tokens": "cache_creation_input_tokens",
@@ -29,7 +31,12 @@ SPELLINGS = {
     "finish_reason": "finish_reason",
     "blocks": "hash_ids block_hash_ids",
     "block_tokens": "block_size",
-    "status": "status_code http_status response_status status level",
+    "status": "status_code http_status response_status response_code status level",
+    "error": "error error_str error_message",
+    "from_cache": "cache_hit cache_status is_cached cached from_cache",
+    "model": "model model_name genai_model_name gen_ai.request.model request_model model_group",
+    "session": "session_id conversation_id session",
+    "delay": "delay think_time",
     "source": "source",
 }
 """The names that a column may have, by its role. Of several texts, the one listed first is read. Several
@@ -37,7 +44,7 @@ times or counts must agree."""
 MUST_AGREE = ("time", "prompt_tokens", "output_tokens")
 _VAGUE_TIMES = ("time", "seconds")
 """Columns with these names may just as well hold a latency, so any other name for a time goes first."""
-EMPTY: tuple[Any, ...] = (None, "", "{}", "[]", {}, [])
+EMPTY: tuple[Any, ...] = (None, "", "-", "{}", "[]", {}, [])
 """What logs hold where they have kept nothing."""
 _UNIT = re.compile(
     r"(.+?)(?:in)?(?:(?P<ms>ms|millis|milliseconds)|(?P<us>us|micros)|(?P<ns>ns|nanos)|(?P<s>s|secs?|seconds))"
@@ -54,7 +61,7 @@ class Hints:
     block_tokens: int | None = None
     is_day_first: bool | None = None
     service: str | None = None
-    """Whose requests to read, in a request log of several services."""
+    """Whose requests to read, in a log of several models."""
 
 
 @functools.lru_cache(4096)
@@ -73,7 +80,7 @@ _ROLES = {
 def unit_of(name: str) -> str | None:
     """The unit that a time's name ends in, as `arrival_time_ns` does."""
     found = _UNIT.fullmatch(plain_name(name))
-    return found.lastgroup if found and _ROLES.get(found[1], ("",))[0] in ("time", "clock") else None
+    return found.lastgroup if found and _ROLES.get(found[1], ("",))[0] in ("time", "clock", "delay") else None
 
 
 def role_of(name: str) -> tuple[str, int] | None:
@@ -88,30 +95,53 @@ class Columns:
     """Finds the columns of one file, whose records may differ in their keys."""
 
     def __init__(self, hints: Hints) -> None:
-        self._given = {plain_name(name): role for role, name in hints.columns.items()}
+        self._users_own = hints.columns
+        self._given: dict[str, str] = {}
+        self.paths: list[str] = []
+        """The columns that may be nested fields."""
         self._layouts: dict[tuple[str, ...], dict[str, list[str]]] = {}
         self.found: dict[str, None] = {}
         self.used: dict[str, str] = {}
         """The first column that was read for each role."""
+        self.shown: list[str] = []
+        """The nested fields of the first record, for an error to list."""
+        self.assume({})
+
+    def assume(self, columns: Mapping[str, str]) -> None:
+        """Takes the columns of a known format, for the roles that the user has not named."""
+        named = {**columns, **self._users_own}
+        self._given = {plain_name(name): role for role, name in named.items()}
+        self.paths = [name for name in named.values() if "." in name]
+        self._layouts.clear()
 
     def knows(self, name: str) -> bool:
         return plain_name(name) in self._given or role_of(name) is not None
 
     def _layout(self, names: tuple[str, ...]) -> dict[str, list[str]]:
+        if names in self._layouts:
+            return self._layouts[names]
         layout: dict[str, list[str]] = {}
         for name in sorted(names, key=lambda name: (role_of(name) or ("", 0))[1]):
             given, known = self._given.get(plain_name(name)), role_of(name)
-            if role := given or (known and known[0] not in self._given.values() and known[0]):
+            if role := given or (known and known[0] not in self._users_own and known[0]):
                 layout.setdefault(role, []).append(name)
         if len(self._layouts) < 1000:
             self._layouts[names] = layout
             self.found |= dict.fromkeys(filter(None, names))
         return layout
 
+    def of_numbers(self, record: Mapping[str, Any]) -> list[str]:
+        """The columns that hold one number for each request, so that a list in them is several requests."""
+        layout = self._layout(tuple(record))
+        return [name for role in MUST_AGREE for name in layout.get(role, ())]
+
+    def models(self, record: Mapping[str, Any]) -> list[Any]:
+        return [record[name] for name in self._layout(tuple(record)).get("model", ()) if record[name] != "-"]
+
     def read(self, record: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
         """The name and value of each role that the record fills."""
         names, fields = tuple(record), {}
-        for role, candidates in (self._layouts.get(names) or self._layout(names)).items():
+        for role, candidates in self._layout(names).items():
             filled = [(name, record[name]) for name in candidates if record[name] not in EMPTY]
             if role in MUST_AGREE and len({str(value).strip() for _, value in filled}) > 1:
                 both = " and ".join(repr(name[:40]) for name, _ in filled[:2])
@@ -123,7 +153,6 @@ class Columns:
         return fields
 
     def missing(self, what: str, roles: Sequence[str]) -> str:
-        found = ", ".join(repr(name[:40]) for name in list(self.found)[:40])
         caps = [name for name in self.found if re.fullmatch(r"max[a-z]*tokens", plain_name(name))]
         has_only_caps = caps and "output_tokens" in roles
         caps_hint = (
@@ -131,13 +160,18 @@ class Columns:
         )
         accepted = "; ".join(f"{role}: {SPELLINGS[role].replace(' ', ', ')}" for role in roles)
         return (
-            f"it has no {what} in any row. Its columns are {found}. Accepted are {accepted}. "
+            f"it has no {what} in any row. Its columns are {self._listed()}. Accepted are {accepted}. "
             f"Name another with --column ROLE=NAME{caps_hint}"
         )
 
     def check_given(self) -> None:
-        if absent := self._given.keys() - map(plain_name, self.found):
-            raise InputError(f"--column names {absent.pop()!r}, and its columns are {list(self.found)[:40]}")
+        found = set(map(plain_name, self.found))
+        if absent := [name for name in self._users_own.values() if plain_name(name) not in found]:
+            raise InputError(f"--column names {absent[0]!r}, and its columns are {self._listed()}")
+
+    def _listed(self) -> str:
+        names = list(dict.fromkeys([*self.shown, *self.found]))
+        return ", ".join(repr(name[:60]) for name in names[:60] if name)
 
 
 def count(value: Any, name: str) -> int:

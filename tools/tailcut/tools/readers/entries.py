@@ -11,12 +11,18 @@ from tailcut.core.tiers import FLEX
 from tailcut.core.timeline import Timeline, timeline_of
 from tailcut.tools.readers import answers, prompts
 from tailcut.tools.readers.answers import Answer
-from tailcut.tools.readers.columns import Columns, count, plain_name
+from tailcut.tools.readers.columns import SECONDS_IN, Columns, count, plain_name, unit_of
+from tailcut.tools.readers.nested import Record, value_at
 from tailcut.tools.readers.prompts import Row
-from tailcut.tools.readers.records import Record
+from tailcut.tools.readers.services import Names, names_of
 
 Fields = dict[str, tuple[str, Any]]
 _FAILED = re.compile(r"[45]\d\d|error|fail(ed|ure)?|timeout|cancell?ed", re.IGNORECASE).fullmatch
+_NO_ERROR = re.compile(r"none|null|nan|false|0|ok|success", re.IGNORECASE).fullmatch
+_FROM_A_CACHE = re.compile(r"true|t|yes|1|(semantic.)?hit", re.IGNORECASE).fullmatch
+"""A gateway's cache of whole answers. A count of cached tokens is no such thing."""
+OF_FLEX = "of flex work"
+FROM_A_CACHE = "that a gateway's cache answered"
 _OF_A_LOG = {"time", "clock", "date", "response", "usage", "status"}
 _is_dated = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[ T]+\d\d?:\d\d").match
 _is_unix_time = re.compile(r"\d{10}").match
@@ -40,12 +46,20 @@ class Entry:
     """What the router predicted at the time, in a request log."""
     row: Row | None = None
     logged: Timeline | None = None
+    models: Names = ()
+    is_from_a_cache: bool = False
+    session: str = ""
+    delay_s: float | None = None
+    follows: "Entry | None" = None
+    """The turn for whose answer it waits, before its delay."""
 
     @property
     def left_out_as(self) -> str | None:
         """Why it is left out, or None for a standard request that was answered."""
         if self.logged and self.logged.tier == FLEX:
-            return "of flex work"
+            return OF_FLEX
+        if self.is_from_a_cache:
+            return FROM_A_CACHE
         return "that failed or have no output" if self.has_failed or self.output_tokens == 0 else None
 
 
@@ -55,10 +69,26 @@ def _size(field: tuple[str, Any]) -> int:
     return tokens
 
 
+def _text(fields: Fields, role: str) -> str:
+    return str(fields[role][1]).strip() if role in fields else ""
+
+
+def _says_it_failed(fields: Fields) -> bool:
+    error = answers.unpacked(fields.get("error", ("", None))[1])
+    has_error = (
+        any(error.values()) if isinstance(error, dict) else error and not _NO_ERROR(str(error).strip())
+    )
+    name, status = fields.get("status", ("", ""))
+    # A proxy logs a response code of 0 where the client left first. Elsewhere, 0 may well mean success.
+    is_cut = status in (0, "0") and plain_name(name) == "responsecode"
+    return bool(has_error or is_cut or _FAILED(str(status).strip()))
+
+
 def _of_our_log(line: int, record: Record) -> Entry:
     logged = timeline_of(record)
     entry = Entry(line, repr(logged.timestamp), 0, logged.prompt_tokens, logged.output_tokens, logged=logged)
     entry.has_failed = logged.ending not in ("completed", "") or logged.output_tokens is None
+    entry.models = (logged.service,) if logged.service else ()
     if logged.predicted_tokens:
         entry.prediction = logged.predicted_tokens, logged.predicted_p90 or logged.predicted_tokens
     return entry
@@ -70,6 +100,8 @@ class Entries:
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
         self._used = columns.used
+        self.redacted = 0
+        """How many records had a placeholder for their text."""
 
     def of(self, line: int, record: Record, *, splits: bool) -> Iterator[Entry]:
         """With `splits`, a chat that ends in an answer is read as a transcript. Raises ValueError."""
@@ -93,19 +125,24 @@ class Entries:
             answer.output_tokens,
             answer.is_estimate,
         )
-        status = str(fields.get("status", ("", ""))[1]).strip()
-        entry.has_failed = answer.has_failed or bool(_FAILED(status)) or isinstance(record.get("error"), dict)
+        entry.has_failed = answer.has_failed or _says_it_failed(fields)
+        entry.is_from_a_cache = "from_cache" in fields and bool(_FROM_A_CACHE(_text(fields, "from_cache")))
+        entry.models = self._models(record, fields, answer)
         self._take_blocks(entry, fields)
+        self._take_session(entry, fields)
+        if request and answers.is_redacted(request.get("messages") or request.get("prompt")):
+            self.redacted += 1
+            request = None
         if request is None:
             yield entry
             return
-        source = str(fields.get("source", ("", ""))[1])
+        source = _text(fields, "source")
         is_conversation = plain_name(fields.get("prompt", ("",))[0]).startswith("conversation")
         messages = request.get("messages") or [{}]
         ends_in_answer = len(messages) > 1 and messages[-1].get("role") == "assistant"
         if answer.output_tokens is None and (is_conversation or (splits and ends_in_answer)):
             self._used.setdefault("output_tokens", "the answers' text")
-            asked = list(prompts.exchanges(request)) or [(request, None)]  # type: ignore[list-item]
+            asked = list(prompts.exchanges(request)) or [(request, None)]
             for each, tokens in asked:
                 yield self._with_row(
                     replace(entry, output_tokens=tokens, is_estimate=True), each, source, False
@@ -200,6 +237,23 @@ class Entries:
                 )
             self._used["time"] = name
         return text
+
+    def _models(self, record: Record, fields: Fields, answer: Answer) -> Names:
+        """A reply often names a snapshot of the model that was asked for, so it is read last."""
+        if "model" in fields:
+            return names_of(*self._columns.models(record))
+        asked = value_at(fields["request"][1], "model") if "request" in fields else None
+        return names_of(asked or answer.model) if asked or answer.model else ()
+
+    def _take_session(self, entry: Entry, fields: Fields) -> None:
+        entry.session = _text(fields, "session")
+        if entry.session and "delay" in fields:
+            name = fields["delay"][0]
+            unit = unit_of(name) or ("ms" if plain_name(name) == "delay" else "s")
+            entry.delay_s = float(_text(fields, "delay").replace(",", ".")) * SECONDS_IN[unit]
+            if not 0 <= entry.delay_s < 1e9:
+                raise ValueError(f"{name} must be a time of zero or more")
+            self._used.setdefault("delay", f"{name} in {unit}")
 
     def _take_blocks(self, entry: Entry, fields: Fields) -> None:
         if "blocks" in fields:

@@ -78,12 +78,12 @@ def request_in(record: Mapping[str, Any], name: str, *, is_logged: bool) -> Json
     """Reads a record as an OpenAI request. `name` is the column that has the text. With `is_logged`, most
     other columns only describe the request, and are not sent."""
     plain = {plain_name(key): value for key, value in record.items() if value not in (None, "")}
-    kind, text = plain_name(name), record[name]
+    kind, text = plain_name(name.rpartition(".")[2]), record[name]
 
     def is_for_the_engine(key: str, value: Any) -> bool:
         if is_logged or isinstance(value, str):
             return key in _OPTIONS
-        return not role_of(key) and plain_name(key) not in _NOT_FOR_THE_ENGINE
+        return not role_of(key) and "." not in key and plain_name(key) not in _NOT_FOR_THE_ENGINE
 
     request = {
         key: _option(key, value)
@@ -106,7 +106,7 @@ def request_in(record: Mapping[str, Any], name: str, *, is_logged: bool) -> Json
     return request | {"messages": led_by(system, messages)}
 
 
-def exchanges(request: Json) -> Iterator[tuple[Json, int]]:
+def exchanges(request: Json) -> Iterator[tuple[Json, int | None]]:
     """Each answer of a conversation, with the request that led to it and its estimated length."""
     messages = request["messages"]
     for at, message in enumerate(messages):

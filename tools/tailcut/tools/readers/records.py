@@ -13,9 +13,9 @@ import msgspec
 
 from tailcut.core.errors import InputError
 from tailcut.core.files.text import NOT_UTF8, every_line, is_spoiled
+from tailcut.tools.readers.nested import Record, is_table
 from tailcut.tools.readers.report import Report
 
-Record = dict[str, Any]
 Numbered = Iterator[tuple[int, Any]]
 
 _HEADER_WITHIN_LINES = 20
@@ -162,18 +162,7 @@ def read_records(
     for line, value in _values(path, is_column, report):
         if not isinstance(value, dict):
             report.add(line, "not a JSON object")
-        elif "logger" in value and "timings_ms" not in value and "level" in value and "message" in value:
-            report.left_out["of the router's own log"] += 1
-        elif value.get("type") in ("SPAN", "EVENT"):  # as Langfuse exports them
-            report.left_out["spans that are no request"] += 1
-        elif inner := next((value[key] for key in _WRAPPERS if _is_table(value.get(key))), None):
+        elif inner := next((value[key] for key in _WRAPPERS if is_table(value.get(key))), None):
             yield from ((line, record) for record in inner)
         else:
             yield line, value
-
-
-def _is_table(value: Any) -> bool:
-    """Whether this is a list of records, as exports wrap them, and not the `data` of an embeddings reply."""
-    return isinstance(value, list) and all(
-        isinstance(each, dict) and "embedding" not in each for each in value
-    )

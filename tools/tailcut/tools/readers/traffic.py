@@ -13,17 +13,16 @@ from pathlib import Path
 
 from tailcut.core.endings import RequestError
 from tailcut.core.errors import InputError
-from tailcut.core.timeline import Timeline
-from tailcut.tools.readers.columns import Columns, Hints, plain_name, role_of, unit_of
-from tailcut.tools.readers.entries import Entries, Entry
+from tailcut.tools.readers import guesses, shapes, turns
+from tailcut.tools.readers.columns import Columns, Hints, role_of, unit_of
+from tailcut.tools.readers.entries import FROM_A_CACHE, OF_FLEX, Entries, Entry
+from tailcut.tools.readers.nested import paths_in, rows_in
 from tailcut.tools.readers.prompts import Row
 from tailcut.tools.readers.records import read_records
-from tailcut.tools.readers.report import Report, printable
+from tailcut.tools.readers.report import Report
+from tailcut.tools.readers.services import EVERY, check_one_service, is_wanted
 from tailcut.tools.readers.times import Clock
 
-_BLOCK_SIZES = [1 << power for power in range(13)]
-_MOONCAKE_BLOCK_TOKENS = 512
-_BAILIAN_BLOCK_TOKENS = 16
 _ROWS_TO_JUDGE_BLOCKS = 2000
 
 
@@ -41,15 +40,6 @@ def _in_words(seconds: float) -> str:
     )
 
 
-def one_service(timelines: Sequence[Timeline], chosen: str | None) -> str:
-    """Models differ in speed and in length, so a log of several is never read as one."""
-    names = sorted({each.service for each in timelines} - {""})
-    if chosen in names or (chosen is None and len(names) <= 1):
-        return chosen or "".join(names)
-    there = printable(", ".join(names)) or "none by name"
-    raise InputError(f"its services are: {there}. Give one of them with --service")
-
-
 class Traffic:
     """All the requests in one file."""
 
@@ -61,10 +51,15 @@ class Traffic:
         self.entries: list[Entry] = []
         self.block_tokens = 0
         self._how_timed = ""
+        self._shape = shapes.UNKNOWN
+        self._redacted = 0
+        self._remarks: list[str] = []
         with self._naming_the_file():
             self._read(needs_answers)
             self._columns.check_given()
-        self._drop_totals()
+        if guesses.ends_in_totals(self.entries):
+            self.report.left_out["of totals"] += 1
+            self.entries.pop()
 
     @contextlib.contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -78,26 +73,30 @@ class Traffic:
     def _read(self, needs_answers: bool) -> None:
         entries = Entries(self._columns)
         for line, record in read_records(self.report.path, self._columns.knows, self.report):
-            if isinstance(record.get("requests"), list):
+            shape = shapes.shape_with(tuple(record))
+            if shape.is_for_the_simulator:
                 raise HoldsSessionsError(
                     "it holds sessions, which have no text and no times: use simulate or plan"
                 )
+            if left_out_as := shape.left_out_as(record):
+                self.report.left_out[left_out_as] += 1
+                continue
+            if shape is not self._shape and self._shape is shapes.UNKNOWN:
+                self._shape = shape
+                self._columns.assume(shape.columns)
             try:
-                self.entries += list(entries.of(line, record, splits=needs_answers))
+                self._columns.shown = self._columns.shown or list(paths_in(record))
+                for row in rows_in(record, self._columns):
+                    self.entries += list(entries.of(line, row, splits=needs_answers))
             except (ValueError, RequestError) as error:
                 self.report.add(line, error)
             except (AttributeError, TypeError, KeyError, RecursionError):
                 self.report.add(line, "its messages, request or response do not have the usual shape")
-
-    def _drop_totals(self) -> None:
-        """Leaves out a last row that has no label and is the sum of the others."""
-        *others, last = self.entries if len(self.entries) > 3 else [None]
-        sizes = ("prompt_tokens", "output_tokens")
-        if last and all(
-            0 < sum(getattr(e, size) or 0 for e in others if e) == getattr(last, size) for size in sizes
-        ):
-            self.report.left_out["of totals"] += 1
-            self.entries.pop()
+        self._redacted = entries.redacted or guesses.drop_a_placeholder(self.entries)
+        if self._redacted:
+            self._remarks.append(f"the text of {self._redacted:,} is redacted")
+        if not self.has_text:
+            self._columns.used.pop("prompt", None)
 
     @property
     def has_text(self) -> bool:
@@ -125,11 +124,17 @@ class Traffic:
         return kept
 
     def keep_one_service(self) -> None:
+        """A collection of prompts, with text and no times, is often from several models on purpose."""
+        served = [entry.models for entry in self.entries if entry.logged or not entry.left_out_as]
+        is_a_collection = self.has_text and not any(entry.time for entry in self.entries)
+        chosen = self._hints.service or (EVERY if is_a_collection else None)
         with self._naming_the_file():
-            name = one_service([entry.logged for entry in self.entries if entry.logged], self._hints.service)
-        kept = [entry for entry in self.entries if not entry.logged or entry.logged.service in (name, "")]
+            check_one_service(served, chosen)
+        if chosen == EVERY and (count := len({names[0] for names in served if names})) > 1:
+            self._remarks.append(f"{count:,} models, read as one")
+        kept = [entry for entry in self.entries if is_wanted(entry.models, self._hints.service)]
         if others := len(self.entries) - len(kept):
-            self.report.left_out["of other services"] += others
+            self.report.left_out["of other models"] += others
         self.entries = kept
 
     def answered(self) -> list[Entry]:
@@ -141,12 +146,26 @@ class Traffic:
             kept, lambda e: e.output_tokens, "output_tokens, usage or response", "output_tokens", "response"
         )
 
+    def reached_an_engine(self) -> list[Entry]:
+        """The standard requests that no gateway's cache answered, even those that failed."""
+        others = OF_FLEX, FROM_A_CACHE
+        self.report.left_out.update(
+            why for entry in self.entries if (why := entry.left_out_as) in others and why
+        )
+        return [entry for entry in self.entries if entry.left_out_as not in others]
+
     def with_text(self, entries: Sequence[Entry]) -> list[Entry]:
+        if self._redacted and not self.has_text:
+            raise InputError(
+                f"{self.report.path}: its prompts are redacted, and this command needs their text"
+            )
         return self.having(entries, lambda entry: entry.row, "messages or prompt", "prompt", "request")
 
     def timed(self, entries: Sequence[Entry]) -> list[Entry]:
         """Sorts entries by time, and sets `at_s` from the first. If you call `sized`, do so before this."""
-        entries, kept = self.having(entries, lambda entry: entry.time, "time", "time"), []
+        later_turns = [entry for entry in entries if entry.follows]
+        entries = self.having([e for e in entries if not e.follows], lambda entry: entry.time, "time", "time")
+        kept = []
         with self._naming_the_file():
             clock = Clock([entry.time for entry in entries], self._hints)
             for entry in entries:
@@ -158,10 +177,11 @@ class Traffic:
             self.having(kept, bool, "time")
             self._check_order(kept)
             unit_s, self._how_timed = clock.unit([entry.at_s for entry in kept], self._declared_unit(kept))
-        kept.sort(key=lambda entry: entry.at_s)
-        first = kept[0].at_s
+        first = min(entry.at_s for entry in kept)
         for entry in kept:
             entry.at_s = (entry.at_s - first) * unit_s
+        kept += turns.timed_after(kept, later_turns)
+        kept.sort(key=lambda entry: entry.at_s)
         if not math.isfinite(kept[-1].at_s):
             raise InputError(f"{self.report.path}: its times are too far apart to count")
         return kept
@@ -175,49 +195,50 @@ class Traffic:
         if is_vague and is_small and len(steps) >= 20 and 0.25 < statistics.fmean(steps) < 0.75:
             raise InputError(f"{name!r} is in no order, so it may be a latency: give --column time=NAME")
 
-    def _has_column(self, name: str) -> bool:
-        return name in map(plain_name, self._columns.found)
-
     def _declared_unit(self, entries: Sequence[Entry]) -> str | None:
-        """The unit of time that the column's name gives, or that the format does: Bailian's, BurstGPT's or
-        Mooncake's."""
+        """The unit of time that the column's name gives, or that the format does. A trace that names
+        blocks and has whole numbers for times is taken to be of Mooncake's kind."""
         if unit := unit_of(self._columns.used["time"]):
             return unit
-        if self._has_column("chatid") or self._has_column("logtype") or entries[0].logged:
-            return "s"
+        if self._shape.time_unit and "time" not in self._hints.columns and entries[0].at_s < 1e9:
+            return self._shape.time_unit
         is_whole = all(entry.at_s.is_integer() for entry in entries) and entries[0].at_s < 1e9
         if "blocks" in self._columns.used and is_whole:
-            if self.block_tokens not in (0, _MOONCAKE_BLOCK_TOKENS) and not self._hints.time_unit:
+            if self.block_tokens not in (0, self._shape.usual_block_tokens) and not self._hints.time_unit:
                 raise InputError("its times could be seconds or milliseconds: give --time-unit s or ms")
             return "ms"
         return None
 
     def sized(self, entries: Sequence[Entry]) -> list[Entry]:
         """Returns the entries that have a prompt's length. Where they name blocks, it also finds
-        `block_tokens`."""
+        `block_tokens`. A session's turns get their whole prompts."""
         kept = self.having(
             entries, lambda e: e.prompt_tokens is not None, "prompt_tokens", "prompt_tokens", "prompt"
         )
         if named := [entry for entry in kept[:_ROWS_TO_JUDGE_BLOCKS] if entry.block_ids]:
             with self._naming_the_file():
                 self.block_tokens = (
-                    self._hints.block_tokens or named[0].block_tokens or self._block_size_of(named)
+                    self._hints.block_tokens
+                    or named[0].block_tokens
+                    or guesses.block_tokens(named, self._shape.usual_block_tokens)
                 )
+        with self._naming_the_file():
+            self._join_sessions(turns.sessions_in(kept))
         return kept
 
-    def _block_size_of(self, entries: Sequence[Entry]) -> int:
-        def misses(size: int) -> int:
-            return sum(
-                abs(len(entry.block_ids or ()) - (entry.prompt_tokens or 0) / size) >= 1 for entry in entries
-            )
-
-        fitting = [size for size in _BLOCK_SIZES if misses(size) <= len(entries) / 10]
-        usual = _BAILIAN_BLOCK_TOKENS if self._has_column("chatid") else _MOONCAKE_BLOCK_TOKENS
-        if len(fitting) == 1 or usual in fitting:
-            return usual if usual in fitting else fitting[0]
-        raise InputError(
-            "its lengths and block ids do not tell how many tokens a block has: give --block-tokens"
-        )
+    def _join_sessions(self, sessions: Sequence[Sequence[Entry]]) -> None:
+        adds = turns.has_only_new_tokens(sessions, by_format=self._shape.adds_to_history)
+        waits = any(turn.delay_s is not None for session in sessions for turn in session)
+        if not (adds or waits):
+            return
+        self.block_tokens = self.block_tokens or turns.BLOCK_TOKENS
+        for session in sessions:
+            if adds:
+                turns.add_history(session)
+            turns.share_blocks(session, self.block_tokens)
+            turns.link(session)
+        what = "only its turn's new tokens, so the history was added" if adds else "its whole prompt"
+        self._remarks.append(f"{len(sessions):,} sessions, where a row has {what}")
 
     def describe(self, entries: Sequence[Entry]) -> Report:
         """Notes what a command is about to use."""
@@ -232,6 +253,7 @@ class Traffic:
                 facts.append(f"median {what} {statistics.median(known):,.0f} tokens")
         if estimates := sum(entry.is_estimate and bool(entry.output_tokens) for entry in entries):
             facts.append(f"length estimated from the text for {estimates:,}")
+        facts += self._remarks
         notes = {"time": self._how_timed, "blocks": self.block_tokens and f"{self.block_tokens} tokens each"}
         used = [
             (role if role == name else f"{role} from {name[:40]}")
@@ -246,7 +268,9 @@ class Traffic:
 def read_rows(path: Path, hints: Hints | None = None, *, labelled: bool) -> tuple[list[Row], Report]:
     """The requests that have text. With `labelled`, they need the length of their answers too."""
     traffic = Traffic(path, hints, needs_answers=labelled)
-    entries = traffic.with_text(traffic.answered() if labelled else traffic.entries)
+    if not labelled:
+        traffic.keep_one_service()
+    entries = traffic.with_text(traffic.answered() if labelled else traffic.reached_an_engine())
     return [entry.row for entry in entries if entry.row], traffic.describe(entries)
 
 
@@ -254,6 +278,7 @@ def read_arrivals(path: Path, hints: Hints | None = None) -> tuple[list[float], 
     """When requests came, whatever became of them."""
     traffic = Traffic(path, hints)
     traffic.keep_one_service()
-    entries = [entry for entry in traffic.entries if entry.left_out_as != "of flex work"]
-    entries = traffic.timed(traffic.sized(entries) if any(entry.block_ids for entry in entries) else entries)
+    entries = traffic.reached_an_engine()
+    needs_sizes = any(entry.block_ids or entry.delay_s is not None for entry in entries)
+    entries = traffic.timed(traffic.sized(entries) if needs_sizes else entries)
     return [entry.at_s for entry in entries], traffic.describe(entries)

@@ -78,14 +78,12 @@ def _of_file(path: Path, hints: Hints | None, predictor: Path | None, cap: int |
         entries = traffic.timed(entries)
         times = spread(np.array([entry.at_s for entry in entries]), seed)
     if has_text:
-        requests = workload.of_rows(
-            [entry.row for entry in entries if entry.row], Predictor.load(predictor), cap
-        )
-        return Source(requests, times, _REAL, traffic.describe(entries))
-    logged = "predictions as logged" if all(entry.prediction for entry in entries) else ""
-    return Source(
-        workload.of_trace(entries, traffic.block_tokens, cap), times, logged, traffic.describe(entries)
-    )
+        rows = [entry.row for entry in entries if entry.row]
+        requests, predictions = workload.of_rows(rows, Predictor.load(predictor), cap), _REAL
+    else:
+        requests = workload.of_trace(entries, traffic.block_tokens, cap)
+        predictions = "predictions as logged" if all(entry.prediction for entry in entries) else ""
+    return Source(workload.in_sessions(requests, entries), times, predictions, traffic.describe(entries))
 
 
 def opened(

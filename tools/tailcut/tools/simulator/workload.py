@@ -100,6 +100,17 @@ def of_trace(entries: Sequence[Entry], block_tokens: int, cap: int | None = None
     return requests
 
 
+def in_sessions(requests: Sequence[Request], entries: Sequence[Entry]) -> list[Request]:
+    """Makes each request wait for the one that its entry follows."""
+    places = {id(entry): place for place, entry in enumerate(entries)}
+    return [
+        replace(request, after=place - places[id(entry.follows)], think_s=entry.delay_s or 0.0)
+        if entry.follows
+        else request
+        for place, (request, entry) in enumerate(zip(requests, entries, strict=True))
+    ]
+
+
 def of_sessions(sessions: Iterable[Sequence[Turn]], cap: int | None = None) -> list[Request]:
     """With predictions of 0: `with_errors` must follow."""
     return [
