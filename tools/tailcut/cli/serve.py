@@ -12,7 +12,6 @@ from tailcut.core import lifetime
 from tailcut.core.files.keys import parse_keys
 from tailcut.core.files.text import read_text
 from tailcut.core.ports import GRPC_PORT, HTTP_PORT, url_of
-from tailcut.core.spec.service import SLOTS
 
 if TYPE_CHECKING:
     from tailcut.router.wiring.serving import Ports
@@ -97,8 +96,13 @@ def route(
         ),
     ],
     slots: Annotated[
-        int, Option(min=1, max=4096, help="The most requests that a worker is given at once.")
-    ] = SLOTS,
+        int | None,
+        Option(
+            min=1,
+            max=4096,
+            help="The most requests that a worker is given at once. Default: found from its metrics.",
+        ),
+    ] = None,
     up_to: Annotated[
         list[str] | None,
         Option(metavar="POOL=TOKENS", help="A pool's longest answer. Default: short=64, medium=512."),

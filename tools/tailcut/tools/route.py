@@ -10,6 +10,7 @@ from tailcut.core.files.spec import parse_spec
 from tailcut.core.http.client import Origin
 from tailcut.core.spec.roles import KV_ROLES
 from tailcut.core.spec.routing import RouterConfig
+from tailcut.core.spec.service import SLOTS
 from tailcut.core.target import DISCOVERED
 from tailcut.router.fleet.dns import Named, Resolver
 from tailcut.router.fleet.workers import Address
@@ -64,7 +65,7 @@ def _pools(
 def configure(
     workers: Sequence[str],
     up_to: Sequence[str],
-    slots: int,
+    slots: int | None,
     routing: dict[str, object],
     roles: Sequence[str] = (),
 ) -> tuple[RouterConfig, Resolver]:
@@ -79,9 +80,11 @@ def configure(
         raise InputError("the same URL is given to --worker twice")
     pools = _pools([pool for pool, _ in pairs], up_to, roles)
     spec = parse_spec(
-        {"model": DISCOVERED.weights, "engine": {"slots": slots}, "pools": pools, "router": routing}
+        {"model": DISCOVERED.weights, "engine": {"slots": slots or SLOTS}, "pools": pools, "router": routing}
     )
     config = RouterConfig.of(spec)
+    for pool in config.pools:
+        pool.finds_slots = slots is None
     config.outage_s = _OUTAGE_S
     return config, Resolver(addresses, names)
 

@@ -83,7 +83,8 @@ class EngineSettings(Section):
     image: str | None = Field(None, min_length=1)
     """Container image. Default: vLLM's stock image for vllm, and Tailcut's for sim and torch."""
     slots: int | None = Field(None, ge=1, le=4096)
-    """Requests that one replica runs at once. Default: 256 for vllm, and otherwise 8."""
+    """Requests that one replica runs at once. Default: 256 for vllm, and otherwise 8. For existingPods, the
+    router finds it from the engines' metrics."""
     context_length: int | None = Field(None, ge=16)
     """Longest prompt plus answer, in tokens. Default: the model's."""
     batch_tokens: int | None = Field(None, ge=16)

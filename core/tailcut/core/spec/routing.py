@@ -38,6 +38,8 @@ class PoolRoute(BaseModel):
     hardware: int = 0
     """Pools with the same number should be as fast as each other."""
     spot: bool = False
+    finds_slots: bool = False
+    """`slots` is only a first guess, for each rank. The router corrects it from its engines' queues."""
 
 
 class RouterConfig(BaseModel):
@@ -142,6 +144,7 @@ def _route(spec: Spec, pool: Pool, bound: int | None) -> PoolRoute:
         speculates=spec.speculates(pool),
         step_tokens=step_tokens,
         prefills_at_once=math.ceil(batch_tokens / step_tokens),
+        finds_slots=bool(spec.existing_pods) and not (engine.slots or flags.number("--max-num-seqs")),
         gpus=spec.gpus_of(pool) or engine.width,
         gpu_price=spec.gpu_price_of(pool),
         hardware=spec.hardware_of(pool),

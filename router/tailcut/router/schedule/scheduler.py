@@ -146,8 +146,18 @@ class Scheduler:
             for key, prefill in replica.meter.prefills.items():
                 if isinstance(key, Booking) and not prefill.is_seen:
                     self._unseen_prefills.expect(key, replica.prefills_end_at(now))
+        self._find_slots(replica, report)
         self.flex.take_report(name, report, now)
         self._set_limit(replica, now)
+
+    def _find_slots(self, replica: Replica, report: Report) -> None:
+        if finder := replica.slot_finder:
+            finder.take_report(report, router_has_a_queue=bool(self.queue))
+            if finder.slots != replica.slots:
+                replica.slots = finder.slots
+                self.pools.recount()
+                alike = [each.slots for each in self.replicas.values() if each.pool == replica.pool]
+                self.costs.slots[replica.pool] = replica.ranks * min(alike)
 
     @property
     def _waiting_share(self) -> float:

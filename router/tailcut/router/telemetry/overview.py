@@ -41,7 +41,7 @@ class Overview:
 
     def stats(self) -> RouterStats:
         now = time.monotonic()
-        slots = {pool.name: pool.slots for pool in self.config.pools}
+        slots = self.scheduler.costs.slots
         sessions: Counter[str] = Counter()
         for name, count in self.scheduler.sessions.live().items():
             sessions[worker_and_rank(name)[0]] += count

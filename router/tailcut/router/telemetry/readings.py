@@ -26,7 +26,7 @@ def of_revision(overview: Overview) -> Iterator[Reading]:
         yield "waiting_requests", pool.waiting, labels
         yield "busy_slots", pool.running, labels
         yield "replicas", serving[route.name], labels
-        yield "slots", serving[route.name] * route.slots, labels
+        yield "slots", overview.scheduler.pools.slots[route.name], labels
         if reaches := [each.host.reach_tokens for each in replicas if each.pool == route.name]:
             yield "host_cache.tokens", statistics.median(reaches), labels
         if (error := costs.error(route.name)) is not None:

@@ -55,7 +55,7 @@ class Parts:
         self.on_event: Callable[[events.Event], None] = lambda _: None
         sizes = Sizes()
         self.scheduler = Scheduler(config)
-        self._replicas = Replicas(self.scheduler, slots)
+        self._replicas = Replicas(self.scheduler)
         self._dispatcher = Dispatcher(self.scheduler, time.monotonic, _call_later)
         ledger = Ledger(config, self.scheduler.costs)
         self.catalog = Catalog(route)

@@ -2,21 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 
 from tailcut.core.ranks import replica_names
 from tailcut.router.fleet import events
 from tailcut.router.schedule.replicas.replica import Replica
+from tailcut.router.schedule.replicas.slots import SlotFinder
 from tailcut.router.schedule.scheduler import Scheduler
 
 
 class Replicas:
     """Those of one revision."""
 
-    def __init__(self, scheduler: Scheduler, slots: Mapping[str, int]) -> None:
-        """`slots` are those of each pool's workers, over all their ranks."""
+    def __init__(
+        self,
+        scheduler: Scheduler,
+    ) -> None:
         self._scheduler = scheduler
-        self._slots = slots
         self.serving: dict[str, events.Joined] = {}
         """The workers, by URL."""
 
@@ -27,10 +28,12 @@ class Replicas:
     def add(self, worker: events.Joined, now: float) -> None:
         self.remove(worker.url)
         self.serving[worker.url] = worker
-        scheduler, slots = self._scheduler, math.ceil(self._slots[worker.pool] / worker.ranks)
+        scheduler, route = self._scheduler, self._scheduler.pools.routes[worker.pool]
+        slots = route.slots if route.finds_slots else math.ceil(route.slots / worker.ranks)
         for name in replica_names(worker.url, worker.ranks):
             replica = Replica(name, worker.pool, slots, worker.serves, worker.zone, worker.context_tokens)
             replica.ranks = worker.ranks
+            replica.slot_finder = SlotFinder(slots) if route.finds_slots else None
             # A gradual start guards against a flood, and an idle service has none to send.
             if worker.cold and (scheduler.running or scheduler.queue):
                 replica.ramp_from = now

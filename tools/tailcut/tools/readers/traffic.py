@@ -180,7 +180,9 @@ class Traffic:
         first = min(entry.at_s for entry in kept)
         for entry in kept:
             entry.at_s = (entry.at_s - first) * unit_s
-        kept += turns.timed_after(kept, later_turns)
+        kept += (timed_turns := turns.timed_after(kept, later_turns))
+        if untimed := len(later_turns) - len(timed_turns):
+            self.report.left_out["of sessions with no time"] += untimed
         kept.sort(key=lambda entry: entry.at_s)
         if not math.isfinite(kept[-1].at_s):
             raise InputError(f"{self.report.path}: its times are too far apart to count")

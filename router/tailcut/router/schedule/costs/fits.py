@@ -79,10 +79,10 @@ class Costs:
 
     def __init__(self, slots: Mapping[str, int], hardware: Mapping[str, Hashable]) -> None:
         """Pools with equal `hardware` share a fit, until their own proves better."""
-        self._slots = slots
+        self.slots = dict(slots)
         self.ranks = dict.fromkeys(slots, 1)
         """Of each pool's workers. A timing is that of one rank, and `slots` are those of a whole worker."""
-        self.timings = dict.fromkeys(self._slots, PRIOR)
+        self.timings = dict.fromkeys(self.slots, PRIOR)
         by_hardware = {kind: Fit(PRIOR) for kind in hardware.values()}
         self._shared = {pool: by_hardware[hardware[pool]] for pool in slots}
         self._own = {pool: Fit(PRIOR) for pool in self.timings}
@@ -145,7 +145,7 @@ class Costs:
         prefill_s = timing.prefill_s_of(ticket, cached_tokens)
         added_s = timing.answer * ticket.choices + timing.context * booking.context_tokens
         # An engine that is short of slots loses mostly the slot, so count that slot's share of each step.
-        slots_s = timing.step * ticket.choices * self.ranks[ticket.home] / self._slots[ticket.home]
+        slots_s = timing.step * ticket.choices * self.ranks[ticket.home] / self.slots[ticket.home]
         booking.token_work_s = added_s + slots_s
         booking.work_s = prefill_s + booking.expected * booking.token_work_s
         uncached_s = timing.prefill_s_of(ticket, 0)
@@ -157,7 +157,7 @@ class Costs:
         step, *of_work, _ = self.timings[pool]
         answer, context, prompt, pair = (seconds / self.ranks[pool] for seconds in of_work)
         is_measured = self._shared[pool].rows >= _ROWS_TO_COMPARE_BY
-        return Speed(step, answer, context, prompt, pair, self._slots[pool], kv_tokens, is_measured)
+        return Speed(step, answer, context, prompt, pair, self.slots[pool], kv_tokens, is_measured)
 
     def first_token_alone_s(self, ticket: Ticket, cached_tokens: float, step_tokens: int) -> float:
         timing = self.timings[ticket.home]

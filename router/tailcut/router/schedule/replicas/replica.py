@@ -23,6 +23,7 @@ from tailcut.router.schedule.costs.meter import Meter, Prefill, Reading
 from tailcut.router.schedule.costs.timing import Timing
 from tailcut.router.schedule.replicas.checks import Checks, Report
 from tailcut.router.schedule.replicas.hosttier import HostTier
+from tailcut.router.schedule.replicas.slots import SlotFinder
 from tailcut.router.schedule.ticket import Answer
 
 RAMP_S = 4.0
@@ -70,6 +71,8 @@ class Replica:
     kv_tokens: int | None = None
     ranks: int = 1
     """How many its worker has."""
+    slot_finder: SlotFinder | None = None
+    """It sets `slots`, where the spec does not."""
     ramp_from: float | None = None
     """When its gradual start began. None once that is over."""
     exact: ExactView | None = None
@@ -280,7 +283,8 @@ class Replica:
         share = 1.0 if self.ramp_from is None else min(1.0, (now - self.ramp_from) / RAMP_S)
         if share == 1:
             self.ramp_from = None
-        ramped = max(1, math.ceil(self.slots * share))
+        one_more = bool(self.slot_finder and self.slot_finder.is_trying_one_more)
+        ramped = max(1, math.ceil(self.slots * share)) + one_more
         self.limit = min(ramped, self.checks.engine_limit or ramped, self.laggards_limit or ramped)
 
     def take_report(self, report: Report, flex: "Replica", waiting_share: float, now: float) -> None:
