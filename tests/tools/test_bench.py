@@ -50,4 +50,4 @@ async def test_it_compares_servers_side_by_side_and_says_why_requests_failed(sta
     said = (await asyncio.to_thread(tailcut, "bench", *urls, *flags)).stdout
     assert re.search("2 failed: HTTP 404, such as: .*no-such", said)
     assert re.search("2 failed: NOT_FOUND, such as: .*no-such", said)
-    assert re.search(r"side by side.*on time +0.0% +0.0%", said, re.DOTALL)
+    assert re.search(r"side by side.*Verdict: cannot tell .* 2 of its 2 requests failed", said, re.DOTALL)

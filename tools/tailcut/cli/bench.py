@@ -1,8 +1,10 @@
 """bench."""
 
-import os
+import contextlib
+import functools
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -19,12 +21,36 @@ from tailcut.cli.options import (
     hints_of,
     positive,
 )
-from tailcut.cli.output import progress, show_runs, usable
+from tailcut.cli.output import progress, show_runs, usable, warn
 from tailcut.core import lifetime
 from tailcut.core.errors import InputError
 from tailcut.tools.readers.columns import Hints
 
+if TYPE_CHECKING:
+    from tailcut.tools.traffic.arrivals import Floats
+    from tailcut.tools.traffic.report import Outcomes
+    from tailcut.tools.traffic.verdict import Verdict
+
 app = Typer()
+
+_ROLES_IN_A_TRACE = "time", "date", "blocks", "session", "delay"
+_USUAL_RATE = 5
+_LONE_REQUESTS = 300
+_COMPARED_REQUESTS, _COMPARED_S = 1000, 40
+_MOST_TO_WARM_UP = 200
+"""A router has learned its engines' speed by then."""
+
+
+def _verdicts(runs: "dict[str, Outcomes]", times: "Floats", timeout_s: float) -> "dict[str, Verdict]":
+    from tailcut.tools.traffic.differences import differences
+    from tailcut.tools.traffic.trial import rounds_of
+    from tailcut.tools.traffic.verdict import judge
+
+    (_, baseline), *others = runs.items()
+    return {
+        name: judge(baseline, run, list(differences(baseline, run, rounds_of(times), timeout_s)))
+        for name, run in others
+    }
 
 
 @app.command()
@@ -33,7 +59,7 @@ def bench(
         list[str],
         Argument(
             metavar="URL...",
-            help="An OpenAI server, or a router's grpc://HOST:PORT. Several get the same load in turn.",
+            help="An OpenAI server, or a router's grpc://HOST:PORT. Several are compared with the first.",
         ),
     ],
     prompts: Annotated[
@@ -42,7 +68,20 @@ def bench(
     rate: Annotated[
         float | None, Option(callback=positive, help="Mean requests a second. Default: 5, or a trace's own.")
     ] = None,
-    requests: Annotated[int, Option(min=1, max=1_000_000, help="How many to send.")] = 300,
+    find_rate: Annotated[
+        bool,
+        Option("--find-rate", help="Raise the rate until the first URL begins to queue, and measure there."),
+    ] = False,
+    requests: Annotated[
+        int | None,
+        Option(min=1, max=1_000_000, help="For each URL. Default: 300; with several, 1,000 or 40 s of them."),
+    ] = None,
+    warm_up: Annotated[
+        int | None,
+        Option(
+            min=0, help="Unmeasured requests to send first. Default: with several URLs, a quarter, up to 200."
+        ),
+    ] = None,
     arrivals: Annotated[
         Literal["steady", "bursts"], Option(help="Poisson; with bursts, doubled for 2 s in every 12.")
     ] = "steady",
@@ -66,53 +105,59 @@ def bench(
     plot: Plot = None,
     as_json: AsJson = False,
 ) -> None:
-    """Send open-loop load, and report latency by length of answer. A failure ranks as slowest, and
-    exits with 1."""
-    import dataclasses
-
+    """Send open-loop load, and report latency by length of answer. With several URLs, say whether each is
+    better than the first. A failure ranks as slowest, and exits with 1."""
     import numpy as np
 
-    from tailcut.tools.readers.prompts import Row
     from tailcut.tools.readers.traffic import read_arrivals, read_rows
-    from tailcut.tools.traffic import load, report, senders
+    from tailcut.tools.traffic import report, senders
     from tailcut.tools.traffic.arrivals import poisson, replayed
-    from tailcut.tools.traffic.prompts import drawn, made_up
+    from tailcut.tools.traffic.prompts import made_up
+    from tailcut.tools.traffic.trial import Trial
 
     report.check_plot(plot)
     hints = hints_of(column, time_unit, block_tokens, day_first, service)
-    of_time = {role: name for role, name in hints.columns.items() if role in ("time", "date", "blocks")}
-    of_text = Hints({role: name for role, name in hints.columns.items() if role not in of_time})
-    rows = (
-        usable(*read_rows(prompts, of_text, labelled=False))
-        if prompts
-        else made_up(min(requests, 5000), seed)
-    )
+    of_time = {role: name for role, name in hints.columns.items() if role in _ROLES_IN_A_TRACE}
+    of_text = {role: name for role, name in hints.columns.items() if role not in of_time}
+    rows = made_up(5000, seed)
+    if prompts:
+        rows = usable(*read_rows(prompts, Hints(of_text, service=service), labelled=False))
     if max_tokens:
-        rows = [dataclasses.replace(row, request=row.request | {"max_tokens": max_tokens}) for row in rows]
-    rows = [rows[index] for index in drawn(len(rows), requests, seed)]
-    if trace:
-        times = replayed(
-            np.array(usable(*read_arrivals(trace, dataclasses.replace(hints, columns=of_time)))),
-            requests,
-            rate,
-        )
-    else:
-        times = poisson(requests, rate or 5, seed, bursts=arrivals == "bursts")
+        rows = [replace(row, request=row.request | {"max_tokens": max_tokens}) for row in rows]
+    traced = np.array(usable(*read_arrivals(trace, replace(hints, columns=of_time)))) if trace else None
+    named = {url.rpartition("@")[2]: url for url in urls}
+    compares = len(named) > 1
+    trial = Trial(rows, timeout, seed, has_own_caches=separate_caches and (compares or find_rate))
 
-    def salted(row: Row, salt: str) -> Row:
-        own = row.request.get("cache_salt", "")
-        return dataclasses.replace(row, request=row.request | {"cache_salt": f"{salt}{own}"})
+    def times_at(rate: float | None) -> "Floats":
+        least = (max(_COMPARED_REQUESTS, round(_COMPARED_S * (rate or 0)))) if compares else _LONE_REQUESTS
+        if traced is not None:
+            return replayed(traced, requests or least, rate)
+        return poisson(requests or least, rate or _USUAL_RATE, seed, bursts=arrivals == "bursts")
 
-    async def measure(url: str) -> report.Outcomes:
-        # Or a later run would find its prompts in the caches that an earlier one has filled.
-        salt = os.urandom(8).hex() if len(urls) > 1 and separate_caches else ""
-        sent = [salted(row, salt) for row in rows] if salt else rows
-        async with senders.connected(url, model, api_key) as send:
-            with progress() as bar:
-                task = bar.add_task("answers", total=requests)
-                return await load.drive(send, sent, times, timeout, lambda: bar.advance(task))
+    async def measure(rate: float | None) -> tuple[dict[str, report.Outcomes], "Floats"]:
+        async with contextlib.AsyncExitStack() as stack:
+            sends = {
+                name: await stack.enter_async_context(senders.connected(url, model, api_key))
+                for name, url in named.items()
+            }
+            baseline = next(iter(sends.values()))
+            if find_rate:
+                rate = await trial.rate_that_queues(baseline, rate or _USUAL_RATE, warn)
+                warn(f"measuring at {rate:.3g} requests a second")
+            times = times_at(rate)
+            first = times[: compares * min(_MOST_TO_WARM_UP, len(times) // 4) if warm_up is None else warm_up]
+            bar = stack.enter_context(progress())
+            task = bar.add_task("answers", total=len(sends) * (len(first) + len(times)))
+            trial.ended = functools.partial(bar.advance, task)
+            await trial.warm_up(sends, first)
+            if compares:
+                return await trial.in_turns(sends, times), times
+            return dict.fromkeys(sends, await trial.run(baseline, times, seed)), times
 
-    runs = {url.rpartition("@")[2]: lifetime.run(measure(url)) for url in dict.fromkeys(urls)}
-    show_runs(runs, "Measured", plot, as_json)
+    runs, times = lifetime.run(measure(rate))
+    if compares and len(times) > len(rows):
+        warn(f"the {len(rows):,} prompts were repeated, which helps a router that learns their lengths")
+    show_runs(runs, "Measured", plot, as_json, _verdicts(runs, times, timeout))
     if failed := sum(int(np.isinf(run.total).sum()) for run in runs.values()):
-        raise InputError(f"{failed} of {requests * len(runs)} requests failed")
+        raise InputError(f"{failed} of {len(times) * len(runs)} requests failed")

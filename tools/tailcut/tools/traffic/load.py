@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,10 +15,21 @@ from tailcut.tools.traffic.report import Outcomes, thirds
 from tailcut.tools.traffic.senders import Answer, Sender
 
 
-async def drive(
+@dataclass
+class Batch:
+    """Requests that were sent in one go, and what came of them."""
+
+    rows: Sequence[Row]
+    answers: Sequence[Answer]
+    due: Floats
+    """When each should have left."""
+    send_delays_s: Sequence[float]
+
+
+async def send_batch(
     send: Sender, rows: Sequence[Row], arrivals: Floats, timeout_s: float, ended: Callable[[], object] = int
-) -> Outcomes:
-    answers, lateness, start = [Answer() for _ in rows], [], time.monotonic()
+) -> Batch:
+    answers, delays_s, start = [Answer() for _ in rows], [], time.monotonic()
 
     async def one(row: Row, answer: Answer) -> None:
         try:
@@ -31,14 +43,38 @@ async def drive(
         for row, answer, due in zip(rows, answers, (start + arrivals).tolist(), strict=True):
             while (early_s := due - time.monotonic()) > 0:
                 await asyncio.sleep(max(early_s, 0.001))
-            lateness.append(-early_s)
+            delays_s.append(-early_s)
             group.create_task(one(row, answer))
-    outcomes = _outcomes(rows, answers, start + arrivals)
+    return Batch(rows, answers, start + arrivals, delays_s)
+
+
+async def drive(
+    send: Sender, rows: Sequence[Row], arrivals: Floats, timeout_s: float, ended: Callable[[], object] = int
+) -> Outcomes:
+    return outcomes_of([await send_batch(send, rows, arrivals, timeout_s, ended)])
+
+
+def _p99_ms(seconds: Sequence[float]) -> float:
+    return round(float(np.quantile(seconds, 0.99)) * 1000, 1)
+
+
+def outcomes_of(batches: Sequence[Batch]) -> Outcomes:
+    """As if each batch had begun when the one before it ended."""
+    rows = [row for batch in batches for row in batch.rows]
+    answers = [answer for batch in batches for answer in batch.answers]
+    outcomes = _outcomes(rows, answers, np.concatenate([batch.due for batch in batches]))
+    start, began_s = 0, 0.0
+    for batch in batches:
+        own = slice(start, start := start + len(batch.rows))
+        outcomes.arrival[own] = began_s + batch.due - batch.due[0]
+        began_s = float((outcomes.arrival[own] + np.nan_to_num(outcomes.total[own], posinf=0)).max())
     outcomes.more = {
-        "send_delay_p99_ms": round(float(np.quantile(lateness, 0.99)) * 1000, 1),
+        "send_delay_p99_ms": _p99_ms([each for batch in batches for each in batch.send_delays_s]),
         "errors": dict(Counter(answer.error for answer in answers if answer.error)),
         "error_messages": {answer.error: answer.message[:300] for answer in answers if answer.message},
     }
+    if predicted_s := [answer.predict_s for answer in answers if answer.predict_s is not None]:
+        outcomes.more["router_predict_p99_ms"] = _p99_ms(predicted_s)
     return outcomes
 
 

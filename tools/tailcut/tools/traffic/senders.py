@@ -20,6 +20,7 @@ from tailcut.v1 import inference_pb2 as pb
 from tailcut.v1 import inference_pb2_grpc as pb_grpc
 
 _has_output = re.compile(rb'"(?:content|text|reasoning\w*)"\s*:\s*"[^"]|"tool_calls"\s*:\s*\[\s*\{').search
+_predict_ms = re.compile(rb"predict;dur=([\d.]+)").search
 _queue_ms = re.compile(rb"(?<!_)queue;dur=([\d.]+)").search
 
 
@@ -32,6 +33,8 @@ class Answer:
     ended_at: float = math.inf
     tokens: int | None = None
     queue_wait_s: float = math.nan
+    predict_s: float | None = None
+    """What a Tailcut router took to predict its length. That needs only the router's CPU."""
     error: str = ""
     """Its kind."""
     message: str = ""
@@ -85,7 +88,10 @@ async def _http(origin: Origin, model: str | None, api_key: str | None, more_hea
             return
         answer.ended_at, summary = time.monotonic(), relay.summary()
         answer.tokens = summary.output_tokens
-        in_router = _queue_ms(relay.headers.get(b"server-timing", b""))
+        timing = relay.headers.get(b"server-timing", b"")
+        if predicted := _predict_ms(timing):
+            answer.predict_s = float(predicted[1]) / 1000
+        in_router = _queue_ms(timing)
         in_engine = summary.engine.queue_time_ms if summary.engine else None
         if in_router or in_engine is not None:
             answer.queue_wait_s = ((float(in_router[1]) if in_router else 0) + (in_engine or 0)) / 1000
@@ -108,6 +114,7 @@ def _grpc(channel: grpc.aio.Channel, model: str | None, api_key: str | None) -> 
             return
         answer.ended_at, answer.tokens = time.monotonic(), reply.usage.completion_tokens
         answer.queue_wait_s = (reply.timings.queue_ms + reply.timings.engine_queue_ms) / 1000
+        answer.predict_s = reply.timings.predict_ms / 1000
 
     return send
 

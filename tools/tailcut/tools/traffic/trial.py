@@ -1,0 +1,109 @@
+"""Sends the same load to several servers so that they can be compared fairly.
+
+They may share their engines, so they take turns. Each is warmed up first. The order of turns is reversed in
+every round, so that a machine which grows slower or faster meanwhile favours neither.
+"""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailcut.tools.readers.prompts import Row
+from tailcut.tools.traffic import load, verdict
+from tailcut.tools.traffic.arrivals import Floats, poisson
+from tailcut.tools.traffic.prompts import drawn
+from tailcut.tools.traffic.report import Outcomes
+from tailcut.tools.traffic.senders import Sender
+
+_LEAST_ROUND_S = 5
+"""A queue takes time to build up, so a short run gets two rounds and not four."""
+_STEP_S = 10
+_LEAST_IN_A_STEP = 40
+_GROWTH = 1.6
+_NEAR_ENOUGH = 1.15
+_MOST_STEPS = 14
+_MOST_RATE = 1000
+_QUEUEING_SHARE = 0.15
+"""A server has begun to queue once this share of its requests are delayed."""
+
+
+def rounds_of(arrivals: Floats) -> list[slice]:
+    count = min(len(arrivals), 4 if arrivals[-1] - arrivals[0] >= 4 * _LEAST_ROUND_S else 2)
+    return [slice(part[0], part[-1] + 1) for part in np.array_split(np.arange(len(arrivals)), count)]
+
+
+@dataclass
+class Trial:
+    """The prompts, and how they are sent."""
+
+    prompts: Sequence[Row]
+    timeout_s: float
+    seed: int = 0
+    has_own_caches: bool = True
+    """Each run gets a `cache_salt` of its own, or it would find its prompts cached by an earlier run."""
+    ended: Callable[[], object] = int
+    """It is called after each answer."""
+
+    def rows(self, count: int, seed: int) -> list[Row]:
+        """A prompt that has to be sent again gets another salt too."""
+        rows, salt = (
+            [self.prompts[index] for index in drawn(len(self.prompts), count, seed)],
+            os.urandom(8).hex(),
+        )
+
+        def salted(place: int, row: Row) -> Row:
+            own = f"{salt}{place // len(self.prompts)}{row.request.get('cache_salt', '')}"
+            return dataclasses.replace(row, request=row.request | {"cache_salt": own})
+
+        return [salted(place, row) for place, row in enumerate(rows)] if self.has_own_caches else rows
+
+    async def run(self, send: Sender, arrivals: Floats, seed: int) -> Outcomes:
+        return await load.drive(send, self.rows(len(arrivals), seed), arrivals, self.timeout_s, self.ended)
+
+    async def warm_up(self, sends: Mapping[str, Sender], arrivals: Floats) -> None:
+        for send in sends.values() if len(arrivals) else ():
+            await self.run(send, arrivals - arrivals[0], self.seed + 1)
+
+    async def in_turns(self, sends: Mapping[str, Sender], arrivals: Floats) -> dict[str, Outcomes]:
+        rows = {name: self.rows(len(arrivals), self.seed) for name in sends}
+        batches: dict[str, list[load.Batch]] = {name: [] for name in sends}
+        order = list(sends)
+        for part in rounds_of(arrivals):
+            times = arrivals[part] - arrivals[part][0]
+            for name in order:
+                batch = await load.send_batch(
+                    sends[name], rows[name][part], times, self.timeout_s, self.ended
+                )
+                batches[name].append(batch)
+            order.reverse()
+        return {name: load.outcomes_of(each) for name, each in batches.items()}
+
+    async def rate_that_queues(self, send: Sender, rate: float, tell: Callable[[str], object]) -> float:
+        """Raises the rate step by step until the server queues, and then narrows it down.
+
+        If the client itself falls behind first, this is the highest rate that it kept up.
+        """
+        calm, queueing, step_s = 0.0, math.inf, float(_STEP_S)
+        for step in range(_MOST_STEPS):
+            count = max(_LEAST_IN_A_STEP, round(rate * step_s))
+            run = await self.run(
+                send, poisson(count, rate, self.seed + step, bursts=False), self.seed + 2 + step
+            )
+            if verdict.is_client_behind(run):
+                tell(f"at {rate:.3g} requests a second, this client fell behind")
+                return calm or rate
+            delayed = verdict.delayed_share(run)
+            tell(f"at {rate:.3g} requests a second, {delayed:.0%} were delayed")
+            if not np.isfinite(run.total).any() and not calm:  # then the fault is not the rate
+                return rate
+            calm, queueing = (calm, rate) if delayed >= _QUEUEING_SHARE else (rate, queueing)
+            if queueing <= _NEAR_ENOUGH * calm or calm >= _MOST_RATE:
+                break
+            # A step must outlast most answers, or the batch would never fill.
+            step_s = float(np.clip(3 * np.quantile(run.unloaded, 0.9), _STEP_S, 6 * _STEP_S))
+            rate = rate * _GROWTH if queueing == math.inf else math.sqrt(calm * queueing) or rate / _GROWTH
+        return calm if queueing == math.inf else queueing
