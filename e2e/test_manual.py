@@ -14,10 +14,11 @@ def test_a_pages_commands_run_and_print_what_it_shows(page, tmp_path):
     manual.run(page, tmp_path)
 
 
-def test_the_demos_race_ends_in_a_table_and_a_plot_that_say_simulated(tmp_path):
-    said = tailcut("demo", "race", "--seconds", 3, "--plot", tmp_path / "race.svg", check=True).stdout
-    assert re.search(r"Simulated GPUs.*LMetric +Tailcut.*questions, p95", said, re.DOTALL)
-    assert "failed" not in said
+def test_the_demos_race_shows_what_pools_gain_and_is_the_same_every_time(tmp_path):
+    flags = "--seconds", 30, "--plot", tmp_path / "race.svg"
+    said, again = (tailcut("demo", "race", *flags, check=True).stdout for _ in range(2))
+    assert said == again
+    assert int(re.search(r"p99 is (\d+)%", said)[1]) < 75
     assert "Simulated GPUs" in (tmp_path / "race.svg").read_text()
 
 

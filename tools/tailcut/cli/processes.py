@@ -181,13 +181,16 @@ def operator(
 
 
 @app.command(hidden=True)
-def demo(part: Literal["race", "model"], seconds: float = 36, plot: Path = Path("demo.png")) -> None:
+def demo(part: Literal["race", "model"], seconds: float = 180, plot: Path = Path("demo.png")) -> None:
     """One part of `make demo`."""
     from tailcut.tools.demo.model import real_model
     from tailcut.tools.demo.race import race
 
     logging.disable(logging.INFO)
-    lifetime.run(race(seconds, plot) if part == "race" else real_model())
+    if part == "race":
+        race(seconds, plot)
+    else:
+        lifetime.run(real_model())
 
 
 @app.command(hidden=True)

@@ -1,92 +1,99 @@
-"""The same mixed traffic through the best rival policy and through Tailcut's, both at once.
+"""The same traffic on the same eight GPUs, as like replicas and as pools that differ.
 
-The routers, the sockets and the clock are real. The workers have the timing of an 8B model on an H100.
+The real scheduler runs in the simulator, on a virtual clock. So every machine gives the same figures, however
+busy it is.
 """
 
-import asyncio
-import contextlib
-import functools
 import random
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from tailcut.core.files.spec import Manifest, parse_spec
-from tailcut.core.prompt import read_prompt
+from tailcut.core.files.spec import parse_spec
 from tailcut.core.stats import in_words
-from tailcut.router.wiring.router import Files
-from tailcut.router.wiring.serving import Ports
-from tailcut.tools.readers.prompts import Row
-from tailcut.tools.traffic import load, report, senders
+from tailcut.tools.simulator import workload
+from tailcut.tools.simulator.run import Simulation
+from tailcut.tools.traffic import report
 from tailcut.tools.traffic.arrivals import poisson
-from tailcut.tools.up import running
 
-POLICIES = {"LMetric": "lmetric", "Tailcut": "tailcut"}
-"""LMetric does best of the rivals in docs/performance.md."""
-REPLICAS = 4
-RATE = 14
-KINDS = {
-    "questions": (0.75, (20, 300), "Answer yes or no."),
-    "essays": (0.08, (20, 300), "Write a detailed essay of 300 words on this."),
-    "documents": (0.17, (4000, 32_000), "Summarise this in 40 words."),
+_RATE = 30
+_KINDS = {
+    "questions": (0.60, (20, 300), (2, 60)),
+    "essays": (0.25, (100, 2000), (200, 1200)),
+    "documents": (0.15, (4000, 32_000), (40, 300)),
 }
-"""The share of each, its prompt's least and most words, and how that ends."""
-_WORDS = "sea rock lamp ship tide fog keel mast gull reef dawn bell oil cape gale port".split()
+"""The share of each, and the least and most tokens of its prompts and of its answers."""
+_FIGURES = {
+    "p99 of all requests": ("all", "total", "p99"),
+    "median of all": ("all", "total", "p50"),
+    "p99 of short ones": ("short", "total", "p99"),
+    "first token, p95": ("all", "first_token", "p95"),
+}
 
 
-def _traffic(count: int) -> tuple[list[str], list[Row]]:
+class _Fleet(NamedTuple):
+    pools: list[dict[str, Any]]
+    replicas: list[int]
+
+
+_LIKE = _Fleet([{"name": "all"}], [8])
+_DIFFERING = _Fleet(
+    [
+        {"name": "narrow", "role": "prefill"},
+        {"name": "wide", "role": "decode", "engine": {"tensorParallel": 4}},
+    ],
+    [4, 1],
+)
+_RUNS = {
+    "8 x 1 GPU, LMetric's rule": (_LIKE, "lmetric"),
+    "8 x 1 GPU, Tailcut": (_LIKE, "tailcut"),
+    "4 x 1 + 1 x 4, llm-d's rule": (_DIFFERING, "llm-d-pd"),
+    "4 x 1 + 1 x 4, Tailcut": (_DIFFERING, "tailcut"),
+}
+
+
+def _traffic(count: int) -> list[workload.Request]:
     rng = random.Random(0)
-    kinds, rows = rng.choices(list(KINDS), [share for share, *_ in KINDS.values()], k=count), []
-    for kind in kinds:
-        _, words, ending = KINDS[kind]
-        text = " ".join(rng.choices(_WORDS, k=rng.randint(*words)))
-        request = {"messages": [{"role": "user", "content": f"{text}. {ending}"}]}
-        rows.append(Row(0, request, read_prompt(request, chat=True), None, None, kind))
-    return kinds, rows
+    kinds = rng.choices(list(_KINDS.values()), [share for share, *_ in _KINDS.values()], k=count)
+    sizes = ((rng.randint(*prompt), rng.randint(*answer)) for _, prompt, answer in kinds)
+    requests = [workload.Request(prompt, answer, 0, 0, [], []) for prompt, answer in sizes]
+    return workload.with_errors(requests, workload.DEFAULT_TAU, 0)
 
 
-def _service(policy: str) -> Manifest:
-    engine = {"type": "sim", "slots": 256, "sim": {"profile": "h100-8b-served"}}
-    pools = [{"name": "all", "minReplicas": REPLICAS, "maxReplicas": REPLICAS}]
-    spec = {"model": "simulated", "engine": engine, "pools": pools, "router": {"policy": policy}}
-    return Manifest({"demo": parse_spec(spec)}, None)
-
-
-def _table(kinds: list[str], runs: dict[str, report.Outcomes]) -> Table:
-    table = Table("time to the whole answer", *runs, title="Simulated GPUs", box=None)
-    for kind in KINDS:
-        is_of_kind = np.array(kinds) == kind
-        for percent in (50, 95) if is_of_kind.any() else ():
-            times = (
-                float(np.percentile(run.total[is_of_kind], percent, method="higher")) for run in runs.values()
-            )
-            table.add_row(f"{is_of_kind.sum()} {kind}, p{percent}", *map(in_words, times))
+def _table(summaries: dict[str, report.Summary]) -> Table:
+    table = Table("Simulated GPUs", box=None)
+    for name in summaries:
+        table.add_column(name.replace(", ", "\n"), justify="right")
+    for label, (among, measure, quantile) in _FIGURES.items():
+        table.add_row(label, *(in_words(each[among][measure][quantile]) for each in summaries.values()))
     return table
 
 
-async def race(seconds: float, plot: Path) -> None:
+def race(seconds: float, plot: Path) -> None:
+    """`seconds` is the length of the simulated traffic."""
     console = Console()
     console.print(
-        f"1. Simulated GPUs: {REPLICAS} H100s behind each of two real routers, which get the same "
-        f"{RATE} requests a second for {seconds:g} s."
+        f"1. Eight simulated H100s get {_RATE} questions, essays and long documents a second, for "
+        f"{seconds:g} simulated seconds. They run as eight like replicas, and then as four narrow replicas "
+        "for prompts that hand off to a wide one for answers."
     )
-    kinds, rows = _traffic(round(RATE * seconds))
-    times = poisson(len(rows), RATE, 0, bursts=True)
-    async with contextlib.AsyncExitStack() as stack:
-        sends = []
-        for policy in POLICIES.values():
-            ports = await stack.enter_async_context(
-                running(_service(policy), Ports("127.0.0.1", 0, 0), Files(), console)
-            )
-            sends.append(await stack.enter_async_context(senders.connected(f"http://127.0.0.1:{ports.http}")))
-        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
-            steps = [functools.partial(bar.advance, bar.add_task(name, total=len(rows))) for name in POLICIES]
-            drives = (
-                load.drive(send, rows, times, 120, step) for send, step in zip(sends, steps, strict=True)
-            )
-            runs = dict(zip(POLICIES, await asyncio.gather(*drives), strict=True))
+    requests = _traffic(round(_RATE * seconds))
+    arrivals, runs = poisson(len(requests), _RATE, 0, bursts=True), {}
+    for name, (fleet, policy) in _RUNS.items():
+        engine = {"slots": 256, "sim": {"profile": "h100-8b"}}
+        spec = parse_spec(
+            {"model": "m", "engine": engine, "pools": fleet.pools, "router": {"policy": policy}}
+        )
+        with console.status(name):
+            runs[name] = Simulation(spec, fleet.replicas).run(requests, arrivals)
+    summaries = {name: report.summarise(run) for name, run in runs.items()}
     report.plot(runs, "Simulated GPUs", plot)
-    console.print("", _table(kinds, runs), f"\nThe plot is in {plot}. A busy machine adds to both columns.\n")
+    _, like_s, _, differing_s = (each["all"]["total"]["p99"] for each in summaries.values())
+    console.print("", _table(summaries))
+    console.print(
+        f"\nWith pools that differ, Tailcut's p99 is {differing_s / like_s:.0%} of what it is on like "
+        "replicas. The rivals have their default settings here, and docs/performance.md tunes them. "
+        f"The plot is in {plot}.\n"
+    )
