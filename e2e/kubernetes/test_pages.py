@@ -8,6 +8,7 @@ import pytest
 
 PAGES = [page for page in manual.PAGES if manual.needs_a_cluster(page)]
 STAND_INS = [("type: vllm", "type: sim"), ("cpu: 4, memory: 32Gi", "cpu: 20m, memory: 128Mi")]
+STAND_INS.append(("--find-rate", "--rate 20 --requests 300"))  # the whole search would take minutes
 
 
 def mixed_prompts():
@@ -37,5 +38,8 @@ def test_a_pages_commands_run_and_print_what_it_shows(cluster, request, page, tm
     (tmp_path / "kubeconfig").touch(0o600)
     (tmp_path / "kubeconfig").write_text(json.dumps(config))
     repository, _, tag = cluster.image.rpartition(":")
-    image = ("registry.example/tailcut,image.tag=0.1.0", f"{repository},image.tag={tag}")
-    manual.run(page, tmp_path, [image, *STAND_INS], KUBECONFIG=str(tmp_path / "kubeconfig"))
+    images = [
+        ("registry.example/tailcut,image.tag=0.1.0", f"{repository},image.tag={tag}"),
+        ("registry.example/tailcut:0.1.0", cluster.image),
+    ]
+    manual.run(page, tmp_path, [*images, *STAND_INS], KUBECONFIG=str(tmp_path / "kubeconfig"))

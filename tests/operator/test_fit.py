@@ -112,7 +112,7 @@ def test_quantities_are_as_kubernetes_takes_them_and_a_request_is_never_over_a_d
         "limits": {"nvidia.com/gpu": "1", "cpu": "4.5"},
     }
     [router] = front_of(spec)["Deployment", "chat-router"]["spec"]["template"]["spec"]["containers"]
-    assert router["resources"] == {"requests": {"cpu": "100m", "memory": "8Gi"}, "limits": {"cpu": "2"}}
+    assert router["resources"] == {"requests": {"cpu": "250m", "memory": "8Gi"}, "limits": {"cpu": "2"}}
 
 
 def test_the_client_service_follows_tls_and_loses_an_annotation_that_the_spec_has_lost():
