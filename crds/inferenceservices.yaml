@@ -160,7 +160,8 @@ spec:
                     maximum: 4096
                     minimum: 1
                     type: integer
-                    description: 'Requests that one replica runs at once. Default: 256 for vllm, and otherwise 8.'
+                    description: 'Requests that one replica runs at once. Default: 256 for vllm, and otherwise 8.
+                      For existingPods, the router finds it from the engines'' metrics.'
                   contextLength:
                     minimum: 16
                     type: integer
@@ -942,7 +943,7 @@ spec:
                           minimum: 1
                           type: integer
                           description: 'Requests that one replica runs at once. Default: 256 for vllm, and otherwise
-                            8.'
+                            8. For existingPods, the router finds it from the engines'' metrics.'
                         contextLength:
                           minimum: 16
                           type: integer

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks.support.fleets import LIKE, PROFILES, SPLIT, SPLIT_LOADS, Contest, Setup
-from benchmarks.support.inputs import Inputs, print_table
+from benchmarks.support.inputs import RESULTS, Inputs, print_table
 from benchmarks.support.traffics import Race, source_of
+from tailcut.tools.traffic import report
 
 OURS = Setup(shape=SPLIT)
 _HEADS = [
@@ -70,9 +71,24 @@ def _where_it_may_not_pay(inputs: Inputs, races: dict[str, Race]) -> Iterator[li
             yield _against_no_hand_off(f"agents, load {load}", Contest(agents), OURS)
 
 
+def plot(race: Race) -> None:
+    """The README's. Its rival is the best for the p99 of all, as the first table finds it."""
+    rival = Setup("llm-d-pd", SPLIT, least_prefill_first=True, threshold_tokens=512)
+    setups = {
+        "8 x 1 GPU, LMetric's rule": Setup("lmetric", least_prefill_first=True),
+        "8 x 1 GPU, Tailcut": Setup(),
+        "4 x 1 + 1 x 4, llm-d's rule, tuned": rival,
+        "4 x 1 + 1 x 4, Tailcut": OURS,
+    }
+    runs = {name: Contest(race).outcomes(setup) for name, setup in setups.items()}
+    report.plot(runs, "The Mooncake trace on eight simulated H100s", RESULTS / "pools.png")
+
+
 def run(inputs: Inputs) -> None:
     sources = {name: source for name in SPLIT_LOADS if (source := source_of(inputs, name))}
     races = {name: Race(source, SPLIT_LOADS[name], profile=PROFILES[0]) for name, source in sources.items()}
+    if "Mooncake" in races:
+        plot(races["Mooncake"])
     found: Found = {}
     for profile in PROFILES:
         rows = (

@@ -139,8 +139,9 @@ def check_plot(path: Path | None) -> None:
 def plot(runs: Mapping[str, Outcomes], title: str, path: Path) -> None:
     """The share of requests slower than each time, where a tail is easy to see."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(9, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, heading in zip(
         figure.subplots(1, 2, sharey=True), ("shortest third", "all requests"), strict=True
@@ -148,10 +149,19 @@ def plot(runs: Mapping[str, Outcomes], title: str, path: Path) -> None:
         for name, run in runs.items():
             times = np.sort(run.total if heading == "all requests" else run.total[thirds(run.unloaded) == 0])
             axes.loglog(times, 1 - np.arange(len(times)) / max(1, len(times)), label=name.replace("$", r"\$"))
+        # The quicker half is of no interest in a plot of the tail.
+        if halves := [np.median(line.get_xdata()) for line in axes.lines if np.size(line.get_xdata())]:
+            axes.set_xlim(left=min(max(1e-4, min(halves) / 2), 1e4))
         axes.axhline(0.01, color="grey", linestyle=":", label="p99")
         axes.set(title=heading, xlabel="total time (s)", ylim=(1e-3, 1.1))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter(lambda seconds, _: f"{seconds:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     figure.axes[0].set_ylabel("share that took longer")
-    figure.axes[1].legend(loc="lower left")
+    figure.legend(
+        *figure.axes[1].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
     try:
         figure.savefig(path, dpi=110)
     except OSError as error:
