@@ -8,12 +8,14 @@ import re
 import pytest
 from fakefleet import GRANTED, MEDIUM, Fleet
 from scripted import answers
-from stack import chat
+from stack import chat, ticket_of
 from turns import Ranked, agent, agents, words
 from virtualtime import in_virtual_time
 
 from tailcut.router.fleet.engine_metrics import parse_metrics
 from tailcut.router.request.headers import session_of
+from tailcut.router.schedule.booking import Booking
+from tailcut.router.schedule.place.turns import Turns
 
 SYSTEM = words(random.Random(0), 16_000)
 
@@ -47,6 +49,16 @@ def test_subagents_that_share_one_sessions_name_each_keep_their_own_cache():
 
     found, sessions = in_virtual_time(scenario)
     assert (found, sessions.turns["kept"], sessions.live().total()) == (42, 42, 6)
+
+
+def test_a_turn_pays_extra_only_for_what_another_replica_has_cached():
+    fleet, booking = Fleet(MEDIUM), Booking(ticket_of(home=MEDIUM, prompt_tokens=20_000))
+    scheduler, [replica] = fleet.scheduler, fleet.replicas
+    turns = Turns(scheduler.replicas, scheduler.sessions, None, scheduler.costs)
+    prefill_s = scheduler.costs.timings[MEDIUM].prefill_s_of(booking.ticket, 0)
+    assert turns.cost_on(replica, booking, prefill_s, is_turn=True) == 0
+    booking.cached_tokens = 15_000
+    assert turns.cost_on(replica, booking, prefill_s, is_turn=True) > 10 * prefill_s
 
 
 def test_a_retried_turn_is_still_its_sessions_and_another_tenants_prompt_is_not():

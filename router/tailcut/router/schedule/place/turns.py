@@ -20,7 +20,7 @@ from tailcut.router.schedule.replicas.replica import ASSUMED_KV_TOKENS, Replica
 _MOSTLY_CACHED = 0.75
 """A prompt with this much cached, and in use by no running request, is taken for a turn too."""
 _MISS = 30.0
-"""What a second of prefill costs for a turn: a moved session also evicts others, which then move too."""
+"""What a second of needless prefill costs for a turn: a moved session also evicts others, which then move too."""
 _MOST_WAIT_TO_STAY_S = 0.5
 """A turn with a long history accepts this delay to stay, even if the part that is its own is small."""
 _BESIDE_A_FULL_KV = 70.0
@@ -60,10 +60,13 @@ class Turns:
 
     def cost_on(self, replica: Replica, booking: Booking, prefill_s: float, *, is_turn: bool) -> float:
         """What rules 1 and 2 add to the weighted delay."""
-        cost = _MISS * prefill_s if is_turn else 0.0
+        timing, cost = self._costs.timings[replica.pool], 0.0
+        if is_turn:
+            # Only what another replica has cached counts. Otherwise the widest replica would draw every turn.
+            cost += _MISS * max(0.0, prefill_s - timing.prefill_s_of(booking.ticket, booking.cached_tokens))
         own = self._replicas.get(booking.session_on)
         if own and own is not replica and self._may_have_its_history(own, booking):
-            history_s = self._costs.timings[replica.pool].prefill_s_of(booking.ticket, 0)
+            history_s = timing.prefill_s_of(booking.ticket, 0)
             cost += booking.weight * min(_MOST_WAIT_TO_STAY_S, 2 * history_s)
         if (share := self._sessions.turn_share.value) > _AGENTS_FROM:
             weight = min(1.0, (share - _AGENTS_FROM) / (_AGENTS_AT - _AGENTS_FROM))
