@@ -146,13 +146,14 @@ class Scheduler:
             for key, prefill in replica.meter.prefills.items():
                 if isinstance(key, Booking) and not prefill.is_seen:
                     self._unseen_prefills.expect(key, replica.prefills_end_at(now))
-        self._find_slots(replica, report)
+        self._find_slots(replica, report, now)
         self.flex.take_report(name, report, now)
         self._set_limit(replica, now)
 
-    def _find_slots(self, replica: Replica, report: Report) -> None:
+    def _find_slots(self, replica: Replica, report: Report, now: float) -> None:
         if finder := replica.slot_finder:
-            finder.take_report(report, router_has_a_queue=bool(self.queue))
+            is_prefilling = replica.meter.is_prefilling(now)
+            finder.take_report(report, is_prefilling=is_prefilling, router_has_a_queue=bool(self.queue))
             if finder.slots != replica.slots:
                 replica.slots = finder.slots
                 self.pools.recount()

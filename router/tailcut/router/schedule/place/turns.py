@@ -20,7 +20,7 @@ from tailcut.router.schedule.replicas.replica import ASSUMED_KV_TOKENS, Replica
 _MOSTLY_CACHED = 0.75
 """A prompt with this much cached, and in use by no running request, is taken for a turn too."""
 _MISS = 30.0
-"""What a second of needless prefill costs for a turn: a moved session also evicts others, which then move too."""
+"""What a second of needless prefill costs for a turn. A moved session also evicts others."""
 _MOST_WAIT_TO_STAY_S = 0.5
 """A turn with a long history accepts this delay to stay, even if the part that is its own is small."""
 _BESIDE_A_FULL_KV = 70.0
