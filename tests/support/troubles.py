@@ -1,6 +1,7 @@
 """Traffic through a real router to simulated workers, with one cause of delay planted in it, or none."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import random
@@ -137,6 +138,31 @@ async def evictions(stack):
     workers = [await stack.sim(32, None, kvTokens=120_000) for _ in range(2)]
     router = await stack.router({"medium": workers}, slots=32, files={"request_log": stack.log})
     await agents(router, 20, 6, turn_tokens=8000, think_s=20)
+
+
+async def one_freeze(stack):
+    worker = await stack.sim(256, 200)
+    router = await stack.router({"medium": worker}, slots=256, files={"request_log": stack.log})
+    asyncio.get_running_loop().call_later(3, worker.engine.stand_still, 2)
+    await traffic(router)
+
+
+async def a_burst_at_the_start(stack):
+    router = await fleet(stack, slots=4)
+    await asyncio.gather(*(router.post(USUAL) for _ in range(110)))
+
+
+async def clients_that_give_up(stack):
+    router = await fleet(stack, slots=6)
+
+    async def impatient():
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(router.post(USUAL), 0.5)
+
+    async def burst():
+        await asyncio.gather(*(impatient() for _ in range(60)))
+
+    await traffic(router, special=burst, every=100)
 
 
 async def over_its_quota(stack):

@@ -53,6 +53,9 @@ def causes_in(diagnosis):
         (troubles.mispredictions, "misprediction", "tied to size"),
         (troubles.evictions, "cache-evicted", "two clusters"),
         (troubles.a_slow_link, "slow-hand-off", "smooth tail"),
+        (troubles.one_freeze, "contention", "smooth tail"),
+        (troubles.a_burst_at_the_start, "headroom", "smooth tail"),
+        (troubles.clients_that_give_up, "headroom", "smooth tail"),
         (troubles.over_its_quota, "quota", "smooth tail"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -84,6 +87,10 @@ def test_where_nothing_is_wrong_it_finds_no_cause_of_delay(explained, scenario):
 def test_an_overload_is_not_taken_for_contention(explained):
     causes = causes_in(explained(troubles.overload)[0])
     assert (causes[0], "contention" in causes) == ("headroom", False)
+
+
+def test_refusals_are_named_even_with_too_few_answers(log_of):
+    assert causes_in(diagnose(log_of(troubles.over_its_quota)[-60:])[0]) == ["quota"]
 
 
 def after_a_wait(timeline, seconds, **changes):

@@ -14,7 +14,8 @@ _UNEXPLAINED = "late_start", "slow_tokens"
 _MUCH_OF_PREFILL = 0.25
 """Where evictions cause this share of all prefill, they are also why other requests wait and stall."""
 _MUCH_OF_SLOT_TIME = 0.4
-_JUST_JOINED_S = 5
+_STANDSTILL_S = 0.5
+_MOST_NAMED = 3
 
 
 class Blame:
@@ -52,12 +53,11 @@ class Blame:
     def _clients_and_links(self) -> None:
         table = self._table
         clients = sorted(set(table.client[self._slow("client")]))
-        which = (
-            f", from {len(clients)} of {len(set(table.client))} client addresses ({', '.join(clients[:3])})"
-        )
-        self._put(
-            "network", ("client",), "some requests are slow to arrive or to be read" + which * any(clients)
-        )
+        evidence = "some requests are slow to arrive or to be read"
+        if any(clients):
+            named = ", ".join(clients[:_MOST_NAMED])
+            evidence += f", from {len(clients)} of {len(set(table.client))} client addresses ({named})"
+        self._put("network", ("client",), evidence)
         if (slow := self._slow("transfer")).any():
             took, tokens = np.median(table.known["transfer"][slow]), np.median(table.prompt[slow])
             evidence = f"slow hand-offs typically took {in_words(took)}, for prompts of {tokens:,.0f} tokens"
@@ -80,19 +80,21 @@ class Blame:
         slow = self._slow("slow_tokens")
         if period_s := patterns.period_s(table, slow):
             self._put("contention", _UNEXPLAINED, f"workers slow down every {in_words(period_s)}")
-        elif worker := patterns.one_worker(table, slow):
-            here = table.worker == worker
+        elif (here := patterns.on_slow_workers(table, slow)).any():
+            workers = ", ".join(np.unique(table.worker[here])[:_MOST_NAMED])
             evidence = (
-                f"{slow[here].mean():.0%} of requests on {worker} are slower than its load explains, and "
-                f"{slow[~here].mean():.0%} elsewhere"
+                f"{slow[here].mean():.0%} of requests on {workers} are slower than the load there explains, "
+                f"and {slow[~here].mean():.0%} elsewhere"
             )
             self._put("contention", _UNEXPLAINED, evidence, here)
+        stood_still = patterns.during_a_standstill(table, self._left["slow_tokens"] > _STANDSTILL_S)
+        evidence = "a worker stood still, for no reason that shows in this log (give every router's)"
+        self._put("contention", (*_UNEXPLAINED, "wait"), evidence, stood_still)
 
     def _waits(self) -> None:
         table = self._table
-        is_idle = at_once(table.sent, table.ended, table.arrival) == 0
-        is_first = (is_idle & (table.worker_age < _JUST_JOINED_S)) | patterns.before_their_model_served(table)
-        self._put("cold-start", ("wait",), "they waited for a worker or an adapter to load", is_first)
+        evidence = "they waited for a worker or an adapter to load"
+        self._put("cold-start", ("wait",), evidence, patterns.waited_for_a_start(table))
         held_s = table.ended - table.sent
         share = held_s[patterns.mispredicted(table)].sum() / max(1e-9, held_s.sum())
         if share > _MUCH_OF_SLOT_TIME:

@@ -1,7 +1,7 @@
 """Ranks the causes by the requests that each made late, and says what to change."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +40,8 @@ _CHANGES = {
 }
 _OF_LOAD = "headroom", "prefill-stall", "cache-evicted"
 """Every busy fleet has some of these, so they count only where they more than double a request's time."""
-_REFUSALS = {"headroom": (Ending.QUEUE_FULL, Ending.SHED), "quota": (Ending.RATE_LIMITED,)}
+_TURNED_AWAY = Ending.QUEUE_FULL.label, Ending.SHED.label
+_GIVEN_UP = Ending.CANCELLED.label, Ending.DEADLINE.label
 _LEAST_HIT = 3
 _LEAST_SHARE_HIT = 0.005
 """A cause must hit this many requests, and this share of all. Fewer could not move the p99."""
@@ -65,7 +66,7 @@ class Cause:
         if not self.delayed:
             return "delayed no request"
         if not self.seconds:
-            return f"turned {self.late:,} requests away"
+            return f"left {self.late:,} requests unanswered"
         made_late = f"made {self.late:,} of them late" if self.late else "made none of them late"
         return f"delayed {self.delayed:,} requests by about {in_words(self.seconds)}, and {made_late}"
 
@@ -83,20 +84,36 @@ def _of_delays(delays: Delays, blame: Blame, evictions: Evictions) -> Iterator[C
             yield Cause(name, blame.evidence(name), change, seconds, int(made_late.sum()), int(hit.sum()))
 
 
-def _add_refusals(causes: dict[str, Cause], unanswered: Sequence[Timeline]) -> None:
-    for name, endings in _REFUSALS.items():
-        labels = [ending.label for ending in endings]
-        if not (tenants := Counter(each.tenant for each in unanswered if each.ending in labels)):
-            continue
-        count = tenants.total()
-        evidence = f"the queue turned {count:,} requests away"
-        if name == "quota":
-            tenant, most = tenants.most_common(1)[0]
-            whose = f", {most:,} of them from tenant {tenant}" if tenant else ""
-            evidence = f"{count:,} requests were refused as over their key's limit{whose}"
-        cause = causes.setdefault(name, Cause(name, evidence, _CHANGES[name]))
-        cause.late += count
-        cause.delayed += count
+def _found_no_room(request: Timeline) -> bool:
+    """Whether the queue turned it away, or its client gave up on it there."""
+    wait_ms, total_ms = (request.timings_ms.get(name) or 0 for name in ("queue", "total"))
+    gave_up = request.ending in _GIVEN_UP and wait_ms > max(1000 * GRACE_S, total_ms) / 2
+    return gave_up or request.ending in _TURNED_AWAY
+
+
+def of_unanswered(unanswered: Sequence[Timeline]) -> Iterator[Cause]:
+    """A request that got no answer counts as late."""
+    if count := sum(map(_found_no_room, unanswered)):
+        evidence = f"{count:,} requests were refused by the queue, or given up while they waited in it"
+        yield Cause("headroom", evidence, _CHANGES["headroom"], 0, count, count)
+    tenants = Counter(each.tenant for each in unanswered if each.ending == Ending.RATE_LIMITED.label)
+    if count := tenants.total():
+        tenant, most = tenants.most_common(1)[0]
+        whose = f", {most:,} of them from tenant {tenant}" if tenant else ""
+        evidence = f"{count:,} requests were refused as over their key's limit{whose}"
+        yield Cause("quota", evidence, _CHANGES["quota"], 0, count, count)
+
+
+def ranked(causes: Iterable[Cause], requests: int) -> list[Cause]:
+    """Adds up those of one kind, and leaves out those that hit too few."""
+    joined: dict[str, Cause] = {}
+    for cause in causes:
+        if (first := joined.setdefault(cause.id, cause)) is not cause:
+            first.late += cause.late
+            first.delayed += cause.delayed
+    least = max(_LEAST_HIT, _LEAST_SHARE_HIT * requests)
+    kept = (each for each in joined.values() if each.delayed >= least)
+    return sorted(kept, key=lambda each: (-each.late, -each.delayed))
 
 
 def _of_size(table: Table, delays: Delays) -> Iterator[Cause]:
@@ -122,10 +139,7 @@ def causes_of(
     table: Table, delays: Delays, evictions: Evictions, unanswered: Sequence[Timeline]
 ) -> list[Cause]:
     """The one that made the most requests late comes first. Those of size alone come last."""
-    causes = {each.id: each for each in _of_delays(delays, Blame(table, delays, evictions), evictions)}
-    _add_refusals(causes, unanswered)
-    least = max(_LEAST_HIT, _LEAST_SHARE_HIT * (len(table.total) + len(unanswered)))
-    ranked = [each for each in causes.values() if each.delayed >= least]
-    ranked.sort(key=lambda each: (-each.late, -each.delayed))
-    named = {each.id for each in ranked}
-    return ranked + [each for each in _of_size(table, delays) if each.id not in named]
+    of_delays = _of_delays(delays, Blame(table, delays, evictions), evictions)
+    found = ranked([*of_delays, *of_unanswered(unanswered)], len(table.total) + len(unanswered))
+    named = {each.id for each in found}
+    return found + [each for each in _of_size(table, delays) if each.id not in named]

@@ -13,7 +13,7 @@ from tailcut.core.stats import in_words
 from tailcut.core.tiers import FLEX
 from tailcut.core.timeline import STAGES, Timeline
 from tailcut.router.explain import patterns
-from tailcut.router.explain.causes import Cause, causes_of
+from tailcut.router.explain.causes import Cause, causes_of, of_unanswered, ranked
 from tailcut.router.explain.delays import Delayed, Delays
 from tailcut.router.explain.evictions import Evictions
 from tailcut.router.explain.table import Floats, Table
@@ -84,7 +84,8 @@ def diagnose(timelines: Sequence[Timeline]) -> tuple[Diagnosis, Table | None]:
             f"Too few requests to say: {len(answers)} whole answers, and a "
             f"tail needs at least {MIN_REQUESTS}."
         )
-        return Diagnosis(len(answers), summary, dict(others)), None
+        causes = ranked(of_unanswered(unanswered), len(timelines))
+        return Diagnosis(len(answers), summary, dict(others), causes=causes), None
     table = Table(answers)
     delays = Delays(answers, table)
     slowest = table.slowest = table.worst(delays.lateness)

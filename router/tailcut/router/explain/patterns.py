@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailcut.router.explain.table import Floats, Mask, Spans, Table
+from tailcut.router.explain.table import Floats, Mask, Spans, Table, at_once
 
 _NEW_WORKER_S = 300
 
@@ -26,13 +26,26 @@ def period_s(table: Table, slow: Mask) -> float | None:
     return None
 
 
-def one_worker(table: Table, slow: Mask) -> str | None:
-    if not slow.any():
-        return None
-    workers, counts = np.unique(table.worker[slow], return_counts=True)
-    here = table.worker == (worker := str(workers[counts.argmax()]))
-    stands_out = (~here).sum() >= 10 and slow[here].mean() > max(0.25, 4 * slow[~here].mean())
-    return worker if stands_out else None
+def on_slow_workers(table: Table, slow: Mask) -> Mask:
+    """The requests of workers on which many are slow, if few are on the others."""
+    workers, places = np.unique(table.worker, return_inverse=True)
+    shares = np.bincount(places, slow) / np.bincount(places)
+    here = np.isin(table.worker, workers[shares > 0.25])
+    stands_out = here.any() and (~here).sum() >= 10 and slow[here].mean() > 4 * slow[~here].mean()
+    return np.asarray(here & stands_out)
+
+
+def during_a_standstill(table: Table, stalled: Mask) -> Mask:
+    """The requests that were on a worker, or waited for it, while several of its answers, and nearly all of them, stalled."""
+    answering = Spans(table.worker, table.flowing, table.ended)
+    beside = Spans(table.worker, table.flowing, table.flowing + 1e-3)
+    running, stalling = (
+        beside.shared_with(answering, weights) / 1e-3 for weights in (1.0, stalled.astype(float))
+    )
+    is_inside = stalled & (stalling > 2.5) & (stalling > 0.5 * running)
+    return (
+        Spans(table.worker, table.arrival, table.ended).shared_with(answering, is_inside.astype(float)) > 1e-6
+    )
 
 
 def on_a_new_worker(table: Table, slow: Mask) -> Mask:
@@ -52,10 +65,14 @@ def on_a_new_worker(table: Table, slow: Mask) -> Mask:
     return found
 
 
-def before_their_model_served(table: Table) -> Mask:
-    """Requests that came before the first of their model was sent on, as while an adapter loads."""
+def waited_for_a_start(table: Table) -> Mask:
+    """Requests that waited mostly for their model's first request to be sent on, as while an adapter loads,
+    or for a first worker."""
+    wait_s = table.sent - table.arrival
     first_sent = {model: table.sent[table.model == model].min() for model in np.unique(table.model)}
-    return np.asarray(table.arrival < np.array([first_sent[model] for model in table.model]))
+    for_the_model = np.array([first_sent[model] for model in table.model]) - table.arrival > wait_s / 2
+    was_idle = at_once(table.sent, table.ended, table.arrival) == 0
+    return np.asarray(for_the_model | (was_idle & (table.worker_age < wait_s / 2)))
 
 
 def in_lulls(table: Table, delayed: Mask) -> bool:
