@@ -27,7 +27,7 @@ def run_of(rng, count=600, wait_s=0.4, **more):
     waits = wait_s * np.repeat(rng.lognormal(0, 0.5, count), 15)[:count] * rng.exponential(1, count)
     nothing = np.zeros(0), np.zeros((0, 3))
     run = Outcomes(np.arange(count) / 10, unloaded, unloaded, waits, waits + 0.05, unloaded + waits, *nothing)
-    run.more = {"send_delay_p99_ms": 2} | more
+    run.more = {"send_delay_p99_ms": 2, "delayed": np.mean(waits > 0.1)} | more
     return run
 
 
@@ -66,7 +66,15 @@ def test_one_bad_round_is_no_verdict_and_failures_are():
     other.total[:150] += 20
     assert verdict_on(baseline, other).result == "cannot tell"
     other.total[:30] = np.inf
+    baseline.total[0] = np.inf
     assert verdict_on(baseline, other).result == "worse"
+
+
+def test_a_server_that_cuts_its_answers_is_not_better_and_equal_runs_are_called_level():
+    baseline, other = (run_of(np.random.default_rng(3)) for _ in range(2))
+    assert "level" in verdict_on(baseline, other).reason
+    other.total, other.output_tokens = other.total / 3, other.output_tokens / 3
+    assert "same model" in verdict_on(baseline, other).next_step
 
 
 def test_both_are_warmed_up_and_then_take_turns_with_the_same_requests_and_caches_of_their_own():
@@ -91,7 +99,6 @@ def test_both_are_warmed_up_and_then_take_turns_with_the_same_requests_and_cache
 
 
 def test_it_finds_where_an_engine_queues_and_there_a_router_that_lets_short_answers_pass_is_better():
-    """The engine has four slots, and a mean answer holds one for 0.25 s, so it can take 16 a second."""
     rng = random.Random(0)
     kinds = rng.choices(["Answer yes or no.", "Write an essay of 150 words."], [4, 1], k=1000)
 
@@ -106,5 +113,6 @@ def test_it_finds_where_an_engine_queues_and_there_a_router_that_lets_short_answ
             return rate, await trial.in_turns({"engine": direct, "router": routed}, times)
 
     rate, runs = in_virtual_time(scenario)
-    assert 7 < rate < 18
+    most_rate = 4 * 180 / runs["engine"].output_tokens.mean()
+    assert 0.5 < rate / most_rate < 1.2, most_rate
     assert verdict_on(*runs.values()).result == "better"

@@ -38,6 +38,14 @@ class Difference:
     """For `seconds` less `baseline_s`."""
     direction: Direction
 
+    @property
+    def is_surely_small(self) -> bool:
+        return max(map(abs, self.interval_s)) <= _least_of_interest_s(self.baseline_s)
+
+
+def _least_of_interest_s(baseline_s: float) -> float:
+    return max(_LEAST_S, _LEAST_SHARE * baseline_s)
+
 
 def _highest_percentile(count: int, *, at_most: int = 99) -> int:
     usable = (each for each in (99, 95) if each <= at_most and count * (100 - each) >= 100 * _LEAST_BEYOND)
@@ -66,7 +74,7 @@ def _difference(
     # One bad spell of a busy machine can fill a whole round, so the rounds must agree as well.
     signs = [np.sign(np.diff(figures(rows[part]))[0]) for part in rounds]
     is_steady = signs.count(np.sign(seconds - baseline_s)) >= 0.75 * len(rounds)
-    is_large = abs(seconds - baseline_s) > max(_LEAST_S, _LEAST_SHARE * baseline_s)
+    is_large = abs(seconds - baseline_s) > _least_of_interest_s(baseline_s)
     direction: Direction = "no clear difference"
     if is_steady and is_large and (low > 0 or high < 0):
         direction = "worse" if seconds > baseline_s else "better"

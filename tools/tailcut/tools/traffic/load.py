@@ -14,6 +14,9 @@ from tailcut.tools.traffic.arrivals import Floats
 from tailcut.tools.traffic.report import Outcomes, thirds
 from tailcut.tools.traffic.senders import Answer, Sender
 
+_NOTICEABLE_S = 0.1
+"""An answer is `delayed` if its first token waited at least this long, or if it took twice its time alone."""
+
 
 @dataclass
 class Batch:
@@ -68,7 +71,7 @@ def outcomes_of(batches: Sequence[Batch]) -> Outcomes:
         own = slice(start, start := start + len(batch.rows))
         outcomes.arrival[own] = began_s + batch.due - batch.due[0]
         began_s = float((outcomes.arrival[own] + np.nan_to_num(outcomes.total[own], posinf=0)).max())
-    outcomes.more = {
+    outcomes.more |= {
         "send_delay_p99_ms": _p99_ms([each for batch in batches for each in batch.send_delays_s]),
         "errors": dict(Counter(answer.error for answer in answers if answer.error)),
         "error_messages": {answer.error: answer.message[:300] for answer in answers if answer.message},
@@ -85,12 +88,16 @@ def _outcomes(rows: Sequence[Row], answers: Sequence[Answer], sent: Floats) -> O
     waits = np.array([math.inf if answer.error else answer.queue_wait_s for answer in answers])
     gaps = [np.diff(answer.reads) for answer in answers]
     # The server's unloaded speed is taken from the fastest twentieth of this run.
-    done, unloaded = np.isfinite(total), np.zeros(len(rows))
+    done, unloaded, delayed = np.isfinite(total), np.zeros(len(rows)), 0.0
     if (paced := done & (tokens >= np.median(tokens)) & (tokens > 1)).any():
         unloaded += tokens * np.quantile((total[paced] - first[paced]) / (tokens[paced] - 1), 0.05)
     if done.any():
         least_s, prompt = np.quantile(first[done], 0.05), np.array([row.prompt.tokens for row in rows])
         large = done & (prompt >= np.median(prompt[done]))
-        unloaded += least_s + prompt * max(0, np.quantile((first[large] - least_s) / prompt[large], 0.25))
+        first_alone = least_s + prompt * max(0, np.quantile((first[large] - least_s) / prompt[large], 0.25))
+        unloaded += first_alone
+        has_waited = first - 2 * first_alone > np.maximum(_NOTICEABLE_S, unloaded / 20)
+        delayed = float(np.mean((has_waited | (total > 2 * unloaded + _NOTICEABLE_S))[done]))
     counts = np.eye(3)[np.repeat(thirds(unloaded), [len(each) for each in gaps])]
-    return Outcomes(sent - sent[0], tokens, unloaded, waits, first, total, np.concatenate(gaps), counts)
+    more = {"delayed": round(delayed, 4)}
+    return Outcomes(sent - sent[0], tokens, unloaded, waits, first, total, np.concatenate(gaps), counts, more)

@@ -92,7 +92,14 @@ def _cell(value_s: float | None) -> str:
 
 
 def table(title: str, summary: Summary) -> Table:
-    shares = ("on_time", "utilisation", "padding_waste", "prefix_hit_rate", "minutes_within_objective")
+    shares = (
+        "on_time",
+        "delayed",
+        "utilisation",
+        "padding_waste",
+        "prefix_hit_rate",
+        "minutes_within_objective",
+    )
     totals = [
         f"{name.replace('_', ' ')} {value:{'.1%' if name in shares else ',.6g'}}"
         for name, value in summary.items()

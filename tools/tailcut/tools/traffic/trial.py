@@ -21,13 +21,13 @@ from tailcut.tools.traffic.senders import Sender
 
 _LEAST_ROUND_S = 5
 """A queue takes time to build up, so a short run gets two rounds and not four."""
-_STEP_S = 10
+_SHORTEST_STEP_S, _LONGEST_STEP_S = 15.0, 240.0
 _LEAST_IN_A_STEP = 40
 _GROWTH = 1.6
 _NEAR_ENOUGH = 1.15
 _MOST_STEPS = 14
 _MOST_RATE = 1000
-_QUEUEING_SHARE = 0.15
+_QUEUEING_SHARE = 0.25
 """A server has begun to queue once this share of its requests are delayed."""
 
 
@@ -47,6 +47,7 @@ class Trial:
     """Each run gets a `cache_salt` of its own, or it would find its prompts cached by an earlier run."""
     ended: Callable[[], object] = int
     """It is called after each answer."""
+    _step_s: float = _SHORTEST_STEP_S
 
     def rows(self, count: int, seed: int) -> list[Row]:
         """A prompt that has to be sent again gets another salt too."""
@@ -82,28 +83,34 @@ class Trial:
             order.reverse()
         return {name: load.outcomes_of(each) for name, each in batches.items()}
 
+    async def _step(self, send: Sender, rate: float, seed: int) -> Outcomes:
+        """A step must outlast most answers several times, or the engines would not fill up during it."""
+        while True:
+            count = max(_LEAST_IN_A_STEP, round(rate * self._step_s))
+            run = await self.run(send, poisson(count, rate, seed, bursts=False), seed)
+            self._step_s = float(np.clip(4 * np.quantile(run.unloaded, 0.75), self._step_s, _LONGEST_STEP_S))
+            if count / rate >= 0.7 * self._step_s or run.more["delayed"] >= _QUEUEING_SHARE:
+                return run
+
     async def rate_that_queues(self, send: Sender, rate: float, tell: Callable[[str], object]) -> float:
         """Raises the rate step by step until the server queues, and then narrows it down.
 
         If the client itself falls behind first, this is the highest rate that it kept up.
         """
-        calm, queueing, step_s = 0.0, math.inf, float(_STEP_S)
+        calm, queueing, least_failed = 0.0, math.inf, 1.0
         for step in range(_MOST_STEPS):
-            count = max(_LEAST_IN_A_STEP, round(rate * step_s))
-            run = await self.run(
-                send, poisson(count, rate, self.seed + step, bursts=False), self.seed + 2 + step
-            )
+            run = await self._step(send, rate, self.seed + 2 + step)
             if verdict.is_client_behind(run):
                 tell(f"at {rate:.3g} requests a second, this client fell behind")
                 return calm or rate
-            delayed = verdict.delayed_share(run)
-            tell(f"at {rate:.3g} requests a second, {delayed:.0%} were delayed")
-            if not np.isfinite(run.total).any() and not calm:  # then the fault is not the rate
+            delayed, failed = run.more["delayed"], float(np.isinf(run.total).mean())
+            tell(f"at {rate:.3g} requests a second, {delayed:.0%} were delayed and {failed:.0%} failed")
+            if failed == 1 and not calm:  # then the fault is not the rate
                 return rate
-            calm, queueing = (calm, rate) if delayed >= _QUEUEING_SHARE else (rate, queueing)
+            least_failed = min(least_failed, failed)
+            is_queueing = delayed >= _QUEUEING_SHARE or failed > least_failed + _QUEUEING_SHARE
+            calm, queueing = (calm, rate) if is_queueing else (rate, queueing)
             if queueing <= _NEAR_ENOUGH * calm or calm >= _MOST_RATE:
                 break
-            # A step must outlast most answers, or the batch would never fill.
-            step_s = float(np.clip(3 * np.quantile(run.unloaded, 0.9), _STEP_S, 6 * _STEP_S))
             rate = rate * _GROWTH if queueing == math.inf else math.sqrt(calm * queueing) or rate / _GROWTH
         return calm if queueing == math.inf else queueing

@@ -16,6 +16,7 @@ LEAST_REQUESTS = 150
 """With fewer, not even the p90 of the short third has five requests beyond it."""
 _IDLE_SHARE = 0.05
 _MOST_FAILED = 0.01
+_MOST_UNLIKE_LENGTHS = 0.2
 _HICCUP_S = 0.05
 _STARVED_PREDICTION_MS = 20
 """A prediction takes under a millisecond of CPU. One that takes this long was waiting for a core."""
@@ -31,11 +32,6 @@ class Verdict:
     reason: str
     next_step: str
     differences: Sequence[Difference]
-
-
-def delayed_share(run: Outcomes) -> float:
-    """The share of requests that took more than twice their time alone, beyond any hiccup."""
-    return float(np.mean(run.total > 2 * (run.unloaded + _HICCUP_S)))
 
 
 def is_client_behind(run: Outcomes) -> bool:
@@ -57,13 +53,18 @@ def _what_spoils(baseline: Outcomes, other: Outcomes) -> tuple[Result, str, str]
     failed, other_failed = (int(np.isinf(run.total).sum()) for run in (baseline, other))
     if max(failed, other_failed) > _MOST_FAILED * count:
         reason = f"{other_failed:,} of its {count:,} requests failed, and {failed:,} of the baseline's"
-        return "cannot tell" if failed else "worse", reason, "Mend the errors above, and run it again."
+        is_worse = other_failed > 2 * failed + _MOST_FAILED * count
+        return "worse" if is_worse else "cannot tell", reason, "Mend the errors above, and run it again."
     if behind := [run.more["send_delay_p99_ms"] for run in (baseline, other) if is_client_behind(run)]:
         reason = f"this client fell behind, and sent some requests {max(behind):,.0f} ms late"
         return "cannot tell", reason, "Run it with a CPU core of its own, or at a lower --rate."
     if count < LEAST_REQUESTS:
         reason = f"{count:,} requests are too few to measure a tail"
         return "cannot tell", reason, "Run it again with --requests 1000."
+    tokens, other_tokens = (float(run.output_tokens.mean()) for run in (baseline, other))
+    if abs(tokens - other_tokens) > _MOST_UNLIKE_LENGTHS * tokens:
+        reason = f"its answers have {other_tokens:,.0f} tokens on average, and the baseline's {tokens:,.0f}"
+        return "cannot tell", reason, "Check that both serve the same model with the same settings."
     return None
 
 
@@ -80,7 +81,9 @@ def _by_the_figures(
             "Check it at your usual rate too.",
         )
     if (predict_ms := other.more.get("router_predict_p99_ms", 0)) > _STARVED_PREDICTION_MS:
-        reason = f"the router was short of CPU: some predictions took {predict_ms:,.0f} ms, and not one"
+        reason = (
+            f"the router was short of CPU: some predictions took {predict_ms:,.0f} ms, instead of under 1"
+        )
         return (
             "cannot tell",
             reason,
@@ -91,11 +94,13 @@ def _by_the_figures(
         return "cannot tell", reason, "Choose by the figure that matters more to your users."
     if losses:
         return "worse", losses, "If it is a Tailcut router, `tailcut explain` says where the time went."
-    if (delayed := delayed_share(baseline)) < _IDLE_SHARE:
+    if (delayed := baseline.more["delayed"]) < _IDLE_SHARE:
         reason = (
             f"the engines were nearly idle, since only {delayed:.0%} of the baseline's requests were delayed"
         )
         return "cannot tell", reason, "Run it again with --find-rate, or with a higher --rate."
+    if all(each.is_surely_small for each in tails):
+        return "cannot tell", "their tails are level at this rate", "More requests would not change that."
     more = 4 * len(baseline.total)
     return "cannot tell", "the tails differ too little for so few requests", f"Run it with --requests {more}."
 
