@@ -40,6 +40,14 @@ def proxied(at_s, prompt, output, code=200):
     return {"start_time": f"2026-03-02T09:00:0{at_s}Z", "response_code": code, **tokens}
 
 
+def plain(at_s, prompt, output, **more):
+    return {"ts": at_s, "prompt_tokens": prompt, "output_tokens": output} | more
+
+
+def span(at_s, prompt, output, **notes):
+    return {"t": at_s, "n": {"in": prompt, "out": output}, "notes": notes}
+
+
 def spent(at_s, prompt, output, model="a", **more):
     row = {"call_type": "acompletion", "startTime": START_S + at_s, "model": f"hosted_vllm/{model}"}
     return row | {"model_group": f"team-{model}", "prompt_tokens": prompt, "completion_tokens": output} | more
@@ -92,11 +100,44 @@ def spent(at_s, prompt, output, model="a", **more):
             {"time": "at.s", "prompt_tokens": "n.0.in", "output_tokens": "N.0.o.ut"},
         ),
         (
-            [{"run": {"t": [0, 2], "calls": [{"in": 90, "out": 4}, {"in": 70, "out": 2}]}}],
-            {"time": "run.t", "prompt_tokens": "run.calls.in", "output_tokens": "run.calls.out"},
+            [{"run": {"t": [0, 2], "in": [90, 70], "out": [4, 2]}}],
+            {"time": "run.t", "prompt_tokens": "run.in", "output_tokens": "run.out"},
+        ),
+        (
+            [
+                {
+                    "runs": [
+                        {"calls": [span(0, 90, 4), span(1, 5, 5, cache_hit=True)]},
+                        {"calls": [span(2, 70, 2)]},
+                    ]
+                }
+            ],
+            {"time": "runs.calls.t", "prompt_tokens": "runs.calls.n.in", "output_tokens": "runs.calls.n.out"},
+        ),
+        (
+            [
+                plain(0, 90, 4, type="GENERATION", success=True),
+                plain(1, 5, 5, type="TOOL"),
+                plain(1, 5, 5, success=False),
+                plain(1, 5, 5, status_code=200, status="cancelled"),
+                plain(1, 5, 5, cache_reference_id="abc"),
+                {"ts": 1, "response": {"object": "list", "data": [], "usage": {"prompt_tokens": 5}}},
+                {"ts": 2, "usage": {"input": 30, "input_cached_tokens": 40, "output": 2, "total": 72}},
+            ],
+            {},
         ),
     ],
-    ids=["aibrix", "vllm bench", "aiperf", "envoy", "litellm", "nested paths", "nested arrays"],
+    ids=[
+        "aibrix",
+        "vllm bench",
+        "aiperf",
+        "envoy",
+        "litellm",
+        "nested paths",
+        "nested arrays",
+        "nested lists",
+        "other marks",
+    ],
 )
 def test_each_has_the_same_two_served_requests(opened, rows, columns):
     source = opened(rows, columns=columns)
@@ -128,10 +169,18 @@ def called(at_s, prompt, output, model):
 @pytest.mark.parametrize("row", [spent, called])
 def test_two_models_are_not_read_as_one_unless_the_user_says_so(opened, row):
     rows = [row(0, 90, 4, "a"), row(1, 5, 5, "b"), row(2, 70, 2, "a")]
-    with pytest.raises(InputError, match=r"a \(2\), b \(1\).*--service"):
+    with pytest.raises(InputError, match=r"a \(2\), \S*b \(1\).*--service"):
         opened(rows)
     assert sizes(opened(rows, service="a")) == [(90, 4), (70, 2)]
     assert "2 models, read as one" in opened(rows, service="all").report.summary
+
+
+def test_a_nested_model_or_one_under_an_unknown_name_is_seen_too(opened):
+    columns = {"prompt_tokens": "n.in", "output_tokens": "n.out"}
+    with pytest.raises(InputError, match="--service"):
+        opened([span(0, 9, 4, model=name) for name in ("one/chat", "other/chat")], columns=columns)
+    with pytest.raises(InputError, match="--service"):
+        opened([plain(0, 9, 4, providedModelName=name) for name in "ab"])
 
 
 def test_a_model_may_be_chosen_by_any_of_its_names_and_arrivals_leave_out_cached_answers(tmp_path):
@@ -188,12 +237,30 @@ def test_turns_that_count_only_new_tokens_get_their_history_and_wait_for_the_ans
         [turn("a", 1000 * n, 10, delay=5) for n in (1, 2, 3, 4)],
         [turn("a", 512 * n, 10, hash_ids=[*range(n)], timestamp=n) for n in (1, 2)],
         [spent(n, tokens, 10, session_id="a") for n, tokens in enumerate((4000, 900, 200))],
+        [turn("a", tokens, 10, timestamp=START_S + n, delay=9) for n, tokens in enumerate((4000, 900, 200))],
     ],
-    ids=["they grow", "their blocks repeat", "a gateway's log"],
+    ids=["they grow", "their blocks repeat", "a gateway's log", "it has real times"],
 )
 def test_whole_prompts_in_sessions_stay_as_they_are(opened, rows):
     given = [row.get("input_length") or row["prompt_tokens"] for row in rows]
     assert [prompt for prompt, _ in sizes(opened(rows))] == given
+
+
+def test_where_turns_could_be_read_either_way_the_user_is_asked(opened):
+    rows = [turn("a", tokens, 10, timestamp=n) for n, tokens in enumerate((4000, 900))]
+    with pytest.raises(InputError, match="--turns"):
+        opened(rows)
+    assert [sizes(opened(rows, turns=told))[1][0] for told in ("whole", "new")] == [900, 4910]
+
+
+def test_a_list_of_turns_is_a_session_and_a_delay_needs_one(opened):
+    turns = [
+        {"input_length": 4000, "output_length": 10},
+        {"input_length": 900, "output_length": 5, "delay": 9},
+    ]
+    assert sizes(opened([{"turns": turns}] * 2)) == [(4000, 10), (4910, 5)] * 2
+    with pytest.raises(InputError, match="--column session"):
+        opened(turns)
 
 
 @pytest.mark.parametrize("space", ["\u00a0", "\u202f"])

@@ -18,6 +18,7 @@ from tailcut.cli.options import (
     Seed,
     Service,
     TimeUnit,
+    Turns,
     hints_of,
     positive,
 )
@@ -101,6 +102,7 @@ def bench(
     block_tokens: BlockTokens = None,
     day_first: DayFirst = None,
     service: Service = None,
+    turns: Turns = None,
     seed: Seed = 0,
     plot: Plot = None,
     as_json: AsJson = False,
@@ -116,7 +118,7 @@ def bench(
     from tailcut.tools.traffic.trial import Trial
 
     report.check_plot(plot)
-    hints = hints_of(column, time_unit, block_tokens, day_first, service)
+    hints = hints_of(column, time_unit, block_tokens, day_first, service, turns)
     of_time = {role: name for role, name in hints.columns.items() if role in _ROLES_IN_A_TRACE}
     of_text = {role: name for role, name in hints.columns.items() if role not in of_time}
     rows = made_up(5000, seed)

@@ -48,7 +48,7 @@ _ROLES: tuple[str, ...] = (
     "output_tokens",
     "blocks",
 )
-_ROLES += ("model", "status", "session", "delay")
+_ROLES += ("model", "status", "from_cache", "session", "delay")
 Column = Annotated[
     list[str] | None,
     Option(
@@ -67,6 +67,12 @@ DayFirst = Annotated[
     bool | None,
     Option("--day-first/--month-first", rich_help_panel=_READING, help="For dates such as 01/02/2026."),
 ]
+Turns = Annotated[
+    Literal["new", "whole"] | None,
+    Option(
+        rich_help_panel=_READING, help="Whether a session's row has only new tokens, or its whole prompt."
+    ),
+]
 Service = Annotated[
     str | None,
     Option(rich_help_panel=_READING, help="Whose requests to read, in a log of several models; or all."),
@@ -79,11 +85,12 @@ def hints_of(
     block_tokens: int | None = None,
     day_first: bool | None = None,
     service: str | None = None,
+    turns: str | None = None,
 ) -> Hints:
     pairs = [text.partition("=")[::2] for text in columns or ()]
     if not all(role in SPELLINGS and name for role, name in pairs):
         raise InputError(f"--column takes ROLE=NAME, where the role is one of: {', '.join(_ROLES)}")
-    return Hints(dict(pairs), time_unit, block_tokens, day_first, service)
+    return Hints(dict(pairs), time_unit, block_tokens, day_first, service, turns)
 
 
 def positive(value: float | None) -> float | None:

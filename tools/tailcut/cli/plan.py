@@ -19,6 +19,7 @@ from tailcut.cli.options import (
     Service,
     TimeUnit,
     TimingSource,
+    Turns,
     hints_of,
     positive,
 )
@@ -76,6 +77,7 @@ def plan(
     block_tokens: BlockTokens = None,
     day_first: DayFirst = None,
     service: Service = None,
+    turns: Turns = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -104,7 +106,7 @@ def plan(
         "queueWaitP95" if objective[:1].isdigit() else "preset": objective.lower(),
         "timePerOutputToken": time_per_token,
     } | ({"totalP99": total_p99} if total_p99 else {})
-    hints = hints_of(column, time_unit, block_tokens, day_first, service)
+    hints = hints_of(column, time_unit, block_tokens, day_first, service, turns)
     source = sources.opened(trace, predictions, predictor, seed=seed, hints=hints)
     stream = usable(source.stream(None, seed), source.report)
     if source.times is None and not rate:

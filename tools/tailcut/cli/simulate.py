@@ -19,6 +19,7 @@ from tailcut.cli.options import (
     Service,
     TimeUnit,
     TimingSource,
+    Turns,
     duration_s,
     hints_of,
     positive,
@@ -111,6 +112,7 @@ def simulate(
     block_tokens: BlockTokens = None,
     day_first: DayFirst = None,
     service: Service = None,
+    turns: Turns = None,
     seed: Seed = 0,
     plot: Plot = None,
     as_json: AsJson = False,
@@ -147,7 +149,7 @@ def simulate(
     if loss and not (autoscale and batching == "continuous" and any(pool.spot for pool in spec.pools)):
         raise InputError("--spot-loss needs --autoscale, continuous batching, and a pool with spot: true")
     paths: list[Path | None] = [*workloads] if workloads else [None]
-    hints = hints_of(column, time_unit, block_tokens, day_first, service)
+    hints = hints_of(column, time_unit, block_tokens, day_first, service, turns)
     each_source = [sources.opened(path, predictions, predictor, cap, seed, hints) for path in paths]
     for source in each_source:
         usable([], source.report)

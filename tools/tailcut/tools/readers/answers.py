@@ -16,8 +16,13 @@ _GENERATED = frozenset(
     "refusal tool_calls function function_call name arguments partial_json value".split()
 )
 _PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "promptTokenCount", "promptTokens", "inputTokens", "input")
-_CACHE_COUNTS = ("cache_read_input_tokens", "cache_creation_input_tokens")
-"""Anthropic counts cached tokens under these names, and leaves them out of its count of input tokens."""
+_CACHE_COUNTS = (
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+    "input_cached_tokens",
+    "input_cache_read",
+)
+"""Anthropic and Langfuse count cached tokens under these names, and not among their input tokens."""
 _OUTPUT_COUNTS = (
     "completion_tokens",
     "output_tokens",
@@ -84,9 +89,8 @@ def is_redacted(value: Any) -> bool:
 
 def estimate(answer: Any) -> int | None:
     """Estimates an answer's tokens from all that was generated: text, reasoning and tool calls."""
-    if is_redacted(answer):
-        return None
-    return max(1, sum(len(text.encode(errors="replace")) for text in _texts(answer)) // BYTES_PER_TOKEN)
+    size = sum(len(text.encode(errors="replace")) for text in _texts(answer))
+    return max(1, size // BYTES_PER_TOKEN) if size and not is_redacted(answer) else None
 
 
 def is_capped(reason: Any) -> bool:
@@ -124,7 +128,8 @@ def _is_reply(value: Any) -> bool:
         "delta",
     )
     is_error = isinstance(value, dict) and isinstance(value.get("error"), dict)
-    return is_error or (isinstance(value, dict) and any(mark in value for mark in marks))
+    is_an_envelope = isinstance(value, dict) and type(value.get("status")) is int
+    return is_error or is_an_envelope or (isinstance(value, dict) and any(mark in value for mark in marks))
 
 
 def answer_in(given: Any) -> Answer:
@@ -138,7 +143,9 @@ def answer_in(given: Any) -> Answer:
     parts = [part for part in parts if isinstance(part, dict)]
     replies = [unpacked(part.get("body", part)) for part in parts]
     answer = Answer(output_tokens=estimate(replies), is_estimate=True)
-    answer.has_failed = any(str(part.get("status_code", ""))[:1] in ("4", "5") for part in parts)
+    answer.has_failed = any(
+        str(part.get("status_code") or part.get("status"))[:1] in ("4", "5") for part in parts
+    )
     for reply in replies:
         reply = reply.get("response") or reply
         for holder in (reply.get("message") or {}, reply):
@@ -148,6 +155,7 @@ def answer_in(given: Any) -> Answer:
         reasons = [choice.get("finish_reason") for choice in reply.get("choices") or ()]
         answer.is_capped |= any(map(is_capped, [*reasons, reply.get("stop_reason"), reply.get("status")]))
         answer.has_failed |= bool(reply.get("error")) or reply.get("object") == "error"
+        answer.has_failed |= reply.get("object") == "list"  # embeddings, which have no output
         answer.model = answer.model or reply.get("model")
         answer.created = answer.created or reply.get("created") or reply.get("created_at")
     return answer

@@ -31,17 +31,21 @@ SPELLINGS = {
     "finish_reason": "finish_reason",
     "blocks": "hash_ids block_hash_ids",
     "block_tokens": "block_size",
-    "status": "status_code http_status response_status response_code status level",
+    "status": "status_code http_status response_status response_code response_status_code status level",
+    "success": "success is_success succeeded",
     "error": "error error_str error_message",
     "from_cache": "cache_hit cache_status is_cached cached from_cache",
     "model": "model model_name genai_model_name gen_ai.request.model request_model model_group",
-    "session": "session_id conversation_id session",
-    "delay": "delay think_time",
+    "session": "session_id conversation_id thread_id conv_id chat_id dialog_id session",
+    "delay": "delay think_time wait",
     "source": "source",
 }
 """The names that a column may have, by its role. Of several texts, the one listed first is read. Several
 times or counts must agree."""
 MUST_AGREE = ("time", "prompt_tokens", "output_tokens")
+_NOTES = ("model", "status", "success", "error", "from_cache")
+_LAST = 100
+"""The rank of a name that only resembles a known one."""
 _VAGUE_TIMES = ("time", "seconds")
 """Columns with these names may just as well hold a latency, so any other name for a time goes first."""
 EMPTY: tuple[Any, ...] = (None, "", "-", "{}", "[]", {}, [])
@@ -62,6 +66,8 @@ class Hints:
     is_day_first: bool | None = None
     service: str | None = None
     """Whose requests to read, in a log of several models."""
+    turns: str | None = None
+    """Whether a row of a session has only its `new` tokens, or its `whole` prompt."""
 
 
 @functools.lru_cache(4096)
@@ -88,7 +94,16 @@ def role_of(name: str) -> tuple[str, int] | None:
     plain = plain_name(name)
     if plain not in _ROLES and unit_of(name) and (found := _UNIT.fullmatch(plain)):
         plain = found[1]
+    if plain not in _ROLES and plain.endswith(("model", "modelname")):
+        return "model", _LAST
+    if plain not in _ROLES and "." in name and is_a_note(name):
+        return _ROLES[plain_name(name.rpartition(".")[2])][0], _LAST
     return _ROLES.get(plain)
+
+
+def is_a_note(path: str) -> bool:
+    """Whether a nested field says which model was called, or that no GPU gave the answer."""
+    return _ROLES.get(plain_name(path.rpartition(".")[2]), ("",))[0] in _NOTES
 
 
 class Columns:
@@ -130,13 +145,18 @@ class Columns:
             self.found |= dict.fromkeys(filter(None, names))
         return layout
 
-    def of_numbers(self, record: Mapping[str, Any]) -> list[str]:
-        """The columns that hold one number for each request, so that a list in them is several requests."""
-        layout = self._layout(tuple(record))
-        return [name for role in MUST_AGREE for name in layout.get(role, ())]
+    def named(self, record: Mapping[str, Any], role: str) -> Sequence[str]:
+        """All of a record's columns that have this role, the likeliest first."""
+        return self._layout(tuple(record)).get(role, ())
 
-    def models(self, record: Mapping[str, Any]) -> list[Any]:
-        return [record[name] for name in self._layout(tuple(record)).get("model", ()) if record[name] != "-"]
+    def parallel_arrays(self, record: Mapping[str, Any]) -> list[str]:
+        """The columns that have a list where one request would have a single value."""
+        layout = self._layout(tuple(record))
+        names = [name for role in MUST_AGREE for name in layout.get(role, ()) if type(record[name]) is list]
+        for name in layout.get("prompt", ()) if "prompt" in self._users_own else ():
+            if type(record[name]) is list and all(isinstance(each, str) for each in record[name]):
+                names.append(name)
+        return names
 
     def read(self, record: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
         """The name and value of each role that the record fills."""

@@ -17,15 +17,16 @@ from tailcut.tools.readers.prompts import Row
 from tailcut.tools.readers.services import Names, names_of
 
 Fields = dict[str, tuple[str, Any]]
-_FAILED = re.compile(r"[45]\d\d|error|fail(ed|ure)?|timeout|cancell?ed", re.IGNORECASE).fullmatch
+_FAILED = re.compile(r"[45]\d\d|-\d+|error|fail(ed|ure)?|timeout|cancell?ed", re.IGNORECASE).fullmatch
 _NO_ERROR = re.compile(r"none|null|nan|false|0|ok|success", re.IGNORECASE).fullmatch
+_NO = re.compile(r"false|f|no|0", re.IGNORECASE).fullmatch
 _FROM_A_CACHE = re.compile(r"true|t|yes|1|(semantic.)?hit", re.IGNORECASE).fullmatch
 """A gateway's cache of whole answers. A count of cached tokens is no such thing."""
 OF_FLEX = "of flex work"
 FROM_A_CACHE = "that a gateway's cache answered"
 _OF_A_LOG = {"time", "clock", "date", "response", "usage", "status"}
 _is_dated = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[ T]+\d\d?:\d\d").match
-_is_unix_time = re.compile(r"\d{10}").match
+is_unix_time = re.compile(r"\d{10}").match
 
 
 @dataclass(slots=True)
@@ -73,17 +74,6 @@ def _text(fields: Fields, role: str) -> str:
     return str(fields[role][1]).strip() if role in fields else ""
 
 
-def _says_it_failed(fields: Fields) -> bool:
-    error = answers.unpacked(fields.get("error", ("", None))[1])
-    has_error = (
-        any(error.values()) if isinstance(error, dict) else error and not _NO_ERROR(str(error).strip())
-    )
-    name, status = fields.get("status", ("", ""))
-    # A proxy logs a response code of 0 where the client left first. Elsewhere, 0 may well mean success.
-    is_cut = status in (0, "0") and plain_name(name) == "responsecode"
-    return bool(has_error or is_cut or _FAILED(str(status).strip()))
-
-
 def _of_our_log(line: int, record: Record) -> Entry:
     logged = timeline_of(record)
     entry = Entry(line, repr(logged.timestamp), 0, logged.prompt_tokens, logged.output_tokens, logged=logged)
@@ -125,7 +115,7 @@ class Entries:
             answer.output_tokens,
             answer.is_estimate,
         )
-        entry.has_failed = answer.has_failed or _says_it_failed(fields)
+        entry.has_failed = answer.has_failed or self._says_it_failed(record, fields)
         entry.is_from_a_cache = "from_cache" in fields and bool(_FROM_A_CACHE(_text(fields, "from_cache")))
         entry.models = self._models(record, fields, answer)
         self._take_blocks(entry, fields)
@@ -229,7 +219,7 @@ class Entries:
             name, text = "created", str(answer.created)
         if text and "time" not in self._used:
             is_vague = (
-                "time" not in fields and name != "created" and ":" not in text and not _is_unix_time(text)
+                "time" not in fields and name != "created" and ":" not in text and not is_unix_time(text)
             )
             if is_vague and (dated := next((key for key in record if _is_dated(str(record[key]))), None)):
                 raise InputError(
@@ -238,22 +228,35 @@ class Entries:
             self._used["time"] = name
         return text
 
+    def _says_it_failed(self, record: Record, fields: Fields) -> bool:
+        if "error" in fields:
+            error = answers.unpacked(fields["error"][1])
+            if any(error.values()) if isinstance(error, dict) else not _NO_ERROR(str(error).strip()):
+                return True
+        for name in self._columns.named(record, "status") if "status" in fields else ():
+            # A proxy logs a response code of 0 where the client left first. Elsewhere, 0 may mean success.
+            status = str(record[name]).strip()
+            if _FAILED(status) or (status == "0" and plain_name(name) == "responsecode"):
+                return True
+        return "success" in fields and bool(_NO(_text(fields, "success")))
+
     def _models(self, record: Record, fields: Fields, answer: Answer) -> Names:
         """A reply often names a snapshot of the model that was asked for, so it is read last."""
         if "model" in fields:
-            return names_of(*self._columns.models(record))
+            return names_of(*(record[name] for name in self._columns.named(record, "model")))
         asked = value_at(fields["request"][1], "model") if "request" in fields else None
         return names_of(asked or answer.model) if asked or answer.model else ()
 
     def _take_session(self, entry: Entry, fields: Fields) -> None:
         entry.session = _text(fields, "session")
-        if entry.session and "delay" in fields:
+        if "delay" in fields and (entry.session or not entry.time):
             name = fields["delay"][0]
             unit = unit_of(name) or ("ms" if plain_name(name) == "delay" else "s")
             entry.delay_s = float(_text(fields, "delay").replace(",", ".")) * SECONDS_IN[unit]
             if not 0 <= entry.delay_s < 1e9:
                 raise ValueError(f"{name} must be a time of zero or more")
-            self._used.setdefault("delay", f"{name} in {unit}")
+            if not entry.time:
+                self._used.setdefault("delay", f"{name} in {unit}")
 
     def _take_blocks(self, entry: Entry, fields: Fields) -> None:
         if "blocks" in fields:

@@ -8,6 +8,7 @@ from tailcut.tools.readers.entries import Entry
 
 _BLOCK_SIZES = [1 << power for power in range(13)]
 _SIZES_TO_JUDGE_TEXT = 5
+_LONGEST_PLACEHOLDER_TOKENS = 24
 
 
 def ends_in_totals(entries: Sequence[Entry]) -> bool:
@@ -19,12 +20,14 @@ def ends_in_totals(entries: Sequence[Entry]) -> bool:
 
 
 def drop_a_placeholder(entries: Sequence[Entry]) -> int:
-    """One short text for prompts of many sizes is not their text. Returns how many had it."""
+    """A few words, for prompts that are far larger and of many sizes, are not their text. Returns how many
+    had such words."""
     rows = [entry.row for entry in entries if entry.row]
     sizes = {row.prompt_tokens or 0 for row in rows}
-    if len(sizes) < _SIZES_TO_JUDGE_TEXT or len({(row.prompt.head, row.prompt.tail) for row in rows}) > 1:
+    if len(sizes) < _SIZES_TO_JUDGE_TEXT:
         return 0
-    if statistics.median(sizes) < 4 * max(row.prompt.tokens for row in rows):
+    longest_tokens = max(row.prompt.tokens for row in rows)
+    if longest_tokens > _LONGEST_PLACEHOLDER_TOKENS or statistics.median(sizes) < 10 * longest_tokens:
         return 0
     for entry in entries:
         entry.row = None

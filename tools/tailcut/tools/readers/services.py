@@ -16,8 +16,8 @@ Names = tuple[str, ...]
 
 def names_of(*given: object) -> Names:
     """A name such as hosted_vllm/chat-8b also goes by its last part."""
-    full = [name for each in given if isinstance(each, str) and (name := each.strip())]
-    return tuple(dict.fromkeys([*(name.rpartition("/")[2] or name for name in full), *full]))
+    full = [name for each in given if isinstance(each, str) and (name := each.strip(" -"))]
+    return tuple(dict.fromkeys([*full, *(name.rpartition("/")[2] or name for name in full)]))
 
 
 def check_one_service(requests: Iterable[Names], chosen: str | None) -> None:

@@ -17,7 +17,17 @@ class LeftOut(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     column: str = ""
     """With none, it is every record of the shape."""
     values: tuple[str, ...] = ()
-    """In lower case."""
+    """One in lower case matches any case."""
+    unless: tuple[str, ...] = ()
+    """If given, it is every value but these."""
+
+    def applies_to(self, record: Record) -> bool:
+        if not self.column:
+            return True
+        text = "" if (value := value_at(record, self.column)) is None else str(value).strip()
+        if self.unless:
+            return bool(text) and text not in self.unless
+        return text in self.values or text.lower() in self.values
 
 
 class Shape(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
@@ -38,10 +48,7 @@ class Shape(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=T
     left_out: tuple[LeftOut, ...] = ()
 
     def left_out_as(self, record: Record) -> str | None:
-        for rule in self.left_out:
-            if not rule.column or str(value_at(record, rule.column)).strip().lower() in rule.values:
-                return rule.called
-        return None
+        return next((rule.called for rule in self.left_out if rule.applies_to(record)), None)
 
 
 UNKNOWN = Shape()

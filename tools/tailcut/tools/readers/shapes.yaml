@@ -4,7 +4,7 @@
   marks: [timings_ms]
   timeUnit: s
 - name: a router's own log lines
-  marks: [logger, level, message]
+  marks: [time, logger, level, message]
   leftOut: [{as: of the router's own log}]
 - name: kv-cache-tester's sessions
   marks: [requests, block_size]
@@ -18,6 +18,10 @@
   addsToHistory: true
 - name: AIPerf's sessions
   marks: [session_id, text_input]
+  timeUnit: ms
+  addsToHistory: true
+- name: AIPerf's sessions
+  marks: [turns]
   timeUnit: ms
   addsToHistory: true
 - name: AIPerf's export
@@ -38,8 +42,15 @@
   marks: [call_type, startTime]
   leftOut:
     - {as: that failed or have no output, column: metadata.status, values: [failure]}
+    - as: that generate no text
+      column: call_type
+      values: [embedding, aembedding, rerank, arerank, moderation, amoderation, image_generation, aimage_generation, speech, aspeech]
+- name: Helicone's export
+  marks: [cache_reference_id]
+  leftOut:
+    - {as: that a gateway's cache answered, column: cache_reference_id, unless: [00000000-0000-0000-0000-000000000000]}
 - name: Bailian's trace
-  marks: [chat_id]
+  marks: [chat_id, hash_ids]
   timeUnit: s
   usualBlockTokens: 16
 - name: BurstGPT's trace
@@ -47,4 +58,4 @@
   timeUnit: s
 - name: Langfuse's export
   marks: [type]
-  leftOut: [{as: spans that are no request, column: type, values: [span, event]}]
+  leftOut: [{as: spans that are no request, column: type, values: [SPAN, EVENT, TOOL, AGENT, CHAIN, RETRIEVER, EVALUATOR, GUARDRAIL, EMBEDDING]}]

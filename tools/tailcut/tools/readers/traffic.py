@@ -86,7 +86,7 @@ class Traffic:
                 self._columns.assume(shape.columns)
             try:
                 self._columns.shown = self._columns.shown or list(paths_in(record))
-                for row in rows_in(record, self._columns):
+                for row in rows_in(record, line, self._columns):
                     self.entries += list(entries.of(line, row, splits=needs_answers))
             except (ValueError, RequestError) as error:
                 self.report.add(line, error)
@@ -130,7 +130,7 @@ class Traffic:
         chosen = self._hints.service or (EVERY if is_a_collection else None)
         with self._naming_the_file():
             check_one_service(served, chosen)
-        if chosen == EVERY and (count := len({names[0] for names in served if names})) > 1:
+        if (count := len({names[0] for names in served if names and is_wanted(names, chosen)})) > 1:
             self._remarks.append(f"{count:,} models, read as one")
         kept = [entry for entry in self.entries if is_wanted(entry.models, self._hints.service)]
         if others := len(self.entries) - len(kept):
@@ -224,23 +224,15 @@ class Traffic:
                     or named[0].block_tokens
                     or guesses.block_tokens(named, self._shape.usual_block_tokens)
                 )
+        block_tokens, by_format = self.block_tokens or turns.BLOCK_TOKENS, self._shape.adds_to_history
         with self._naming_the_file():
-            self._join_sessions(turns.sessions_in(kept))
+            joined = turns.join(kept, self._hints.turns, block_tokens, by_format=by_format)
+        if joined:
+            self.block_tokens = block_tokens
+            self._remarks.append(joined)
+        elif by_format:  # then it only looks like that format
+            self._shape = shapes.UNKNOWN
         return kept
-
-    def _join_sessions(self, sessions: Sequence[Sequence[Entry]]) -> None:
-        adds = turns.has_only_new_tokens(sessions, by_format=self._shape.adds_to_history)
-        waits = any(turn.delay_s is not None for session in sessions for turn in session)
-        if not (adds or waits):
-            return
-        self.block_tokens = self.block_tokens or turns.BLOCK_TOKENS
-        for session in sessions:
-            if adds:
-                turns.add_history(session)
-            turns.share_blocks(session, self.block_tokens)
-            turns.link(session)
-        what = "only its turn's new tokens, so the history was added" if adds else "its whole prompt"
-        self._remarks.append(f"{len(sessions):,} sessions, where a row has {what}")
 
     def describe(self, entries: Sequence[Entry]) -> Report:
         """Notes what a command is about to use."""
