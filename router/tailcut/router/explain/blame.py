@@ -14,7 +14,6 @@ _UNEXPLAINED = "late_start", "slow_tokens"
 _MUCH_OF_PREFILL = 0.25
 """Where evictions cause this share of all prefill, they are also why other requests wait and stall."""
 _MUCH_OF_SLOT_TIME = 0.4
-_STANDSTILL_S = 0.5
 _MOST_NAMED = 3
 
 
@@ -87,7 +86,7 @@ class Blame:
                 f"and {slow[~here].mean():.0%} elsewhere"
             )
             self._put("contention", _UNEXPLAINED, evidence, here)
-        stood_still = patterns.during_a_standstill(table, self._left["slow_tokens"] > _STANDSTILL_S)
+        stood_still = patterns.during_a_standstill(table, self._left["slow_tokens"])
         evidence = "a worker stood still, for no reason that shows in this log (give every router's)"
         self._put("contention", (*_UNEXPLAINED, "wait"), evidence, stood_still)
 

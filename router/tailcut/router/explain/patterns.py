@@ -5,6 +5,7 @@ import numpy as np
 from tailcut.router.explain.table import Floats, Mask, Spans, Table, at_once
 
 _NEW_WORKER_S = 300
+_STANDSTILL_S = 0.5
 
 
 def period_s(table: Table, slow: Mask) -> float | None:
@@ -35,17 +36,21 @@ def on_slow_workers(table: Table, slow: Mask) -> Mask:
     return np.asarray(here & stands_out)
 
 
-def during_a_standstill(table: Table, stalled: Mask) -> Mask:
-    """The requests that were on a worker, or waited for it, while several of its answers, and nearly all of them, stalled."""
+def during_a_standstill(table: Table, stalled_s: Floats) -> Mask:
+    """The requests that ran on a worker, or waited for it, while most of its answers stalled at once.
+
+    A standstill leaves a backlog, so it is taken to hold requests up for as long again afterwards.
+    """
+    stalled = stalled_s > _STANDSTILL_S
     answering = Spans(table.worker, table.flowing, table.ended)
     beside = Spans(table.worker, table.flowing, table.flowing + 1e-3)
     running, stalling = (
         beside.shared_with(answering, weights) / 1e-3 for weights in (1.0, stalled.astype(float))
     )
     is_inside = stalled & (stalling > 2.5) & (stalling > 0.5 * running)
-    return (
-        Spans(table.worker, table.arrival, table.ended).shared_with(answering, is_inside.astype(float)) > 1e-6
-    )
+    held_up = Spans(table.worker, table.flowing, table.ended + stalled_s)
+    present = Spans(table.worker, table.arrival, table.ended)
+    return present.shared_with(held_up, is_inside.astype(float)) > 1e-6
 
 
 def on_a_new_worker(table: Table, slow: Mask) -> Mask:

@@ -83,11 +83,14 @@ class Trial:
             order.reverse()
         return {name: load.outcomes_of(each) for name, each in batches.items()}
 
-    async def _step(self, send: Sender, rate: float, seed: int) -> Outcomes:
-        """A step must outlast most answers several times, or the engines would not fill up during it."""
+    async def _step(self, send: Sender, rate: float) -> Outcomes:
+        """A step must outlast most answers several times, or the engines would not fill up during it.
+
+        Every step begins with the same requests, so that only the rate differs.
+        """
         while True:
             count = max(_LEAST_IN_A_STEP, round(rate * self._step_s))
-            run = await self.run(send, poisson(count, rate, seed, bursts=False), seed)
+            run = await self.run(send, poisson(count, rate, self.seed, bursts=False), self.seed)
             self._step_s = float(np.clip(4 * np.quantile(run.unloaded, 0.75), self._step_s, _LONGEST_STEP_S))
             if count / rate >= 0.7 * self._step_s or run.more["delayed"] >= _QUEUEING_SHARE:
                 return run
@@ -98,8 +101,8 @@ class Trial:
         If the client itself falls behind first, this is the highest rate that it kept up.
         """
         calm, queueing, least_failed = 0.0, math.inf, 1.0
-        for step in range(_MOST_STEPS):
-            run = await self._step(send, rate, self.seed + 2 + step)
+        for _ in range(_MOST_STEPS):
+            run = await self._step(send, rate)
             if verdict.is_client_behind(run):
                 tell(f"at {rate:.3g} requests a second, this client fell behind")
                 return calm or rate
