@@ -33,6 +33,10 @@ _CROWDED = 0.55
 _LARGE_PREFILL_S = 1.0
 
 
+def _is_mostly_cached(booking: Booking) -> bool:
+    return booking.cached_tokens > _MOSTLY_CACHED * booking.ticket.prompt_tokens
+
+
 class Turns:
     """Applies the rules above."""
 
@@ -50,7 +54,7 @@ class Turns:
         ticket = booking.ticket
         if booking.session_on:
             return True
-        if booking.cached_tokens <= _MOSTLY_CACHED * ticket.prompt_tokens:
+        if not _is_mostly_cached(booking):
             return False
         holders = self._affinity.holders(ticket.prefix)
         return all(replica.cache.find_held(ticket.prefix) < booking.cached_tokens / 2 for replica in holders)
@@ -62,8 +66,10 @@ class Turns:
         """What rules 1 and 2 add to the weighted delay."""
         timing, cost = self._costs.timings[replica.pool], 0.0
         if is_turn:
-            # Only what another replica has cached counts. Otherwise the widest replica would draw every turn.
-            cost += _MISS * max(0.0, prefill_s - timing.prefill_s_of(booking.ticket, booking.cached_tokens))
+            # A turn with much that is new pays only for the cache that it would leave. Otherwise the widest
+            # replica would draw its long prefill. One with little that is new is welcome there.
+            needed_s = timing.prefill_s_of(booking.ticket, booking.cached_tokens)
+            cost += _MISS * (prefill_s if _is_mostly_cached(booking) else max(0.0, prefill_s - needed_s))
         own = self._replicas.get(booking.session_on)
         if own and own is not replica and self._may_have_its_history(own, booking):
             history_s = timing.prefill_s_of(booking.ticket, 0)
