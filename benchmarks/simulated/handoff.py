@@ -73,7 +73,7 @@ def _where_it_may_not_pay(inputs: Inputs, races: dict[str, Race]) -> Iterator[li
 
 def plot(race: Race) -> None:
     """The README's. Its rival is the best for the p99 of all, as the first table finds it."""
-    rival = Setup("llm-d-pd", SPLIT, least_prefill_first=True, threshold_tokens=512)
+    rival = Setup("llm-d-pd", SPLIT, batch_tokens=8192, least_prefill_first=True, threshold_tokens=512)
     setups = {
         "8 x 1 GPU, LMetric's rule": Setup("lmetric", least_prefill_first=True),
         "8 x 1 GPU, Tailcut": Setup(),
