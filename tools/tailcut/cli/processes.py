@@ -188,6 +188,7 @@ def demo(part: Literal["race", "model"], seconds: float = 180, plot: Path = Path
 
     logging.disable(logging.INFO)
     if part == "race":
+        require_extra("plot", "matplotlib")
         race(seconds, plot)
     else:
         lifetime.run(real_model())
