@@ -25,7 +25,7 @@ model: .venv/.torch
 	$(FETCH_MODEL)
 
 test: lint .venv/.torch
-	$(BIN)/pytest -n 2 -m 'not slow'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 -m slow

@@ -11,10 +11,10 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("event", "engine"),
     [
-        ("tokens come 50 at a time", "prompts in parallel"),
+        slow("tokens come 50 at a time", "prompts in parallel"),
         ("a direct caller fills the KV", "roofline, padded"),
         ("one of two pauses for 18 s; then 80 with a deadline", "prompts in parallel"),
-        ("the same, as one unstreamed reply", "additive"),
+        slow("the same, as one unstreamed reply", "additive"),
         slow("255 of a request's 256 prompts end at once", "additive, no metrics"),
         slow("unstreamed; GPUs 3 times as fast, answers longer", "additive"),
         slow("GPUs 3 times as fast, prompts 60 times as long", "prompts in parallel"),

@@ -68,6 +68,7 @@ def test_it_names_the_planted_cause_and_no_other(explained, scenario, cause, sha
         assert sum(times[stage] or 0 for stage in STAGES) == pytest.approx(times["total"], abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -84,6 +85,7 @@ def test_where_nothing_is_wrong_it_finds_no_cause_of_delay(explained, scenario):
     assert causes_in(diagnosis) in ([], ["variable-cost"])
 
 
+@pytest.mark.slow
 def test_an_overload_is_not_taken_for_contention(explained):
     causes = causes_in(explained(troubles.overload)[0])
     assert (causes[0], "contention" in causes) == ("headroom", False)
@@ -146,6 +148,7 @@ def test_it_names_a_cache_miss(explained):
     assert (worst.id, worst.losses[0].cause) == ([*by_id][-1], "cache-miss")
 
 
+@pytest.mark.slow
 def test_it_says_how_much_more_cache_would_have_done(explained):
     """The twenty sessions end with 960,000 tokens, and the two workers have room for 240,000."""
     diagnosis, _ = explained(troubles.evictions)

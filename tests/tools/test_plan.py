@@ -59,6 +59,7 @@ def test_where_no_fleet_meets_the_objective_it_prints_no_service_and_says_why(tm
     assert "the first-token p95 reaches" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_request_log_gives_it_the_timing_that_was_measured_there(tmp_path):
     rng = random.Random(0)
 
@@ -125,6 +126,7 @@ def test_where_the_cache_runs_out_it_prices_each_cure_and_plans_with_host_memory
     assert (cached["cache"], engine["hostCache"]) == ("", f"{159 * engine['gpus']}Gi")
 
 
+@pytest.mark.slow
 def test_it_says_when_pools_will_not_help(tmp_path):
     said = json.loads(tailcut("plan", trace(tmp_path / "t.csv", [100], 2, 300), *FLAGS, "--json").stdout)
     assert (said["pools_help"], "will not help" in said["verdict"], said["fixed"]["meets_objective"]) == (

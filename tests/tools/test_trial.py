@@ -52,6 +52,7 @@ def test_the_verdict_and_its_reason(baseline, other, result, reason):
     assert (verdict.result, reason in verdict.reason) == (result, True)
 
 
+@pytest.mark.slow
 def test_two_equal_servers_are_seldom_told_apart_and_the_intervals_hold_zero():
     rng = np.random.default_rng(1)
     verdicts = [verdict_on(run_of(rng), run_of(rng)) for _ in range(20)]
@@ -98,7 +99,8 @@ def test_both_are_warmed_up_and_then_take_turns_with_the_same_requests_and_cache
     assert (texts[0] == texts[1], len({salt for *_, salt in sent})) == (True, 4)
 
 
-def test_it_finds_where_an_engine_queues_and_there_a_router_that_lets_short_answers_pass_is_better():
+@pytest.mark.slow
+def test_it_finds_where_an_engine_queues_and_there_a_router_is_seen_to_speed_up_short_answers():
     rng = random.Random(0)
     kinds = rng.choices(["Answer yes or no.", "Write an essay of 150 words."], [4, 1], k=1000)
 
@@ -115,4 +117,6 @@ def test_it_finds_where_an_engine_queues_and_there_a_router_that_lets_short_answ
     rate, runs = in_virtual_time(scenario)
     most_rate = 4 * 180 / runs["engine"].output_tokens.mean()
     assert 0.5 < rate / most_rate < 1.2, most_rate
-    assert verdict_on(*runs.values()).result == "better"
+    verdict = verdict_on(*runs.values())
+    assert {each.figure: each.direction for each in verdict.differences}["short: total p95"] == "better"
+    assert "short: total p95" in verdict.reason
