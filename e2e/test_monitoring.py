@@ -12,6 +12,7 @@ import pytest
 import yaml
 from commands import ROOT, tailcut
 from stack import LONG, SHORT, chat, config_of
+from turns import agent
 
 from tailcut.core.target import DISCOVERED
 
@@ -22,7 +23,7 @@ isolated.require()
 
 @pytest.fixture
 async def loaded(stack):
-    """A router that is kept overloaded."""
+    """A router that is kept overloaded, while an agent takes turns."""
     config = config_of(model=DISCOVERED.weights, scaling={"gpuPricePerHour": 2})
     router = await stack.router(
         {pool: await stack.sim(model=HOSTILE) for pool in ("short", "medium", "long")}, config
@@ -33,7 +34,11 @@ async def loaded(stack):
             text = [SHORT, f"Explain tides, part {turn}.", LONG][(number + turn) % 3]
             await router.post(chat(text, stream=True, max_tokens=300))
 
-    clients = asyncio.gather(*map(client, range(12)))
+    async def sessions():
+        for number in range(1 << 30):
+            await agent(router, number, 4, turn_tokens=300, think_s=0.2)
+
+    clients = asyncio.gather(*map(client, range(12)), sessions())
     while router.endings.total() < 200:
         await asyncio.sleep(0.1)
     yield router

@@ -53,6 +53,7 @@ def spot_label(cluster):
     cluster.kubectl("label", "nodes", "--all", f"{label}-")
 
 
+@pytest.mark.slow
 def test_when_spot_is_taken_its_answers_go_on_and_the_other_pool_stands_in_until_it_returns(
     cluster, spot_label
 ):

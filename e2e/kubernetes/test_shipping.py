@@ -32,13 +32,8 @@ def revisions(cluster, name):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    "is_full",
-    [
-        pytest.param(False, id="with a spare GPU", marks=pytest.mark.slow),
-        pytest.param(True, id="with every GPU taken"),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("is_full", [False, True], ids=["with a spare GPU", "with every GPU taken"])
 def test_crashing_weights_a_canary_rolled_back_and_one_promoted_across_an_operator_restart(cluster, is_full):
     gpus = cluster.gpus()
     if is_full and not (gpus and gpus % 2 == 0):
