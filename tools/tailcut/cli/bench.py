@@ -121,9 +121,10 @@ def bench(
     hints = hints_of(column, time_unit, block_tokens, day_first, service, turns)
     of_time = {role: name for role, name in hints.columns.items() if role in _ROLES_IN_A_TRACE}
     of_text = {role: name for role, name in hints.columns.items() if role not in of_time}
-    rows = made_up(5000, seed)
     if prompts:
         rows = usable(*read_rows(prompts, Hints(of_text, service=service), labelled=False))
+    else:
+        rows = made_up(5000, seed)
     if max_tokens:
         rows = [replace(row, request=row.request | {"max_tokens": max_tokens}) for row in rows]
     traced = np.array(usable(*read_arrivals(trace, replace(hints, columns=of_time)))) if trace else None

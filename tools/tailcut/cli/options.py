@@ -39,7 +39,7 @@ ApiKey = Annotated[str | None, Option(envvar="TAILCUT_API_KEY", help="Sent as a 
 
 
 _READING = "Reading a file"
-_ROLES: tuple[str, ...] = (
+_ROLES = (
     "time",
     "prompt",
     "request",
@@ -47,8 +47,12 @@ _ROLES: tuple[str, ...] = (
     "prompt_tokens",
     "output_tokens",
     "blocks",
+    "model",
+    "status",
+    "from_cache",
+    "session",
+    "delay",
 )
-_ROLES += ("model", "status", "from_cache", "session", "delay")
 Column = Annotated[
     list[str] | None,
     Option(

@@ -65,11 +65,12 @@ class Turns:
     def cost_on(self, replica: Replica, booking: Booking, prefill_s: float, *, is_turn: bool) -> float:
         """What rules 1 and 2 add to the weighted delay."""
         timing, cost = self._costs.timings[replica.pool], 0.0
-        if is_turn:
+        if is_turn and _is_mostly_cached(booking):
+            cost += _MISS * prefill_s
+        elif is_turn:
             # A turn with much that is new pays only for the cache that it would leave. Otherwise the widest
-            # replica would draw its long prefill. One with little that is new is welcome there.
-            needed_s = timing.prefill_s_of(booking.ticket, booking.cached_tokens)
-            cost += _MISS * (prefill_s if _is_mostly_cached(booking) else max(0.0, prefill_s - needed_s))
+            # replica would draw its long prefill.
+            cost += _MISS * max(0.0, prefill_s - timing.prefill_s_of(booking.ticket, booking.cached_tokens))
         own = self._replicas.get(booking.session_on)
         if own and own is not replica and self._may_have_its_history(own, booking):
             history_s = timing.prefill_s_of(booking.ticket, 0)

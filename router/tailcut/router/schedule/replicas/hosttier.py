@@ -25,7 +25,7 @@ _MOST_BLOCKS = 32_768
 
 
 class HostTier:
-    """One replica's."""
+    """What the router believes about one replica's cache in host memory."""
 
     def __init__(self, cache: KvCache) -> None:
         self._cache = cache

@@ -18,7 +18,7 @@ _MOST_SLOTS = 4096
 
 
 class SlotFinder:
-    """One replica's."""
+    """Finds how many requests one replica's engine runs at once."""
 
     def __init__(self, assumed: int) -> None:
         self._assumed = assumed
