@@ -10,7 +10,8 @@ from scripted import DONE, answers, event, hangs, streams
 from stack import CHAT, chat, chunks_of, is_whole, message, text_of, until
 
 from tailcut.core.timeline import timeline_of
-from tailcut.router.fleet import watchdog
+from tailcut.router.fleet import kvlease
+from tailcut.router.fleet.watchdog import Watchdog
 from tailcut.router.relay.promptusage import PromptUsage
 from tailcut.router.request import attempt, legs
 
@@ -174,12 +175,35 @@ async def test_kv_whose_lease_may_be_nearly_over_is_not_used(stack, monkeypatch)
 
 
 async def test_a_consumer_that_stands_still_is_given_up_before_the_lease_can_run_out(stack, monkeypatch):
-    monkeypatch.setattr(watchdog, "_RENEWS_IN_TIME_S", 0.1)
-    monkeypatch.setattr(watchdog.handoff, "LEASE_S", watchdog.handoff.RENEWS_EVERY_S + 0.2)
+    monkeypatch.setattr(kvlease, "_TRUSTED_AT_FIRST_S", 0.2)
     producer, _, router = await scripts(stack, second=hangs)
     async with asyncio.timeout(10):  # the stall timeout is 20 s
         reply, _ = await router.post(chat("Why?"))
     assert (reply.status, producer.bodies[-1]) == (200, chat("Why?"))
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_an_answer_that_is_read_after_the_lease_is_not_passed_on_though_the_watchdog_has_not_looked(
+    stack, monkeypatch, stream
+):
+    def says(text):
+        whole = {"choices": [WHOLE["choices"][0] | {"message": {"content": text}}]}
+        return streams(event(text, "stop", tokens=1) + DONE) if stream else answers(whole)
+
+    async def producing(request):
+        is_first_leg = "kv_transfer_params" in await request.json()
+        return await (answers(FIRST_REPLY) if is_first_leg else says("from the prompt"))(request)
+
+    async def waking_late(request):
+        await asyncio.sleep(0.2)
+        return await says("from freed blocks")(request)
+
+    monkeypatch.setattr(kvlease, "_TRUSTED_AT_FIRST_S", 0.1)
+    monkeypatch.setattr(Watchdog, "check", lambda *_: None)
+    _, _, router = await scripts(stack, producing, waking_late)
+    _, body = await router.post(chat("Why?", stream=stream))
+    assert b"from the prompt" in body
+    assert b"from freed blocks" not in body
 
 
 @pytest.mark.parametrize("leg", ["first", "second"])
@@ -213,7 +237,7 @@ async def test_a_decode_server_with_no_connector_is_sent_no_kv(stack, caplog):
 async def test_a_stalled_transfer_is_given_up_within_its_lease_though_the_scheduler_has_lost_it(
     stack, monkeypatch
 ):
-    monkeypatch.setattr(watchdog.handoff, "RENEWS_EVERY_S", watchdog.handoff.LEASE_S - 3.5)
+    monkeypatch.setattr(kvlease, "_TRUSTED_AT_FIRST_S", 3.5)
     _, consumer, router = await sims(stack, link=1e-4)
     posting = asyncio.create_task(router.post(chat(PROMPT, stream=True)))
     await until(lambda: consumer.engine.load().receiving)
@@ -223,7 +247,7 @@ async def test_a_stalled_transfer_is_given_up_within_its_lease_though_the_schedu
 
 
 async def test_a_long_unstreamed_answer_that_has_its_kv_is_left_alone(stack, monkeypatch):
-    monkeypatch.setattr(watchdog.handoff, "RENEWS_EVERY_S", watchdog.handoff.LEASE_S - 5)
+    monkeypatch.setattr(kvlease, "_TRUSTED_AT_FIRST_S", 5)
     _, _, router = await sims(stack)
     await router.post(chat("Say 6500 tokens."))
     assert (last_timeline(router).hand_off, last_timeline(router).attempts) == ("moved", 1)
@@ -344,5 +368,7 @@ async def test_a_simulated_consumer_shows_when_it_is_given_freed_blocks(stack):
             return await reply.json()
 
     params = (await post(producer, {"do_remote_decode": True}))["kv_transfer_params"]
-    texts = [(await post(consumer, params))["choices"][0]["message"]["content"] for _ in range(2)]
-    assert ["freed" in text for text in texts] == [False, True]
+    of_a_producer_that_has_gone = params | {"remote_engine_id": "earlier"}
+    replies = [await post(consumer, each) for each in (params, params, of_a_producer_that_has_gone)]
+    texts = [reply["choices"][0]["message"]["content"] for reply in replies]
+    assert ["freed" in text for text in texts] == [False, True, False]

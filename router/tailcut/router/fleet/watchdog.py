@@ -15,7 +15,8 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from tailcut.core import handoff
+from tailcut.router.fleet.engine_metrics import NO_METRICS
+from tailcut.router.fleet.kvlease import SEEN_WITHIN_S, KvLease
 from tailcut.router.fleet.workers import Trouble, Worker, Workers
 from tailcut.router.relay.reply import Relay
 from tailcut.router.schedule.costs.fits import Costs
@@ -26,9 +27,7 @@ _LOST_AFTER_STALLS = 6
 speaks."""
 _LONGEST_SILENT_TOKENS = 32_768
 """For a call without max_tokens. Other routers' requests can hide a lost one from the engine's count."""
-_LATELY_S = 3.0
 _ON_ITS_WAY_S = 2.0
-_RENEWS_IN_TIME_S = handoff.RENEWED_LEASE_S - handoff.RENEWS_EVERY_S - _LATELY_S
 
 
 @dataclass(slots=True, eq=False)
@@ -39,10 +38,8 @@ class Watch:
     ticket: Ticket
     give_up: Callable[[], None]
     sent_at: float
-    kv_since: float | None = None
-    """For the second leg of a hand-off: when the lease on its KV began."""
-    seems_received: bool = False
-    """Whether its engine has since reported that it does not wait for that KV."""
+    kv_lease: KvLease | None = None
+    """Only the second leg of a hand-off has one."""
 
     def silent_s(self, now: float) -> float:
         return now - (self.relay.gaps.last_read_at or self.sent_at)
@@ -59,20 +56,19 @@ class _Busy:
     """Since when the engine has said that it has fewer requests than it should."""
 
 
-def _may_outlast_their_kv(
-    calls: set[Watch], worker: Worker | None, silent_s: float, now: float
-) -> list[Watch]:
-    """The second legs that might go on from freed blocks. The lease on their KV is not renewed while their
-    link has stalled, or while their worker stands still. The engine's deferred requests are taken to be the
-    latest legs."""
-    legs = [call for call in calls if call.kv_since is not None and not call.relay.is_flowing]
-    for later, call in enumerate(sorted(legs, key=lambda call: -call.sent_at)):
-        if worker and worker.measured_at > call.sent_at + _ON_ITS_WAY_S and worker.metrics.deferred <= later:
-            call.seems_received = True
-    at_risk = [call for call in legs if silent_s > _RENEWS_IN_TIME_S or not call.seems_received]
-    return [
-        call for call in at_risk if now - (call.kv_since or now) > handoff.LEASE_S - handoff.RENEWS_EVERY_S
-    ]
+def _review_kv_leases(calls: set[Watch], worker: Worker | None, progress_at: float, now: float) -> None:
+    """Gives up the second legs that might go on from freed blocks.
+
+    The engine says only how many requests wait for a transfer. They are taken to be the latest legs.
+    """
+    unanswered = sorted((call for call in calls if not call.relay.is_flowing), key=lambda call: -call.sent_at)
+    legs = [(call, call.kv_lease) for call in unanswered if call.kv_lease]
+    for later_legs, (call, kv_lease) in enumerate(legs):
+        if worker and worker.metrics is not NO_METRICS and worker.measured_at > call.sent_at + _ON_ITS_WAY_S:
+            kv_lease.is_past_the_link |= worker.metrics.deferred <= later_legs
+        kv_lease.note_progress(progress_at, now)
+        if kv_lease.may_be_over(now):
+            call.give_up()
 
 
 class Watchdog:
@@ -82,6 +78,9 @@ class Watchdog:
         self._workers = workers
         self._stall_s = stall_s
         self._watched: dict[str, _Busy] = {}
+        self._checked_at = time.monotonic()
+        self._caught_up_at = -math.inf
+        """A router that has stood still first reads old news. Progress seen after this time is recent."""
 
     def in_flight(self, url: str) -> int:
         """Slots that this router's own requests hold. Flex work holds none that a scale-down should mind."""
@@ -104,7 +103,7 @@ class Watchdog:
         """Whether it has just moved its counters or a stream, or has had a request for a while."""
         now, worker = time.monotonic(), self._workers.known.get(url)
         if worker and worker.progress_at is not None:
-            return now - worker.progress_at < _LATELY_S
+            return now - worker.progress_at < SEEN_WITHIN_S
         calls = self._watched[url].calls if url in self._watched else ()
         return any(call.relay.is_flowing or now - call.sent_at > _ON_ITS_WAY_S / 4 for call in calls)
 
@@ -118,6 +117,9 @@ class Watchdog:
         return self._stall_s + Costs.slowest_s(prefill, tokens)
 
     def check(self, now: float, loading_at: Collection[str]) -> None:
+        if now - self._checked_at > SEEN_WITHIN_S:
+            self._caught_up_at = now + SEEN_WITHIN_S
+        self._checked_at = now
         for url, watched in list(self._watched.items()):
             if watched.probe and watched.probe.done():
                 watched.progress_at = watched.progress_at if watched.probe.result() else now
@@ -143,8 +145,8 @@ class Watchdog:
                 for call in calls:
                     call.give_up()
                 continue
-            for call in _may_outlast_their_kv(calls, worker, silent_s, now):
-                call.give_up()
+            is_recent = watched.progress_at > self._caught_up_at
+            _review_kv_leases(calls, worker, watched.progress_at if is_recent else -math.inf, now)
             if is_excused:
                 continue
             if lost := self._lost(watched, calls, worker, now):
@@ -161,7 +163,7 @@ class Watchdog:
             watched.short_since = None
             return None
         # The router's own probes move the counters too.
-        moves = bool(worker and now - (worker.progress_at or 0) < self._stall_s + _LATELY_S)
+        moves = bool(worker and now - (worker.progress_at or 0) < self._stall_s + SEEN_WITHIN_S)
         moves = moves and now - watched.probed_at > usual_s / 2
         holds = worker.metrics.holds if worker else None
         is_counted = holds is not None

@@ -15,6 +15,7 @@ from tailcut.core.spec.router import Routing
 from tailcut.router.admit.body import Asked
 from tailcut.router.fleet.aborts import AbortCheck
 from tailcut.router.fleet.failures import Failures
+from tailcut.router.fleet.kvlease import KvLease
 from tailcut.router.fleet.watchdog import Watchdog
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.relay.chunks import Chunks
@@ -159,7 +160,7 @@ class Attempt:
             kept = await hand_off.first_leg(self.calls, self._phrasing.request(body))
             await self._wait_for_second_replica(kept)
             body = hand_off.second_leg_body(kept, self._phrasing.request(body))
-            return await self._call(body, hand_off.kv_since)
+            return await self._call(body, hand_off.kv_lease)
 
     async def _wait_for_second_replica(self, kept: Kept) -> None:
         lease = self.lease
@@ -216,13 +217,13 @@ class Attempt:
             is_generated=record.route.generates,
         )
 
-    async def _call(self, body: list[bytes], kv_since: float | None = None) -> bytes:
+    async def _call(self, body: list[bytes], kv_lease: KvLease | None = None) -> bytes:
         """Whatever happens, the record gets what is known of the reply."""
         relay = self._relay(Seam(self._continued) if self._continued else None)
         self._client.backpressure.follow(relay)
         abort_check = self._abort_check()
         try:
-            await self.calls.make(self.lease, body, relay, kv_since)
+            await self.calls.make(self.lease, body, relay, kv_lease)
             if abort_check and await abort_check.was_aborted():
                 raise TransportError("the engine gave the answer up as it went away")
             answer = relay.result()

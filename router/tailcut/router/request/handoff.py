@@ -22,6 +22,7 @@ from tailcut.core.http.client import ConnectError, Origin, TransportError
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.target import Target
 from tailcut.router.admit.body import with_field
+from tailcut.router.fleet.kvlease import KvLease
 from tailcut.router.fleet.workers import Workers
 from tailcut.router.relay.reply import Relay
 from tailcut.router.request.calls import Calls
@@ -105,8 +106,8 @@ class HandOff:
         self._producer = lease.url
         self._source = shared.source_at(lease.url, lease.ticket.target)
         self._kept: Kept | None = None
-        self.kv_since: float | None = None
-        """When the KV's lease began. It is None until a consumer is told of the KV."""
+        self.kv_lease: KvLease | None = None
+        """It is None until a consumer is told of the KV."""
 
     def __enter__(self) -> Self:
         self._record.hand_off = "failed"
@@ -135,14 +136,14 @@ class HandOff:
                 f"{url} has no NIXL metrics: give it a --kv-transfer-config, as a kv_consumer"
             )
             return body
-        self.kv_since = kept.since
+        self.kv_lease = KvLease(kept.since)
         # A client may have sent the field as null. Of two fields with one name, the last counts.
         return with_field(body, handoff.FIELD, kept.params)
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         kept, record = self._kept, self._record
         is_unreachable = isinstance(error, ConnectError)
-        was_sent = self.kv_since is not None and not is_unreachable
+        was_sent = self.kv_lease is not None and not is_unreachable
         failure = Failure.of(error) if isinstance(error, RequestError) else None
         if kept and kept.params and (not was_sent or (failure and not record.first_token_at)):
             self._shared.release(kept.params, not_through=self._lease.url if is_unreachable else "")

@@ -48,6 +48,8 @@ class Connector:
         self.port = 0
         """The engine's own, once it listens."""
         self.transfers = 0
+        self._engine_id = os.urandom(8).hex()
+        """As in vLLM, a pull fails if the producer has restarted since it kept the KV."""
         self._kept: dict[str, _Kept] = {}
         self._releases: set[asyncio.Task[object]] = set()
 
@@ -67,6 +69,7 @@ class Connector:
         self._kept[request_id] = _Kept(tag, free, self._expiry(request_id, handoff.LEASE_S))
         return {
             "do_remote_prefill": True,
+            "remote_engine_id": self._engine_id,
             "remote_request_id": request_id,
             "remote_host": os.environ.get(handoff.HOST_VARIABLE, "127.0.0.1"),
             "remote_port": self.port,
@@ -74,8 +77,10 @@ class Connector:
         }
 
     def answer(self, message: dict[str, Any]) -> str:
-        """Answers a consumer on the side channel."""
-        request_id = str(message.get("request_id"))
+        """Answers a consumer on the side channel, with the KV's tag or with nothing."""
+        if message.get("remote_engine_id") != self._engine_id:
+            return ""
+        request_id = str(message.get("remote_request_id"))
         if not message.get("renews"):
             return self._free(request_id)
         if kept := self._kept.get(request_id):
@@ -85,11 +90,11 @@ class Connector:
         return ""
 
     async def _ask(self, params: Params, *, renews: bool = False) -> str | None:
-        """None if the producer does not answer."""
-        message = msgspec.json.encode({"request_id": params.get("remote_request_id"), "renews": renews})
+        """None if the producer gives no KV."""
+        message = msgspec.json.encode(params | {"renews": renews})
         producer = Origin(url_of(str(params.get("remote_host")), params.get("remote_port") or 0))
         with contextlib.closing(producer), contextlib.suppress(TransportError):
-            return (await producer.fetch(SIDE_CHANNEL, [message], _PULL_TIMEOUT_S)).body.decode()
+            return (await producer.fetch(SIDE_CHANNEL, [message], _PULL_TIMEOUT_S)).body.decode() or None
         return None
 
     async def _renew(self, params: Params) -> None:
