@@ -80,7 +80,9 @@ class Chaos:
             return "its router died" if is_dead else f"WRONG: {error!r}"
         tag = f"{read_prompt(body, chat=True).digest % 4096:03x}"
         expected = " ".join(["[simulated]", *(f"{tag}.{n}" for n in range(1, tokens))])
-        return "whole" if said == (expected, tokens, "stop") else f"WRONG: {said[0][-30:]!r} for {tag}"
+        if said == (expected, tokens, "stop"):
+            return "whole"
+        return f"WRONG: {send.__name__} gave {said} for {tokens} tokens of {tag}"
 
     async def _client(self) -> None:
         while not self._is_over:
@@ -118,8 +120,9 @@ class Chaos:
         for member in (*self.routers, producer, consumer):
             await self._kill(member)
         await self._stand_still(other_producer, 7)  # its link stalls
+        # The consumer wakes first, so that answers from freed KV are waiting when the router does.
         await asyncio.gather(
-            self._stand_still(self.routers[0], _PAST_THE_LEASE_S),
+            self._stand_still(self.routers[0], _PAST_THE_LEASE_S + 1),
             self._stand_still(other_consumer, _PAST_THE_LEASE_S),
         )
 
