@@ -115,7 +115,7 @@ def _decision_us(slots: int, waiting: int, tenants: int = 1, kv_tokens: int = 46
     scheduler, prefilling, decoding = Scheduler(config), deque[Booking](), list[Booking]()
     for number in range(500):
         serves = frozenset([config.target])
-        scheduler.add_replica(Replica(str(number), POOLS[number % 3], slots, serves, kv_tokens=kv_tokens), 0)
+        scheduler.roster.add(Replica(str(number), POOLS[number % 3], slots, serves, kv_tokens=kv_tokens), 0)
 
     def arrive(now: float) -> None:
         tokens, prompt = (int(rng.lognormvariate(mean, 1.3)) + 1 for mean in (4.5, 6.5))

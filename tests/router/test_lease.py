@@ -14,7 +14,7 @@ class OneSlot:
     def __init__(self):
         self.config, self.now = config_of(router={"maxQueue": 1}), 0.0
         self.scheduler = Scheduler(self.config)
-        self.scheduler.add_replica(Replica("a", "long", 1, frozenset([self.config.target])), 0)
+        self.scheduler.roster.add(Replica("a", "long", 1, frozenset([self.config.target])), 0)
         self.dispatcher = Dispatcher(self.scheduler, lambda: self.now, lambda *_: None)
         self.ledger = Ledger(self.config, self.scheduler.costs)
 

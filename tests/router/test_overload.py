@@ -15,7 +15,7 @@ TARGET = Target("m")
 def busy_scheduler(**routing):
     """One slot, which is taken, and answers of 100 tokens that have been seen to take a second."""
     scheduler = Scheduler(config_of(router=routing))
-    scheduler.add_replica(Replica("a", "short", 1, frozenset([TARGET])), 0)
+    scheduler.roster.add(Replica("a", "short", 1, frozenset([TARGET])), 0)
     for second in range(-30, 1):
         booking = scheduler.submit(ticket_of(second, predicted=100), second)
         scheduler.dispatch(second)
@@ -61,20 +61,20 @@ def test_a_full_queue_refuses_nobody_for_a_request_that_is_being_retried():
 
 def test_what_is_behind_more_prefill_than_its_deadline_allows_is_refused_though_slots_are_free():
     scheduler = busy_scheduler()
-    scheduler.add_replica(Replica("a", "short", 1000, frozenset([TARGET])), 0)
+    scheduler.roster.add(Replica("a", "short", 1000, frozenset([TARGET])), 0)
     for _ in range(10):
         scheduler.submit(ticket_of(0, "short", 1, 100_000, priority=-1), 0)
     assert arrive(scheduler, deadline_s=5)[1] is None  # nothing but an estimate says so yet
-    scheduler.report("a", Report(waiting=1), 0.5)
+    scheduler.roster.report("a", Report(waiting=1), 0.5)
     assert arrive(scheduler, 0.5, deadline_s=5)[1][1] == Refusal.LATE
 
 
 def test_a_request_that_seems_late_waits_on_while_a_replica_may_be_underused():
     scheduler = busy_scheduler()
-    scheduler.add_replica(Replica("a", "short", 2, frozenset([TARGET])), 0)
+    scheduler.roster.add(Replica("a", "short", 2, frozenset([TARGET])), 0)
     ticket, _ = arrive(scheduler, deadline_s=3)
     assert scheduler.expired(2.1) == []
-    scheduler.report("a", Report(waiting=1), 2.2)
+    scheduler.roster.report("a", Report(waiting=1), 2.2)
     assert scheduler.expired(2.4) == [(ticket, Refusal.LATE)]
 
 

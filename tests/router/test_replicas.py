@@ -34,7 +34,7 @@ def test_a_hold_that_the_engine_never_confirms_fades_and_one_that_it_confirms_re
 def test_the_slots_of_ended_choices_are_freed_with_or_without_the_engines_count(sequences, still_held):
     fleet = Fleet(MEDIUM, slots=8)
     fleet.ask(100, choices=8)
-    fleet.scheduler.report("0", Report(sequences=sequences), 1)
+    fleet.scheduler.roster.report("0", Report(sequences=sequences), 1)
     assert fleet.replicas[0].in_flight == still_held
 
 
@@ -42,9 +42,9 @@ def test_no_flex_work_starts_on_an_engine_that_says_its_kv_is_full():
     fleet = Fleet(MEDIUM, slots=8)
     flex = fleet.scheduler.flex
     booking = flex.submit(ticket_of(home=MEDIUM, flex=True), 0)
-    fleet.scheduler.report("0", Report(kv_used=1.0), 0)
+    fleet.scheduler.roster.report("0", Report(kv_used=1.0), 0)
     assert not flex.dispatch(0)
-    fleet.scheduler.report("0", Report(kv_used=0.0), 1)
+    fleet.scheduler.roster.report("0", Report(kv_used=0.0), 1)
     assert list(flex.dispatch(1)) == [booking]
 
 
@@ -96,14 +96,14 @@ def test_a_sliding_window_model_is_not_sent_more_than_its_kv_really_holds():
     for _ in range(60):
         for _ in range(3):
             fleet.ask(10, prompt_tokens=1000)
-        fleet.scheduler.report("0", report_of(160_000, 11_400, min(1, used())), fleet.now)
+        fleet.scheduler.roster.report("0", report_of(160_000, 11_400, min(1, used())), fleet.now)
         fleet.wait(0.1)
     assert 0.8 < used() <= 1.05
 
     for booking in [*fleet.scheduler.queue, *fleet.scheduler.running]:
         fleet.scheduler.finish(booking, fleet.now, None)
     for _ in range(30):
-        fleet.scheduler.report("0", report_of(160_000, 11_400, 0), fleet.now)
+        fleet.scheduler.roster.report("0", report_of(160_000, 11_400, 0), fleet.now)
     assert fleet.scheduler.pools.kv_tokens[SHORT] == pytest.approx(160_000 / 6, rel=0.1)
 
 

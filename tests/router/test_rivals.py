@@ -50,7 +50,7 @@ def test_where_a_prompt_of_10000_tokens_goes(policy, chosen, other, first):
 
     engines = {"chosen": chosen, "other": other} if first else {"other": other, "chosen": chosen}
     for url, engine in engines.items():
-        scheduler.add_replica(
+        scheduler.roster.add(
             Replica(url, "long", 64, frozenset([config.target]), kv_tokens=100_000, exact=engine), 0
         )
     for url, engine in engines.items():

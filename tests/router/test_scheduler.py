@@ -97,13 +97,13 @@ def test_an_engine_with_a_queue_of_its_own_gets_no_more_until_it_clears():
     fleet = Fleet(MEDIUM, slots=8)
     for _ in range(4):
         fleet.ask(100)
-    fleet.scheduler.report("0", Report(2), 0.5)
+    fleet.scheduler.roster.report("0", Report(2), 0.5)
     assert not waits(fleet.ask(100))  # one report may be a passing prefill
-    fleet.scheduler.report("0", Report(3), 1)
+    fleet.scheduler.roster.report("0", Report(3), 1)
     held = fleet.ask(100)
     assert waits(held)
     for second in (2, 3):
-        fleet.scheduler.report("0", Report(0), second)
+        fleet.scheduler.roster.report("0", Report(0), second)
     assert fleet.wait(3) == [held]
 
 
@@ -112,7 +112,7 @@ def test_a_queue_in_an_engine_that_is_prefilling_lowers_no_limit():
     fleet.prefills_last = True
     fleet.ask(100, 100_000)
     for second in range(3):
-        fleet.scheduler.report("0", Report(1), second)
+        fleet.scheduler.roster.report("0", Report(1), second)
     assert fleet.replicas[0].limit == 8
 
 
@@ -252,7 +252,7 @@ def test_one_wild_hint_and_a_replica_that_came_back_teach_nothing_false():
         fleet.end(booking, 600)
     carried = [fleet.ask(600) for _ in range(8)]
     fleet.wait(5.9)
-    fleet.scheduler.add_replica(Replica("0", LONG, 8, SERVES), fleet.now)
+    fleet.scheduler.roster.add(Replica("0", LONG, 8, SERVES), fleet.now)
     fleet.wait(0.1)
     for booking in carried:
         fleet.end(booking, 600)
@@ -262,7 +262,7 @@ def test_one_wild_hint_and_a_replica_that_came_back_teach_nothing_false():
 
 def test_a_request_runs_only_where_its_target_is_served():
     fleet = Fleet(LONG)
-    fleet.scheduler.add_replica(Replica("other", SHORT, 1, frozenset([Target("other")])), 0)
+    fleet.scheduler.roster.add(Replica("other", SHORT, 1, frozenset([Target("other")])), 0)
     assert GRANTED[fleet.ask(5)].name == "0"
     assert waits(fleet.ask(5))
 
@@ -321,7 +321,7 @@ def test_a_very_long_prompt_prefers_any_pool_to_the_short_one():
 
 def test_a_pool_with_a_small_context_takes_only_what_fits():
     fleet = Fleet(SHORT, context_tokens=1000)
-    fleet.scheduler.add_replica(Replica("big", LONG, 1, SERVES), 0)
+    fleet.scheduler.roster.add(Replica("big", LONG, 1, SERVES), 0)
     assert GRANTED[fleet.ask(5, 2000)].pool == LONG
     assert waits(fleet.ask(5, 2000))
 
@@ -334,7 +334,7 @@ def test_a_new_replica_is_given_its_slots_gradually():
 
 def test_a_worker_in_the_routers_zone_is_preferred_but_not_waited_for():
     fleet = Fleet(LONG, zone="far")
-    fleet.scheduler.add_replica(Replica("near", LONG, 2, SERVES, "here"), 0)
+    fleet.scheduler.roster.add(Replica("near", LONG, 2, SERVES, "here"), 0)
     assert [GRANTED[fleet.ask(900, zone="here")].zone for _ in range(3)] == ["here", "here", "far"]
 
 
@@ -378,11 +378,11 @@ class Anything(RuleBasedStateMachine):
     @rule(url=st.sampled_from("012"), joins=st.booleans())
     def change_fleet(self, url, joins):
         if joins:
-            self.scheduler.add_replica(
+            self.scheduler.roster.add(
                 Replica(url, (SHORT, LONG, MEDIUM)[int(url)], 3, SERVES), self.fleet.now
             )
         else:
-            self.scheduler.remove_replica(url)
+            self.scheduler.roster.remove(url)
         self.fleet.wait(0)
 
     @rule(seconds=st.sampled_from([0.1, 3, 11]))

@@ -66,7 +66,7 @@ def test_an_answer_stays_when_its_decode_replica_has_gone_or_no_kv_was_kept():
     assert fleet.scheduler.hand_off(booking, FirstLeg(has_kv=False), 0).pool == "prefill"
     fleet.end(booking)
     booking = fleet.ask(800, 8000, may_hand_off=True)
-    fleet.scheduler.remove_replica(fleet.replicas[1].name)
+    fleet.scheduler.roster.remove(fleet.replicas[1].name)
     assert (booking.leg, fleet.scheduler.hand_off(booking, FirstLeg(), 0).pool) == (Leg.FIRST, "prefill")
 
 

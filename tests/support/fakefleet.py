@@ -31,7 +31,7 @@ class Fleet:
         self.scheduler = Scheduler(self.config)
         self.replicas = [Replica(str(n), pool, slots, SERVES, **replica) for n, pool in enumerate(pools)]
         for each in self.replicas:
-            self.scheduler.add_replica(each, 0)
+            self.scheduler.roster.add(each, 0)
 
     def ticket(self, predicted, prompt_tokens=10, **fields):
         return ticket_of(self.now, self.config.home(predicted).name, predicted, prompt_tokens, **fields)

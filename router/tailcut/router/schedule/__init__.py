@@ -17,7 +17,8 @@ A request's way
    It may give the replica only the prompt, as a first leg, and then picks again for the answer.
 5. The lease reports the first token and the end. Those two moments are what `costs/` learns from.
 
-`flex/` runs low-priority work in the gaps, and `stats/` keeps the totals that the autoscaler reads.
+The `Roster` follows replicas as they join, report and leave. `flex/` runs low-priority work in the gaps, and
+`stats/` keeps the totals that the autoscaler reads.
 
 What always holds
 -----------------

@@ -1,4 +1,4 @@
-"""Keeps the queue and the count of what runs where, and asks a policy where each request should go.
+"""Takes each request from its arrival to its end: prices it, queues it, and asks a policy where it should go.
 
 A request is priced when it arrives: its weight, its GPU time, and when it is due. A larger one is due later,
 by at most `maxDelay`, and that bounds how far its tenant's later requests can pass it.
@@ -6,7 +6,6 @@ by at most `maxDelay`, and that bounds how far its tenant's later requests can p
 After any call that could free or claim a slot, call `dispatch`. While requests wait, call it on a timer too.
 """
 
-import functools
 import math
 from collections.abc import Mapping
 
@@ -14,10 +13,8 @@ from tailcut.core.handoff import RENEWED_LEASE_S
 from tailcut.core.spec.routing import RouterConfig
 from tailcut.core.spec.section import seconds
 from tailcut.core.stats import PoolStats
-from tailcut.core.target import Target
 from tailcut.router.schedule.booking import Booking, Leg
 from tailcut.router.schedule.costs.fits import DELAY_PER_PREFILL_SECOND, Costs
-from tailcut.router.schedule.costs.meter import Meter
 from tailcut.router.schedule.costs.trust import Trust
 from tailcut.router.schedule.flex.tier import Flex
 from tailcut.router.schedule.place.affinity import Affinity
@@ -29,12 +26,9 @@ from tailcut.router.schedule.queue.order import Queue
 from tailcut.router.schedule.queue.shedding import Shedding
 from tailcut.router.schedule.queue.urgency import Urgency
 from tailcut.router.schedule.refusal import Refusal
-from tailcut.router.schedule.replicas import choices
-from tailcut.router.schedule.replicas.checks import Report
 from tailcut.router.schedule.replicas.pools import Pools
-from tailcut.router.schedule.replicas.replica import MANY_WAITING, Replica
-from tailcut.router.schedule.replicas.speeds import Speeds
-from tailcut.router.schedule.replicas.unseen import UnseenPrefills
+from tailcut.router.schedule.replicas.replica import Replica
+from tailcut.router.schedule.roster import Roster
 from tailcut.router.schedule.stats.demand import Demand
 from tailcut.router.schedule.stats.tiers import TierTime
 from tailcut.router.schedule.ticket import Answer, FirstLeg, Ticket
@@ -64,13 +58,13 @@ class Scheduler:
         self.demand = Demand(self.pools, self.costs, config.goal)
         self.flex = Flex(config, self.pools, self.costs, self._refresh)
         self._tier_time = TierTime(self.pools.names, self.costs)
-        self._speeds = Speeds(self.costs)
         self.trust = Trust()
         self.queue = Queue()
         self._urgency = Urgency(config.goal)
-        self.running: dict[Booking, Replica] = {}
-        self._with_several_choices: dict[Booking, None] = {}
-        """Those of the running requests that have more than one choice."""
+        self.roster = Roster(
+            self.pools, self.costs, self.flex, self.queue, self._refresh, self._fleet_changed
+        )
+        self.running = self.roster.running
         self._affinity = Affinity()
         self.sessions = Sessions()
         self._policy: Policy
@@ -83,91 +77,7 @@ class Scheduler:
         self._shedding = Shedding(
             self.queue, self.pools, self.costs, seconds(config.routing.queue_timeout), self._urgency
         )
-        self._ramping: set[Replica] = set()
         self._last_served_at = -math.inf
-        self._unseen_prefills = UnseenPrefills()
-
-    def add_replica(self, replica: Replica, now: float) -> None:
-        """A replica that comes back keeps the count of what still runs on it."""
-        self.remove_replica(replica.name)
-        self.replicas[replica.name] = self._metered(replica)
-        for booking, before in [each for each in self.running.items() if each[1].name == replica.name]:
-            self.running[booking] = replica
-            booking.seen_from_start = False
-            was_prefilled = booking not in before.meter.prefills
-            replica.start(booking, self.costs.timings[replica.pool], now)
-            if was_prefilled:
-                replica.prefilled(booking, now)
-        replica.serving = True
-        self.costs.ranks[replica.pool] = replica.ranks
-        replica.role = self.pools.routes[replica.pool].role
-        self._note_kv(replica)
-        self.flex.add_replica(replica)
-        self._ramping.add(replica)
-        self._set_limit(replica, now)
-        self._fleet_changed()
-
-    def _metered(self, replica: Replica) -> Replica:
-        replica.meter = Meter(
-            self.pools.routes[replica.pool].step_tokens, functools.partial(self._speeds.observe, replica)
-        )
-        return replica
-
-    def remove_replica(self, name: str) -> None:
-        """Gives it no more work. What runs on it goes on."""
-        if replica := self.replicas.pop(name, None):
-            replica.serving = False
-            replica.limit = 0
-            self._ramping.discard(replica)
-            self.flex.remove_replica(replica)
-            self._refresh(replica)
-            replica.cache.most_evicted_blocks = 0
-            replica.cache.evict_to(0)
-            self.pools.await_return_of(replica)
-            self._fleet_changed()
-
-    def set_targets(self, name: str, serves: frozenset[Target]) -> None:
-        if replica := self.replicas.get(name):
-            replica.serves = serves
-            self._fleet_changed()
-
-    def report(self, name: str, report: Report, now: float) -> None:
-        """Takes an engine's own figures."""
-        if (replica := self.replicas.get(name)) is None:
-            return
-        replica.kv_tokens = report.kv_tokens or replica.kv_tokens
-        self._note_kv(replica, max(1.0, replica.checks.kv_scale) if report.kv_is_uneven else 1.0)
-        flex = self.flex.spares[name].flex
-        if several := [booking for booking in self._with_several_choices if self.running[booking] is replica]:
-            sequences = None if report.sequences is None else report.sequences - flex.in_flight
-            choices.recount(replica, several, sequences, now)
-        replica.take_report(report, flex, self._waiting_share, now)
-        if replica.checks.prefill_belief < 1:
-            for key, prefill in replica.meter.prefills.items():
-                if isinstance(key, Booking) and not prefill.is_seen:
-                    self._unseen_prefills.expect(key, replica.prefills_end_at(now))
-        self._find_slots(replica, report, now)
-        self.flex.take_report(name, report, now)
-        self._set_limit(replica, now)
-
-    def _find_slots(self, replica: Replica, report: Report, now: float) -> None:
-        if finder := replica.slot_finder:
-            is_prefilling = replica.meter.is_prefilling(now)
-            finder.take_report(report, is_prefilling=is_prefilling, router_has_a_queue=bool(self.queue))
-            if finder.slots != replica.slots:
-                replica.slots = finder.slots
-                self.pools.recount()
-                alike = [each.slots for each in self.replicas.values() if each.pool == replica.pool]
-                self.costs.slots[replica.pool] = replica.ranks * min(alike)
-
-    @property
-    def _waiting_share(self) -> float:
-        return len(self.queue) / max(1, len(self.queue) + len(self.running))
-
-    def _note_kv(self, replica: Replica, overstated_by: float = 1.0) -> None:
-        """The autoscaler sizes a pool by this. It counts whole workers."""
-        if replica.kv_tokens:
-            self.pools.kv_tokens[replica.pool] = round(replica.ranks * replica.kv_tokens / overstated_by)
 
     def each_second(self, span_s: float, now: float) -> None:
         """Call it about once a second, while this scheduler leads."""
@@ -175,10 +85,7 @@ class Scheduler:
         self.sessions.end_idle(now)
         if self.pools.stop_awaiting(span_s):
             self._fleet_changed()
-        for replica in self._speeds.review(
-            self.replicas.values(), now, many_wait=self._waiting_share > MANY_WAITING
-        ):
-            self._set_limit(replica, now)
+        self.roster.review_speeds(now)
 
     def add_figures(self, pools: Mapping[str, PoolStats]) -> None:
         """Adds to a ledger's snapshot what only the scheduler knows."""
@@ -216,8 +123,7 @@ class Scheduler:
         booking = Booking(ticket, seen_from_start=False)
         self._price(booking, now)
         self._policy.arrived(booking, now)
-        replica = self.replicas.get(name) or self._metered(Replica(name, booking.ticket.home, 0, frozenset()))
-        self._start(booking, replica, now)
+        self._start(booking, self.roster.named(name, ticket.home), now)
         return booking
 
     def refusal_on_arrival(self, booking: Booking, now: float) -> tuple[Booking, Refusal] | None:
@@ -248,9 +154,8 @@ class Scheduler:
 
     def dispatch(self, now: float) -> dict[Booking, Replica]:
         """Starts every waiting request that can have a replica now. Returns them, with their replicas."""
-        for replica in list(self._ramping):
-            self._set_limit(replica, now)
-        for booking in self._unseen_prefills.take_ended(now):
+        self.roster.ramp_up(now)
+        for booking in self.roster.unseen_prefills.take_ended(now):
             self.prefilled(booking, now)
         started: dict[Booking, Replica] = {}
 
@@ -272,25 +177,15 @@ class Scheduler:
         booking.started = now
         replica.start(booking, self.costs.timings[replica.pool], now)
         self._put_on(booking, replica, now)
-        if booking.ticket.choices > 1:
-            self._with_several_choices[booking] = None
         self.sessions.started(booking, replica, now)
         self._policy.started(booking)
         self._urgency.started(booking, now)
         if not booking.shows_first_token:
-            self._unseen_prefills.expect(booking, replica.prefills_end_at(now))
+            self.roster.unseen_prefills.expect(booking, replica.prefills_end_at(now))
 
     def _put_on(self, booking: Booking, replica: Replica, now: float) -> None:
-        self._refresh(replica)
-        self.running[booking] = replica
-        self.flex.standard_started(replica, now)
+        self.roster.put_on(booking, replica, now)
         self._affinity.remember(replica, booking.ticket.prefix)
-
-    def _take_off(self, booking: Booking, now: float) -> None:
-        replica = self.running.pop(booking)
-        replica.stop(booking, now)
-        self.flex.standard_ended(replica, now)
-        self._refresh(replica)
 
     def hand_off(self, booking: Booking, first_leg: FirstLeg, now: float) -> Replica:
         """Ends a first leg and starts the second. Returns its replica, which may be the same one."""
@@ -298,7 +193,7 @@ class Scheduler:
         producer.prefilled(booking, now)
         if first_leg.cached_share is not None:
             producer.take_cache_report(booking, first_leg.cached_share)
-        self._take_off(booking, now)
+        self.roster.take_off(booking, now)
         booking.leg = Leg.SECOND
         self.pools.allow(booking)
         chosen = self._policy.choose_second_leg(booking, producer, now)
@@ -329,10 +224,9 @@ class Scheduler:
             if answer and booking.seen_from_start:
                 replica.prefilled(booking, now)
                 self._learn(booking, replica, now, answer)
-            self._with_several_choices.pop(booking, None)
             self._policy.ended(booking, had_started=True)
             self.sessions.ended(booking)
-            self._take_off(booking, now)
+            self.roster.take_off(booking, now)
 
     def _learn(self, booking: Booking, replica: Replica, now: float, answer: Answer) -> None:
         ticket = booking.ticket
@@ -368,12 +262,6 @@ class Scheduler:
         if self._policy.keeps_to_slots:
             return 0
         return max(0, len(self.running) + more - sum(self.pools.slots.values()))
-
-    def _set_limit(self, replica: Replica, now: float) -> None:
-        replica.update_limit(now)
-        if replica.ramp_from is None:
-            self._ramping.discard(replica)
-        self._refresh(replica)
 
     def _refresh(self, replica: Replica) -> None:
         replica.update_room()

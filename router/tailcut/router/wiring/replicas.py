@@ -13,10 +13,7 @@ from tailcut.router.schedule.scheduler import Scheduler
 class Replicas:
     """Those of one revision."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-    ) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.serving: dict[str, events.Joined] = {}
         """The workers, by URL."""
@@ -37,16 +34,16 @@ class Replicas:
             # A gradual start guards against a flood, and an idle service has none to send.
             if worker.cold and (scheduler.running or scheduler.queue):
                 replica.ramp_from = now
-            scheduler.add_replica(replica, now)
+            scheduler.roster.add(replica, now)
 
     def remove(self, url: str) -> None:
         for replica in self.of(url):
-            self._scheduler.remove_replica(replica.name)
+            self._scheduler.roster.remove(replica.name)
         self.serving.pop(url, None)
 
     def set_targets(self, offers: events.Offers) -> None:
         for replica in self.of(offers.url):
-            self._scheduler.set_targets(replica.name, offers.serves)
+            self._scheduler.roster.set_targets(replica.name, offers.serves)
             self.serving[offers.url] = dataclasses.replace(self.serving[offers.url], serves=offers.serves)
 
     def report(self, measured: events.Measured, now: float) -> None:
@@ -55,4 +52,4 @@ class Replicas:
         if worker and worker.ranks != len(reports) and measured.metrics.holds is not None:
             self.add(dataclasses.replace(worker, ranks=len(reports), cold=False), now)
         for number, replica in enumerate(self.of(measured.url)):
-            self._scheduler.report(replica.name, reports[min(number, len(reports) - 1)], now)
+            self._scheduler.roster.report(replica.name, reports[min(number, len(reports) - 1)], now)

@@ -132,14 +132,14 @@ class Fleet:
             if isinstance(pod.engine, Padded):
                 pod.engine.consider(0)
             if replica.serving:
-                self._scheduler.report(url, self._report_of(pod), now)
+                self._scheduler.roster.report(url, self._report_of(pod), now)
             elif pod.leaving and not replica.in_flight:
                 del self._pods[url]
             elif now >= pod.dies_at:
                 self.continuous_at(url).die()
             elif not pod.leaving and now >= pod.ready_at:
                 replica.ramp_from = now if second else None
-                self._scheduler.add_replica(replica, now)
+                self._scheduler.roster.add(replica, now)
         self._scheduler.each_second(1, now)
         if self._scaling and (loss := self._scaling.spot_loss) and second % loss.every_s == loss.every_s // 2:
             self._lose_spot(loss, now)
@@ -159,7 +159,7 @@ class Fleet:
 
     def _drain(self, pod: _Pod) -> None:
         pod.leaving = True
-        self._scheduler.remove_replica(pod.replica.name)
+        self._scheduler.roster.remove(pod.replica.name)
 
     def _lose_spot(self, loss: SpotLoss, now: float) -> None:
         self._nodes_return_at = now + loss.away_s
