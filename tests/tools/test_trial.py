@@ -91,7 +91,7 @@ def test_both_are_warmed_up_and_then_take_turns_with_the_same_requests_and_cache
     async def scenario(_):
         trial, times = Trial(prompts(*"stuvwxyz"), 1), np.arange(8) * 5.0
         await trial.warm_up(sends := {name: sender(name) for name in "AB"}, times[:1])
-        await trial.in_turns(sends, times)
+        await trial.measure(sends, times)
 
     in_virtual_time(scenario)
     assert "".join(name for name, *_ in sent) == "AB" + "AABB" + "BBAA" + "AABB" + "BBAA"
@@ -112,7 +112,7 @@ def test_it_finds_where_an_engine_queues_and_there_a_router_is_seen_to_speed_up_
             rate = await trial.rate_that_queues(direct, 3, print)
             times = poisson(1000, rate, 0, bursts=False)
             await trial.warm_up({"router": routed}, times[:50])
-            return rate, await trial.in_turns({"engine": direct, "router": routed}, times)
+            return rate, await trial.measure({"engine": direct, "router": routed}, times)
 
     rate, runs = in_virtual_time(scenario)
     most_rate = 4 * 180 / runs["engine"].output_tokens.mean()

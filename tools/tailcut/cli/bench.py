@@ -4,7 +4,7 @@ import contextlib
 import functools
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -27,31 +27,9 @@ from tailcut.core import lifetime
 from tailcut.core.errors import InputError
 from tailcut.tools.readers.columns import Hints
 
-if TYPE_CHECKING:
-    from tailcut.tools.traffic.arrivals import Floats
-    from tailcut.tools.traffic.report import Outcomes
-    from tailcut.tools.traffic.verdict import Verdict
-
 app = Typer()
 
 _ROLES_IN_A_TRACE = "time", "date", "blocks", "session", "delay"
-_USUAL_RATE = 5
-_LONE_REQUESTS = 300
-_COMPARED_REQUESTS, _COMPARED_S = 1000, 40
-_MOST_TO_WARM_UP = 200
-"""A router has learned its engines' speed by then."""
-
-
-def _verdicts(runs: "dict[str, Outcomes]", times: "Floats", timeout_s: float) -> "dict[str, Verdict]":
-    from tailcut.tools.traffic.differences import differences
-    from tailcut.tools.traffic.trial import rounds_of
-    from tailcut.tools.traffic.verdict import judge
-
-    (_, baseline), *others = runs.items()
-    return {
-        name: judge(baseline, run, list(differences(baseline, run, rounds_of(times), timeout_s)))
-        for name, run in others
-    }
 
 
 @app.command()
@@ -113,7 +91,8 @@ def bench(
 
     from tailcut.tools.readers.traffic import read_arrivals, read_rows
     from tailcut.tools.traffic import report, senders
-    from tailcut.tools.traffic.arrivals import poisson, replayed
+    from tailcut.tools.traffic.arrivals import Floats
+    from tailcut.tools.traffic.pace import USUAL_RATE, Pace
     from tailcut.tools.traffic.prompts import made_up
     from tailcut.tools.traffic.trial import Trial
 
@@ -130,37 +109,29 @@ def bench(
     traced = np.array(usable(*read_arrivals(trace, replace(hints, columns=of_time)))) if trace else None
     named = {url.rpartition("@")[2]: url for url in urls}
     compares = len(named) > 1
+    pace = Pace(rate, requests, warm_up, traced, bursts=arrivals == "bursts", is_compared=compares, seed=seed)
     trial = Trial(rows, timeout, seed, has_own_caches=separate_caches and (compares or find_rate))
 
-    def times_at(rate: float | None) -> "Floats":
-        least = (max(_COMPARED_REQUESTS, round(_COMPARED_S * (rate or 0)))) if compares else _LONE_REQUESTS
-        if traced is not None:
-            return replayed(traced, requests or least, rate)
-        return poisson(requests or least, rate or _USUAL_RATE, seed, bursts=arrivals == "bursts")
-
-    async def measure(rate: float | None) -> tuple[dict[str, report.Outcomes], "Floats"]:
+    async def measure() -> tuple[dict[str, report.Outcomes], Floats]:
         async with contextlib.AsyncExitStack() as stack:
             sends = {
                 name: await stack.enter_async_context(senders.connected(url, model, api_key))
                 for name, url in named.items()
             }
-            baseline = next(iter(sends.values()))
             if find_rate:
-                rate = await trial.rate_that_queues(baseline, rate or _USUAL_RATE, warn)
-                warn(f"measuring at {rate:.3g} requests a second")
-            times = times_at(rate)
-            first = times[: compares * min(_MOST_TO_WARM_UP, len(times) // 4) if warm_up is None else warm_up]
+                baseline = next(iter(sends.values()))
+                pace.rate = await trial.rate_that_queues(baseline, rate or USUAL_RATE, warn)
+                warn(f"measuring at {pace.rate:.3g} requests a second")
+            to_warm_up, times = pace.arrivals()
             bar = stack.enter_context(progress())
-            task = bar.add_task("answers", total=len(sends) * (len(first) + len(times)))
+            task = bar.add_task("answers", total=len(sends) * (len(to_warm_up) + len(times)))
             trial.ended = functools.partial(bar.advance, task)
-            await trial.warm_up(sends, first)
-            if compares:
-                return await trial.in_turns(sends, times), times
-            return dict.fromkeys(sends, await trial.run(baseline, times, seed)), times
+            await trial.warm_up(sends, to_warm_up)
+            return await trial.measure(sends, times), times
 
-    runs, times = lifetime.run(measure(rate))
+    runs, times = lifetime.run(measure())
     if compares and len(times) > len(rows):
         warn(f"the {len(rows):,} prompts were repeated, which helps a router that learns their lengths")
-    show_runs(runs, "Measured", plot, as_json, _verdicts(runs, times, timeout))
+    show_runs(runs, "Measured", plot, as_json, trial.verdicts(runs, times))
     if failed := sum(int(np.isinf(run.total).sum()) for run in runs.values()):
         raise InputError(f"{failed} of {len(times) * len(runs)} requests failed")

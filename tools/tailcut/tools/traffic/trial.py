@@ -15,6 +15,7 @@ import numpy as np
 from tailcut.tools.readers.prompts import Row
 from tailcut.tools.traffic import load, verdict
 from tailcut.tools.traffic.arrivals import Floats, poisson
+from tailcut.tools.traffic.differences import differences
 from tailcut.tools.traffic.prompts import drawn
 from tailcut.tools.traffic.report import Outcomes
 from tailcut.tools.traffic.senders import Sender
@@ -69,7 +70,10 @@ class Trial:
         for send in sends.values() if len(arrivals) else ():
             await self.run(send, arrivals - arrivals[0], self.seed + 1)
 
-    async def in_turns(self, sends: Mapping[str, Sender], arrivals: Floats) -> dict[str, Outcomes]:
+    async def measure(self, sends: Mapping[str, Sender], arrivals: Floats) -> dict[str, Outcomes]:
+        """Several servers take turns. One alone is sent all its requests without a break."""
+        if len(sends) == 1:
+            return {name: await self.run(send, arrivals, self.seed) for name, send in sends.items()}
         rows = {name: self.rows(len(arrivals), self.seed) for name in sends}
         batches: dict[str, list[load.Batch]] = {name: [] for name in sends}
         order = list(sends)
@@ -82,6 +86,15 @@ class Trial:
                 batches[name].append(batch)
             order.reverse()
         return {name: load.outcomes_of(each) for name, each in batches.items()}
+
+    def verdicts(self, runs: Mapping[str, Outcomes], arrivals: Floats) -> dict[str, verdict.Verdict]:
+        """Judges each of the other runs against the first."""
+        (_, baseline), *others = runs.items()
+        rounds = rounds_of(arrivals)
+        return {
+            name: verdict.judge(baseline, run, list(differences(baseline, run, rounds, self.timeout_s)))
+            for name, run in others
+        }
 
     async def _step(self, send: Sender, rate: float) -> Outcomes:
         """A step must outlast most answers several times, or the engines would not fill up during it.
