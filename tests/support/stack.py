@@ -116,6 +116,7 @@ class Router:
     @property
     def endings(self):
         """By home pool and ending."""
+        self.whole.recorder.metrics.catch_up()
         every = self.whole.recorder.metrics.endings.elements()
         return Counter((home, ending) for _, _, home, ending in every)
 

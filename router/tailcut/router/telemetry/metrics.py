@@ -42,6 +42,8 @@ _SECONDS = (
     300,
     600,
 )
+_COUNTED_TOGETHER = 16
+"""The SDK's code is slow to run from a cold processor cache, so requests cost far less counted in a row."""
 _TICK_S = 0.1
 _Reading = tuple[float | None, Mapping[str, str]]
 _COUNTERS = {
@@ -92,7 +94,7 @@ def _labels(service: str, revision: str, **others: str) -> dict[str, str]:
 
 
 class Metrics:
-    """Histograms are fed as requests end. Counters and gauges are read when they are asked for."""
+    """Counters and gauges are read when they are asked for. Every request that has ended by then counts."""
 
     def __init__(self, overviews: Callable[[], list[Overview]]) -> None:
         self._overviews = overviews
@@ -100,6 +102,7 @@ class Metrics:
         self.endings: Counter[tuple[str, str, str, str]] = Counter({("", "", "", Ending.NOT_FOUND.label): 0})
         """By service, revision, home pool and ending. An alert sees a burst only in a series that began
         at zero."""
+        self._uncounted: list[Timeline] = []
         self._prompt_tokens: Counter[tuple[str, str]] = Counter()
         self._flex_endings: Counter[tuple[str, str]] = Counter()
         self._hand_offs: Counter[tuple[str, str, str]] = Counter()
@@ -148,6 +151,17 @@ class Metrics:
         self._gc_pause = histogram("tailcut.gc.pause", "Garbage collections of the oldest generation.")
 
     def ended(self, timeline: Timeline) -> None:
+        self._uncounted.append(timeline)
+        if len(self._uncounted) >= _COUNTED_TOGETHER:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Counts the requests that have ended since the last call."""
+        timelines, self._uncounted = self._uncounted, []
+        for timeline in timelines:
+            self._count(timeline)
+
+    def _count(self, timeline: Timeline) -> None:
         if timeline.tier == FLEX:
             self._flex_endings[timeline.service, timeline.ending] += 1
             return
@@ -202,6 +216,7 @@ class Metrics:
         yield "start_time.seconds", self._started_at, {}
 
     def _refresh(self) -> None:
+        self.catch_up()
         by_name: dict[str, list[_Reading]] = {}
         for name, value, labels in self._read():
             by_name.setdefault(f"tailcut.{name}", []).append((value, labels))

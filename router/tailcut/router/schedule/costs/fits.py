@@ -154,10 +154,10 @@ class Costs:
 
     def speed(self, pool: str, kv_tokens: int | None) -> Speed:
         """Of one of the pool's workers, whose ranks share the work. `kv_tokens` is its KV."""
-        step, *of_work, _ = self.timings[pool]
-        answer, context, prompt, pair = (seconds / self.ranks[pool] for seconds in of_work)
+        (step, answer, context, prompt, pair, _), ranks = self.timings[pool], self.ranks[pool]
+        of_work = answer / ranks, context / ranks, prompt / ranks, pair / ranks
         is_measured = self._shared[pool].rows >= _ROWS_TO_COMPARE_BY
-        return Speed(step, answer, context, prompt, pair, self.slots[pool], kv_tokens, is_measured)
+        return Speed(step, *of_work, self.slots[pool], kv_tokens, is_measured)
 
     def first_token_alone_s(self, ticket: Ticket, cached_tokens: float, step_tokens: int) -> float:
         timing = self.timings[ticket.home]
