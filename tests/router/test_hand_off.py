@@ -201,9 +201,22 @@ async def test_an_answer_that_is_read_after_the_lease_is_not_passed_on_though_th
     monkeypatch.setattr(kvlease, "_TRUSTED_AT_FIRST_S", 0.1)
     monkeypatch.setattr(Watchdog, "check", lambda *_: None)
     _, _, router = await scripts(stack, producing, waking_late)
-    _, body = await router.post(chat("Why?", stream=stream))
-    assert b"from the prompt" in body
-    assert b"from freed blocks" not in body
+    replies = await asyncio.gather(*(router.post(chat("Why?", stream=stream)) for _ in range(7)))
+    assert all(b"from the prompt" in body and b"from freed blocks" not in body for _, body in replies)
+    assert [worker.faults for worker in router.parts.workers.known.values()] == [0, 0]
+    assert len(router.parts.scheduler.replicas) == 2
+
+
+async def test_a_second_leg_whose_connection_breaks_is_not_sent_again_with_its_kv(stack):
+    async def breaks_after_the_pull(request):
+        if "kv_transfer_params" in await request.json():
+            request.transport.abort()
+        return web.json_response(WHOLE)
+
+    _, consumer, router = await scripts(stack, second=breaks_after_the_pull)
+    reply, _ = await router.post(chat("Why?"))
+    assert reply.status == 200
+    assert sum("kv_transfer_params" in body for body in consumer.bodies) == 1
 
 
 @pytest.mark.parametrize("leg", ["first", "second"])

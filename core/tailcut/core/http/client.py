@@ -173,11 +173,18 @@ class Origin:
         return None
 
     async def request(
-        self, path: bytes, receiver: Receiver, body: Sequence[bytes] = (), headers: bytes = b""
+        self,
+        path: bytes,
+        receiver: Receiver,
+        body: Sequence[bytes] = (),
+        headers: bytes = b"",
+        *,
+        may_resend: bool = True,
     ) -> None:
         """GET, or POST when there is a `body`. Returns when `receiver` has had the whole reply.
 
-        The body is JSON, unless `headers` begins with another content-type.
+        The body is JSON, unless `headers` begins with another content-type. Without `may_resend`, the server
+        never gets the request twice.
         """
         if body:
             kind = b"" if headers.startswith(b"content-type:") else b"content-type: application/json\r\n"
@@ -198,7 +205,9 @@ class Origin:
             except BaseException as error:
                 connection.transport.abort()
                 # A server may close an idle connection just as it is reused: that says nothing about it.
-                if not (idle and isinstance(error, TransportError) and not connection.answered):
+                if not (
+                    may_resend and idle and isinstance(error, TransportError) and not connection.answered
+                ):
                     raise
                 idle = None
         if connection.reusable and not connection.transport.is_closing():

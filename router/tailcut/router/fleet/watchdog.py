@@ -7,6 +7,8 @@ keep-alive comment is not progress. A worker that is loading an adapter is excus
 One call that stays silent on a live worker may be lost, or may be a tool call that the engine holds back. It
 is left alone while the engine's counters move, unless the engine says that it has fewer requests than it was
 sent.
+
+The watchdog also keeps the deadlines of second legs (`kvlease.py`), and gives up those that pass.
 """
 
 import asyncio
@@ -15,8 +17,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from tailcut.router.fleet.engine_metrics import NO_METRICS
-from tailcut.router.fleet.kvlease import SEEN_WITHIN_S, KvLease
+from tailcut.router.fleet.kvlease import KvLease
 from tailcut.router.fleet.workers import Trouble, Worker, Workers
 from tailcut.router.relay.reply import Relay
 from tailcut.router.schedule.costs.fits import Costs
@@ -27,6 +28,7 @@ _LOST_AFTER_STALLS = 6
 speaks."""
 _LONGEST_SILENT_TOKENS = 32_768
 """For a call without max_tokens. Other routers' requests can hide a lost one from the engine's count."""
+_LATELY_S = 3.0
 _ON_ITS_WAY_S = 2.0
 
 
@@ -56,7 +58,7 @@ class _Busy:
     """Since when the engine has said that it has fewer requests than it should."""
 
 
-def _review_kv_leases(calls: set[Watch], worker: Worker | None, progress_at: float, now: float) -> None:
+def _review_kv_leases(calls: set[Watch], worker: Worker | None, now: float) -> None:
     """Gives up the second legs that might go on from freed blocks.
 
     The engine says only how many requests wait for a transfer. They are taken to be the latest legs.
@@ -64,9 +66,9 @@ def _review_kv_leases(calls: set[Watch], worker: Worker | None, progress_at: flo
     unanswered = sorted((call for call in calls if not call.relay.is_flowing), key=lambda call: -call.sent_at)
     legs = [(call, call.kv_lease) for call in unanswered if call.kv_lease]
     for later_legs, (call, kv_lease) in enumerate(legs):
-        if worker and worker.metrics is not NO_METRICS and worker.measured_at > call.sent_at + _ON_ITS_WAY_S:
-            kv_lease.is_past_the_link |= worker.metrics.deferred <= later_legs
-        kv_lease.note_progress(progress_at, now)
+        if worker and worker.metrics.holds is not None and worker.measured_at > call.sent_at + _ON_ITS_WAY_S:
+            kv_lease.awaits_no_transfer |= worker.metrics.deferred <= later_legs
+            kv_lease.note_work(worker.worked_after, now)
         if kv_lease.may_be_over(now):
             call.give_up()
 
@@ -78,9 +80,6 @@ class Watchdog:
         self._workers = workers
         self._stall_s = stall_s
         self._watched: dict[str, _Busy] = {}
-        self._checked_at = time.monotonic()
-        self._caught_up_at = -math.inf
-        """A router that has stood still first reads old news. Progress seen after this time is recent."""
 
     def in_flight(self, url: str) -> int:
         """Slots that this router's own requests hold. Flex work holds none that a scale-down should mind."""
@@ -103,7 +102,7 @@ class Watchdog:
         """Whether it has just moved its counters or a stream, or has had a request for a while."""
         now, worker = time.monotonic(), self._workers.known.get(url)
         if worker and worker.progress_at is not None:
-            return now - worker.progress_at < SEEN_WITHIN_S
+            return now - worker.progress_at < _LATELY_S
         calls = self._watched[url].calls if url in self._watched else ()
         return any(call.relay.is_flowing or now - call.sent_at > _ON_ITS_WAY_S / 4 for call in calls)
 
@@ -117,9 +116,6 @@ class Watchdog:
         return self._stall_s + Costs.slowest_s(prefill, tokens)
 
     def check(self, now: float, loading_at: Collection[str]) -> None:
-        if now - self._checked_at > SEEN_WITHIN_S:
-            self._caught_up_at = now + SEEN_WITHIN_S
-        self._checked_at = now
         for url, watched in list(self._watched.items()):
             if watched.probe and watched.probe.done():
                 watched.progress_at = watched.progress_at if watched.probe.result() else now
@@ -145,8 +141,7 @@ class Watchdog:
                 for call in calls:
                     call.give_up()
                 continue
-            is_recent = watched.progress_at > self._caught_up_at
-            _review_kv_leases(calls, worker, watched.progress_at if is_recent else -math.inf, now)
+            _review_kv_leases(calls, worker, now)
             if is_excused:
                 continue
             if lost := self._lost(watched, calls, worker, now):
@@ -163,7 +158,7 @@ class Watchdog:
             watched.short_since = None
             return None
         # The router's own probes move the counters too.
-        moves = bool(worker and now - (worker.progress_at or 0) < self._stall_s + SEEN_WITHIN_S)
+        moves = bool(worker and now - (worker.progress_at or 0) < self._stall_s + _LATELY_S)
         moves = moves and now - watched.probed_at > usual_s / 2
         holds = worker.metrics.holds if worker else None
         is_counted = holds is not None

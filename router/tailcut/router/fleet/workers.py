@@ -82,17 +82,22 @@ class Worker:
     measured_at: float = 0.0
     measuring: asyncio.Lock = field(default_factory=asyncio.Lock)
     progress_at: float | None = None
-    """When its token counters last moved. None if it has none."""
+    """When its token counters were last seen to have moved. None if it has none."""
+    worked_after: float = 0.0
+    """When the reading before that one was asked for. The work may have been done at any time since."""
 
     async def measure(self) -> None:
         """Reads its metrics. It raises only if the worker cannot be reached at all."""
-        asked_at, before = time.monotonic(), self.metrics.progress
+        asked_at = time.monotonic()
+        before, before_at = self.metrics.progress, self.measured_at
         try:
             self.metrics = parse_metrics(bytes((await self.origin.fetch(b"/metrics")).body))
         except ConnectError:
             raise
         except TransportError:
             self.metrics = NO_METRICS
+        if before and self.metrics.progress and self.metrics.progress != before:
+            self.worked_after = before_at
         self.measured_at = asked_at
         if self.metrics.progress != before:
             # The first reading is no movement.

@@ -17,7 +17,7 @@ from tailcut.router.request import retry
 from tailcut.router.request.attempt import Attempt, Backend, Stop
 from tailcut.router.request.client import Client
 from tailcut.router.request.ending import TurnedBackError, error_for
-from tailcut.router.request.handoff import NotSeparableError
+from tailcut.router.request.handoff import LapsedKvError, NotSeparableError
 from tailcut.router.request.retry import Budget, Failure, Verdict
 from tailcut.router.request.unlike import Unlike
 from tailcut.router.schedule.lease import Lease
@@ -74,6 +74,8 @@ class Answering:
             ticket = replace(ticket, requeued=True, has_begun=has_begun, may_hand_off=False)
             if attempt.stop is Stop.MISPLACED:
                 ticket = await self._elsewhere(ticket, attempt.lease.url)
+            elif isinstance(failed, LapsedKvError):
+                ticket = replace(ticket, avoid=(*ticket.avoid, attempt.lease.url))
             elif attempt.stop is Stop.RECALLED and ticket.flex and (so_far or not has_begun):
                 with_answer = prompt_tokens + (so_far.tokens if so_far else 0)
                 lost_s = 0 if with_answer > ticket.prompt_tokens else ticket.lost_s + attempt.calls.latest_s

@@ -70,13 +70,14 @@ class Calls:
         self, lease: Lease, body: list[bytes], relay: Relay, kv_lease: KvLease | None
     ) -> None:
         receiver: Receiver = _WithinKvLease(relay, kv_lease) if kv_lease else relay
-        headers = self._headers
+        origin, headers = self._workers.origin(lease.url), self._headers
         if lease.rank is not None:
             headers += b"%b: %d\r\n" % (RANK_HEADER, lease.rank)
         try:
             try:
                 async with asyncio.timeout(None) as self._patience:
-                    await self._workers.origin(lease.url).request(self._path, receiver, body, headers)
+                    # A second leg's pull frees its KV. Sent again, it would read freed blocks.
+                    await origin.request(self._path, receiver, body, headers, may_resend=kv_lease is None)
             except TimeoutError:
                 raise TransportError("it has hung") from None
             relay.check_end()

@@ -43,6 +43,11 @@ class NotSeparableError(TransportError):
     """A worker turned down one leg of a request that it might take whole. That is not held against it."""
 
 
+class LapsedKvError(TransportError):
+    """A second leg was given up because its KV may have been freed. The router's own stall can cause that, so
+    it is not held against the consumer. But the consumer may have cached the wrong KV for this prompt."""
+
+
 class HandOffs:
     """What the hand-offs of one revision share."""
 
@@ -144,6 +149,7 @@ class HandOff:
         kept, record = self._kept, self._record
         is_unreachable = isinstance(error, ConnectError)
         was_sent = self.kv_lease is not None and not is_unreachable
+        has_lapsed = self.kv_lease is not None and self.kv_lease.may_be_over(time.monotonic())
         failure = Failure.of(error) if isinstance(error, RequestError) else None
         if kept and kept.params and (not was_sent or (failure and not record.first_token_at)):
             self._shared.release(kept.params, not_through=self._lease.url if is_unreachable else "")
@@ -153,6 +159,8 @@ class HandOff:
                 self._shared.succeeded()
         elif isinstance(error, asyncio.CancelledError):
             record.hand_off = "cancelled"
+        elif isinstance(error, TransportError) and has_lapsed:
+            raise LapsedKvError(str(error))
         elif failure is Failure.BAD_REQUEST and not kept:
             raise NotSeparableError(str(error))
         elif failure is Failure.ERROR and (was_sent or not kept):
